@@ -1,0 +1,38 @@
+"""Runs clang-tidy on every C file that the given build folders compile, once for each instruction set."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def jobs(folders: list[str]) -> list[list[str]]:
+    commands: dict[tuple[str, ...], list[str]] = {}
+    for folder in folders:
+        for entry in json.loads(Path(folder, "compile_commands.json").read_text()):
+            if not entry["file"].endswith(".c"):
+                continue  # clang-tidy cannot parse current CUDA headers; nvcc's warnings are errors instead
+            words = shlex.split(entry["command"])
+            # Without OpenMP, whose header for clang may not be installed.
+            flags = [word for word in words[1 : words.index("-o")] if word != "-fopenmp"]
+            if "aarch64" in words[0]:
+                flags.append("--target=aarch64-linux-gnu")
+            key = (entry["file"], *(flag for flag in flags if "FFN_SIMD_HEADER" in flag))
+            commands.setdefault(key, ["clang-tidy", "--quiet", entry["file"], "--", *flags])
+    return list(commands.values())
+
+
+def passes(command: list[str]) -> bool:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        print(done.stdout or done.stderr, flush=True)
+    return done.returncode == 0
+
+
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    results = list(pool.map(passes, jobs(sys.argv[1:])))
+print(f"clang-tidy: {sum(results)} of {len(results)} files clean")
+sys.exit(not results or not all(results))

@@ -1,0 +1,178 @@
+#include "bench/options.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+static const struct {
+  const char *name;
+  int64_t hidden, intermediate;
+  int32_t activation;
+} models[] = {
+#define MODEL(name, hidden, intermediate, activation) {name, hidden, intermediate, activation},
+#include "bench/models.inc"
+#undef MODEL
+};
+
+static const char *const activation_names[] = {"silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"};
+static const char *const dtype_names[] = {"float32", "float16", "bfloat16"};
+static const char *const device_names[] = {"all", "cpu", "gpu"};
+
+static _Noreturn void print_help(void) {
+  puts(
+      "Usage: ffnkit-bench [OPERATION] [OPTIONS]\n\n"
+      "Runs an operation with seeded weights on every device present, checks the result against float64, and\n"
+      "compares its time with the device's limit, which it measures too.\n\n"
+      "OPERATION is mlp (the default), gated_linear, linear or gemm.\n\n"
+      "  --model NAME       take the shape and activation from a model below (default llama-3.2-1b)\n"
+      "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden\n"
+      "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"
+      "  --dtype NAME       bfloat16 (default), float16 or float32\n"
+      "  --activation NAME  silu, gelu, gelu_tanh, relu or swiglu_oai\n"
+      "  --layout NAME      of the weights: separate (default), stacked, interleaved, transposed (gemm's default),\n"
+      "                     transposed-interleaved, scattered or reversed\n"
+      "  --device NAME      all (default), cpu or gpu\n"
+      "  --tier NAME        use no kernel above scalar, neon, avx2, avx512, avx512_bf16, amx, portable, sm80 or sm90\n"
+      "  --threads LIST     CPU threads, such as 1,2,4 (default: all that are allowed)\n"
+      "  --seconds NUMBER   how long to time each case on a CPU (default 1)\n"
+      "  --json             print a JSON array instead of a table\n"
+      "  --help, --version\n\n"
+      "Models (intermediate x hidden):");
+  for (int i = 0; i < COUNT(models); i++)
+    printf("  %-22s %lldx%lld\n", models[i].name, (long long)models[i].intermediate, (long long)models[i].hidden);
+  exit(0);
+}
+
+static _Noreturn void reject(const char *option, const char *expected, const char *value) {
+  fprintf(stderr, "ffnkit-bench: %s: expected %s, got '%s'\n", option, expected, value);
+  exit(2);
+}
+
+static int choose(const char *option, const char *value, const char *const *names, int count) {
+  char expected[400] = "one of";
+  for (int i = 0; i < count; i++) {
+    if (strcmp(value, names[i]) == 0) return i;
+    snprintf(expected + strlen(expected), sizeof expected - strlen(expected), "%s %s", i ? "," : "", names[i]);
+  }
+  reject(option, expected, value);
+}
+
+static number_list parse_numbers(const char *option, const char *value, char separator, int64_t max,
+                                 const char *expected) {
+  number_list list = {0};
+  for (const char *rest = value;; rest++) {
+    char *end = NULL;
+    const long long number = strtoll(rest, &end, 10);
+    if (number < 1 || number > max || list.count == MAX_LIST || (*end && *end != separator))
+      reject(option, expected, value);
+    list.values[list.count++] = number;
+    if (!*end) return list;
+    rest = end;
+  }
+}
+
+static void set_model(options *o, const char *value) {
+  const char *names[COUNT(models)];
+  for (int i = 0; i < COUNT(models); i++) names[i] = models[i].name;
+  const int model = choose("--model", value, names, COUNT(models));
+  o->spec.n = models[model].intermediate;
+  o->spec.k = models[model].hidden;
+  o->spec.activation.function = models[model].activation;
+  snprintf(o->shape_name, sizeof o->shape_name, "%s", value);
+}
+
+static void set_shape(options *o, const char *value) {
+  const char *expected = "two sizes from 1 to 16777216, such as 8192x2048";
+  const number_list sizes = parse_numbers("--shape", value, 'x', 1 << 24, expected);
+  if (sizes.count != 2) reject("--shape", expected, value);
+  o->spec.n = sizes.values[0];
+  o->spec.k = sizes.values[1];
+  snprintf(o->shape_name, sizeof o->shape_name, "%lldx%lld", (long long)o->spec.n, (long long)o->spec.k);
+}
+
+static ffn_tier parse_tier(const char *value) {
+  const char *names[16];
+  ffn_tier tiers[COUNT(names)];
+  int count = 0;
+  for (ffn_tier tier = FFN_TIER_SCALAR; tier <= FFN_TIER_SM90; tier++)
+    if ((names[count] = ffn_tier_name(tier))) tiers[count++] = tier;
+  return tiers[choose("--tier", value, names, count)];
+}
+
+static double parse_seconds(const char *value) {
+  char *end = NULL;
+  const double seconds = strtod(value, &end);
+  if (*end || !(seconds > 0 && seconds <= 3600)) reject("--seconds", "a number above 0 and up to 3600", value);
+  return seconds;
+}
+
+// What other options only supply a default for.
+typedef struct {
+  int activation, layout;
+} overrides;
+
+static void set_option(options *o, overrides *chosen, const char *name, const char *value) {
+  if (strcmp(name, "--model") == 0)
+    set_model(o, value);
+  else if (strcmp(name, "--shape") == 0)
+    set_shape(o, value);
+  else if (strcmp(name, "--tokens") == 0)
+    o->tokens = parse_numbers(name, value, ',', 1 << 24, "counts from 1 to 16777216, such as 1,8");
+  else if (strcmp(name, "--threads") == 0)
+    o->threads = parse_numbers(name, value, ',', 1024, "counts from 1 to 1024, such as 1,2");
+  else if (strcmp(name, "--dtype") == 0)
+    o->spec.dtype = FFN_FLOAT32 + choose(name, value, dtype_names, COUNT(dtype_names));
+  else if (strcmp(name, "--activation") == 0)
+    chosen->activation = choose(name, value, activation_names, COUNT(activation_names));
+  else if (strcmp(name, "--layout") == 0)
+    chosen->layout = choose(name, value, layout_names, LAYOUT_COUNT);
+  else if (strcmp(name, "--device") == 0)
+    o->device = ANY_DEVICE + choose(name, value, device_names, COUNT(device_names));
+  else if (strcmp(name, "--tier") == 0)
+    o->tier = parse_tier(value);
+  else if (strcmp(name, "--seconds") == 0)
+    o->seconds = parse_seconds(value);
+  else
+    reject("option", "one that --help lists", name);
+}
+
+static void settle(options *o, overrides chosen) {
+  if (chosen.activation >= 0) o->spec.activation.function = chosen.activation;
+  o->spec.layout = chosen.layout >= 0      ? (weight_layout)chosen.layout
+                   : o->spec.op == OP_GEMM ? LAYOUT_TRANSPOSED
+                                           : LAYOUT_SEPARATE;
+  if (o->spec.op == OP_GEMM && o->spec.layout != LAYOUT_SEPARATE && o->spec.layout != LAYOUT_TRANSPOSED)
+    reject("--layout", "separate or transposed for gemm", layout_names[o->spec.layout]);
+  if (!o->tier) return;
+  const ffn_device device = o->tier >= FFN_TIER_PORTABLE ? FFN_DEVICE_GPU : FFN_DEVICE_CPU;
+  if (o->device != ANY_DEVICE && o->device != device)
+    reject("--tier", "a tier of the device that --device names", ffn_tier_name(o->tier));
+  o->device = device;
+}
+
+options parse_options(int argc, char **argv) {
+  options o = {.spec = {.op = OP_MLP, .dtype = FFN_BFLOAT16, .alpha = 1, .seed = 1},
+               .tokens = {4, {1, 4, 8, 16}},
+               .threads = {1, {0}},
+               .device = ANY_DEVICE,
+               .seconds = 1};
+  overrides chosen = {-1, -1};
+  set_model(&o, "llama-3.2-1b");
+  for (int i = 1; i < argc; i++) {
+    char *word = argv[i], *equals = strchr(word, '=');
+    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) print_help();
+    if (strcmp(word, "--version") == 0) exit(printf("ffnkit %s\n", ffn_version()) < 0);
+    if (strcmp(word, "--json") == 0) {
+      o.json = true;
+    } else if (word[0] != '-') {
+      o.spec.op = (operation)choose("operation", word, operation_names, OP_COUNT);
+    } else {
+      if (equals) *equals = 0;
+      set_option(&o, &chosen, word, equals ? equals + 1 : i + 1 < argc ? argv[++i] : "");
+    }
+  }
+  settle(&o, chosen);
+  return o;
+}

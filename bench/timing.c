@@ -1,0 +1,104 @@
+#include "bench/timing.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum { MAX_COPIES = 256, MAX_SAMPLES = 8192 };
+static const double COLD_BYTES = 600e6;
+
+double seconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static double weight_count(const problem_spec *s) {
+  return (double)s->n * (double)s->k * (s->op == OP_MLP ? 3 : s->op == OP_GATED_LINEAR ? 2 : 1);
+}
+
+double weight_bytes(const problem_spec *spec) { return weight_count(spec) * (double)element_bytes(spec->dtype); }
+double operation_count(const problem_spec *spec) { return 2 * (double)spec->m * weight_count(spec); }
+
+rotation rotation_new(const problem *p) {
+  rotation r = {.count = (int)fmin(COLD_BYTES / weight_bytes(&p->spec) + 1, MAX_COPIES)};
+  r.copies = allocate_or_die((size_t)r.count * sizeof *r.copies);
+  for (int i = 0; i < r.count; i++) {
+    r.copies[i] = *p;
+    for (role weight = GATE; i > 0 && weight <= DOWN; weight++)
+      if (p->buffers[weight].data) r.copies[i].buffers[weight] = buffer_clone(&p->buffers[weight]);
+  }
+  return r;
+}
+
+void rotation_free(rotation *r) {
+  for (int i = 1; i < r->count; i++)
+    for (role weight = GATE; weight <= DOWN; weight++) buffer_free(&r->copies[i].buffers[weight]);
+  free(r->copies);
+}
+
+static int ascending(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double *samples, int count) {
+  qsort(samples, (size_t)count, sizeof *samples, ascending);
+  return samples[count / 2];
+}
+
+static void call(const rotation *r, const ffn_context *context, int number) {
+  if (problem_run(&r->copies[number % r->count], context)) die("%s", ffn_last_error());
+}
+
+#if HAS_CUDA
+static double gpu_microseconds(const rotation *r, ffn_context context, double seconds) {
+  enum { REPLAYS = 9, FEW_TOKENS = 128, LONG_CHAIN = 24, SHORT_CHAIN = 4 };
+  // A long chain of large products would measure the power limit.
+  const int calls = r->copies->spec.m <= FEW_TOKENS ? (LONG_CHAIN + r->count - 1) / r->count * r->count : SHORT_CHAIN;
+  cudaStream_t stream = NULL;
+  cudaGraph_t graph = NULL;
+  cudaGraphExec_t replay = NULL;
+  cudaEvent_t start = NULL, end = NULL;
+  cuda_or_die(cudaStreamCreate(&stream));
+  cuda_or_die(cudaEventCreate(&start));
+  cuda_or_die(cudaEventCreate(&end));
+  context.stream = stream;
+  cuda_or_die(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  for (int i = 0; i < calls; i++) call(r, &context, i);
+  cuda_or_die(cudaStreamEndCapture(stream, &graph));
+  cuda_or_die(cudaGraphInstantiate(&replay, graph, 0));
+
+  nanosleep(&(struct timespec){.tv_nsec = (long)(fmin(seconds, 1) * 2e8)}, NULL);  // lets the chip cool
+  double samples[REPLAYS];
+  for (int i = 0; i < REPLAYS; i++) {
+    float milliseconds = 0;
+    cuda_or_die(cudaEventRecord(start, stream));
+    cuda_or_die(cudaGraphLaunch(replay, stream));
+    cuda_or_die(cudaEventRecord(end, stream));
+    cuda_or_die(cudaEventSynchronize(end));
+    cuda_or_die(cudaEventElapsedTime(&milliseconds, start, end));
+    samples[i] = 1e3 * milliseconds / calls;
+  }
+  cudaGraphExecDestroy(replay);
+  cudaGraphDestroy(graph);
+  cudaEventDestroy(start);
+  cudaEventDestroy(end);
+  cudaStreamDestroy(stream);
+  return median(samples, REPLAYS);
+}
+#endif
+
+double rotation_microseconds(const rotation *r, const ffn_context *context, double seconds) {
+#if HAS_CUDA
+  if (context->device == FFN_DEVICE_GPU) return gpu_microseconds(r, *context, seconds);
+#endif
+  static double samples[MAX_SAMPLES];
+  const double deadline = seconds_now() + seconds;
+  int count = 0;
+  for (; count < 3 || (count < MAX_SAMPLES && seconds_now() < deadline); count++) {
+    const double start = seconds_now();
+    call(r, context, count + 1);
+    samples[count] = 1e6 * (seconds_now() - start);
+  }
+  return median(samples, count);
+}

@@ -1,0 +1,84 @@
+// One call of one operation, with seeded operands in guarded memory: build it, run it, check it.
+#pragma once
+
+#include "harness/buffer.h"
+#include "reference/operations.h"
+
+typedef enum { OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GEMM, OP_COUNT } operation;
+extern const char *const operation_names[OP_COUNT];
+
+// How the weights are stored. GEMM's b is either transposed, as [K, N], or separate, as [N, K].
+typedef enum {
+  LAYOUT_SEPARATE,
+  LAYOUT_STACKED,
+  LAYOUT_INTERLEAVED,
+  LAYOUT_TRANSPOSED,
+  LAYOUT_TRANSPOSED_INTERLEAVED,
+  LAYOUT_SCATTERED,  // no stride of 1
+  LAYOUT_REVERSED,   // negative strides
+  LAYOUT_COUNT
+} weight_layout;
+extern const char *const layout_names[LAYOUT_COUNT];
+
+typedef struct {
+  operation op;
+  ffn_dtype dtype;
+  int64_t m, n, k;
+  int64_t down_rows;  // of an MLP; 0 for k
+  weight_layout layout;
+  int64_t padding;         // poisoned elements between rows
+  int64_t misalignment;    // poisoned elements before each operand
+  ffn_dtype out_dtype;     // 0 for dtype
+  ffn_dtype addend_dtype;  // of the biases or c; 0 for none
+  ffn_activation activation;
+  ffn_rounding rounding;
+  float alpha, beta;  // these and the next two are GEMM's
+  bool transpose_a, in_place;
+  bool integers;  // operands of -1, 0 and 1, so that every sum is exact
+  uint64_t seed;
+} problem_spec;
+
+typedef enum { X, GATE, UP, DOWN, GATE_ADDEND, UP_ADDEND, DOWN_ADDEND, OUT, ROLE_COUNT } role;  // a lone weight is GATE
+
+typedef struct {
+  role home;  // whose buffer holds it
+  ffn_dtype dtype;
+  int64_t offset, rows, columns, row_stride, column_stride;
+} tensor;
+
+typedef struct {
+  problem_spec spec;
+  tensor tensors[ROLE_COUNT];
+  buffer buffers[ROLE_COUNT];
+} problem;
+
+problem problem_new(ffn_device device, problem_spec spec);
+void problem_free(problem *p);
+void problem_describe(const problem_spec *spec, char *text, size_t size);
+
+// An element's address in the host's copy.
+void *problem_element(const problem *p, role which, int64_t row, int64_t column);
+
+// The arguments of the public functions. They point into this struct, so it cannot be moved.
+typedef struct {
+  operation op;
+  ffn_weight weights[ROLE_COUNT];
+  ffn_linear_args linear;
+  ffn_gated_linear_args gated_linear;
+  ffn_mlp_args mlp;
+  ffn_gemm_args gemm;
+} problem_arguments;
+
+void problem_fill_arguments(const problem *p, problem_arguments *arguments);
+
+// Runs the operation or, given `bytes`, asks for the size of its workspace.
+ffn_status problem_invoke(const problem_arguments *arguments, const ffn_context *context, size_t *bytes);
+ffn_status problem_run(const problem *p, const ffn_context *context);
+size_t problem_workspace(const problem *p, const ffn_context *context);
+
+// Poisons the output, or refills it if it is also c.
+void problem_reset_output(const problem *p);
+
+// Checks that all of the output and nothing around it was written, and compares it with float64: all of it, or a spread
+// of about `budget` multiply-adds if it is larger. Returns NULL, or what is wrong.
+const char *problem_check(const problem *p, double budget);

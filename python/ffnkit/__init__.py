@@ -1,0 +1,29 @@
+"""Fast kernels for the feed-forward layer of language models, for torch tensors and NumPy arrays."""
+
+import sys
+
+from ffnkit import compat
+from ffnkit._activation import Activation
+from ffnkit._info import Device, Info, info
+from ffnkit._native import version as __version__
+from ffnkit._operations import gated_linear, gemm, linear, mlp
+from ffnkit._patch import PatchReport, patch, unpatch
+
+__all__ = [
+    "Activation",
+    "Device",
+    "Info",
+    "PatchReport",
+    "__version__",
+    "compat",
+    "gated_linear",
+    "gemm",
+    "info",
+    "linear",
+    "mlp",
+    "patch",
+    "unpatch",
+]
+
+if sys.modules.get("torch"):  # otherwise the operators are registered when they are first needed
+    from ffnkit import _torch_ops  # noqa: F401

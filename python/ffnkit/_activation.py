@@ -1,0 +1,65 @@
+"""The gate's activation, and its encoding for the extension."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_oai")  # in the order of ffnkit.h
+_ROUNDINGS = ("once", "stepwise")
+_FLOAT32_TINY = 2.0**-126
+
+
+def _expected(name: str, choices: tuple[str, ...], got: object) -> ValueError:
+    return ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {got!r}")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """``min(function(min(g, gate_limit)), activated_limit) * (clamp(u, -up_limit, up_limit) + up_offset)``.
+
+    ``alpha`` makes silu ``g * sigmoid(alpha * g)``. A limit of None is no limit.
+    """
+
+    function: str = "silu"
+    alpha: float = 1.0
+    gate_limit: float | None = None
+    activated_limit: float | None = None
+    up_limit: float | None = None
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.function not in _FUNCTIONS[:-1]:
+            raise _expected("function", _FUNCTIONS[:-1], self.function)
+        for name in ("alpha", "gate_limit", "activated_limit", "up_limit", "up_offset"):
+            value = getattr(self, name)
+            if value is None and name.endswith("limit"):
+                continue
+            if not isinstance(value, Real):
+                raise TypeError(f"{name}: expected a number, got {value!r}")
+            if name != "up_offset" and not float(value) >= _FLOAT32_TINY:  # to the library, zero means the default
+                raise ValueError(f"{name}: expected a positive number, got {value!r}")
+            if not name.endswith("limit") and not math.isfinite(value):
+                raise ValueError(f"{name}: expected a finite number, got {value!r}")
+        if self.alpha != 1 and self.function != "silu":
+            raise ValueError(f"alpha: expected 1, since only silu takes it, got {self.alpha!r}")
+
+
+_NAMED = {
+    rounding: {name: (float(code), 0.0, 0.0, 0.0, 0.0, 0.0, float(stepwise)) for code, name in enumerate(_FUNCTIONS)}
+    for stepwise, rounding in enumerate(_ROUNDINGS)
+}
+
+
+def encode(activation: str | Activation, rounding: str) -> tuple[float, ...]:
+    """The fields of an ffn_activation, and then the rounding."""
+    if rounding not in _ROUNDINGS:
+        raise _expected("rounding", _ROUNDINGS, rounding)
+    if isinstance(activation, str):
+        if activation not in _FUNCTIONS:
+            raise _expected("activation", _FUNCTIONS, activation)
+        return _NAMED[rounding][activation]
+    if not isinstance(activation, Activation):
+        raise TypeError(f"activation: expected a name or an ffnkit.Activation, got {activation!r}")
+    a, named = activation, _NAMED[rounding][activation.function]
+    numbers = (a.alpha, a.gate_limit or 0, a.activated_limit or 0, a.up_limit or 0, a.up_offset)
+    return (named[0], *map(float, numbers), named[-1])

@@ -1,0 +1,67 @@
+"""The ffnkit command."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from ffnkit import __version__, info
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class CommandError(Exception):
+    """Something that the user can mend, shown as one line."""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ffnkit", description="Fast feed-forward kernels for language models.")
+    parser.add_argument("--version", action="version", version=f"ffnkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the devices present and the kernels that they run")
+    summary = "generate text with and without ffnkit, and compare speed and logits"
+    compare = commands.add_parser("compare", help=summary, description=summary.capitalize() + ".")
+    compare.add_argument(
+        "model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default %(default)s)"
+    )
+    compare.add_argument("--prompt", default="Explain why the sky is blue.", help="(default %(default)r)")
+    compare.add_argument("--prompt-tokens", type=_positive, metavar="N", help="repeat or cut the prompt to this length")
+    compare.add_argument("--tokens", type=_positive, default=32, metavar="N", help="tokens to generate (default 32)")
+    compare.add_argument("--batch", type=_positive, default=1, metavar="N", help="copies of the prompt (default 1)")
+    compare.add_argument("--runs", type=_positive, default=3, metavar="N", help="timed runs of each (default 3)")
+    compare.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    compare.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default bfloat16)"
+    )
+    compare.add_argument("--linears", action="store_true", help="also take the model's other nn.Linear layers")
+    return parser
+
+
+def _compare(options: argparse.Namespace) -> None:
+    for package in ("torch", "transformers"):
+        if importlib.util.find_spec(package) is None:
+            raise CommandError(f"compare needs {package}, which is not installed; run: pip install torch transformers")
+    from ffnkit._compare import compare
+
+    compare(options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "info":
+            print(info())
+        else:
+            _compare(options)
+    except CommandError as error:
+        print(f"ffnkit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,198 @@
+"""ffnkit compare: one model, generating with and without ffnkit."""
+
+import argparse
+import itertools
+import os
+import re
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ffnkit import info, patch, unpatch
+from ffnkit._cli import CommandError
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def _choose_device(name: str | None) -> torch.device:
+    found = info()
+    usable = min(len(found.gpus), torch.cuda.device_count())
+    if name is None:
+        return torch.device("cuda:0" if usable else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise CommandError(f"--device: expected cpu, cuda or cuda:N, got {name!r}")
+    device = torch.device("cuda:0" if name == "cuda" else name)
+    if device.type == "cuda" and device.index >= usable:
+        raise CommandError(f"cannot use {name}: {found.why_no_gpu or f'torch {torch.__version__} finds {usable} GPUs'}")
+    return device
+
+
+def _load(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    library: Any = transformers
+    library.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        library.logging.disable_progress_bar()
+    if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
+        raise CommandError(f"cannot load {name}: there is no such folder")
+    try:
+        config = library.AutoConfig.from_pretrained(name)
+        _progress(f"Loading {name}")
+        kind = library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
+        return library.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name, dtype=dtype).to(device).eval()
+    except Exception as error:  # the hub, the file formats and each model's code all raise their own kinds
+        raise CommandError(f"cannot load {name}: {_first_line(error)}") from None
+
+
+def _encode(tokenizer: Any, options: argparse.Namespace) -> Tensor:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": options.prompt}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    else:
+        ids = tokenizer(options.prompt)["input_ids"]
+    if not ids:
+        raise CommandError("--prompt: expected at least one token, got none")
+    if options.prompt_tokens:
+        ids = (ids * options.prompt_tokens)[-options.prompt_tokens :]
+    return torch.tensor([ids])
+
+
+class _Clock:
+    """A streamer. generate() hands it the prompt, and then each new token once that has reached the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if sys.stderr.isatty():
+            print(".", end="", file=sys.stderr, flush=True)
+
+    def end(self) -> None:
+        if sys.stderr.isatty():
+            print(file=sys.stderr)
+
+
+@dataclass
+class _Runs:
+    tokens: Tensor
+    prompt_seconds: list[float]
+    step_seconds: list[float]
+
+
+def _generate(model: Any, prompts: Tensor, count: int) -> tuple[Tensor, list[float]]:
+    """The first row's new tokens, and the seconds that each took."""
+    clock = _Clock()
+    mask = torch.ones_like(prompts)
+    ids = model.generate(
+        prompts,
+        attention_mask=mask,
+        min_new_tokens=count,
+        max_new_tokens=count,
+        do_sample=False,
+        num_beams=1,
+        streamer=clock,
+    )
+    return ids[0, -count:], [later - earlier for earlier, later in itertools.pairwise(clock.times)]
+
+
+def _time_both(model: Any, prompts: Tensor, options: argparse.Namespace) -> tuple[_Runs, _Runs]:
+    """Takes turns, so that a machine whose speed drifts is as fair to one as to the other."""
+    stock, ours = _Runs(prompts[0], [], []), _Runs(prompts[0], [], [])
+    for run in range(options.runs + 1):
+        for label, runs in (("without", stock), ("with", ours)):
+            _progress(f"Generating {label} ffnkit, " + (f"run {run} of {options.runs}" if run else "warming up"))
+            if runs is ours:
+                patch(model, linears=options.linears)
+            runs.tokens, seconds = _generate(model, prompts, options.tokens if run else 2)
+            unpatch(model)
+            if run:
+                runs.prompt_seconds.append(seconds[0])
+                runs.step_seconds += seconds[1:]
+    return stock, ours
+
+
+def _logits(model: Any, prompt: Tensor, continuation: Tensor) -> Tensor:
+    """What the model predicts at each position of one given continuation."""
+    if model.config.is_encoder_decoder:
+        logits: Tensor = model(prompt, labels=continuation[None]).logits[0]
+    else:
+        logits = model(torch.cat([prompt, continuation[None, :-1]], 1)).logits[0, -len(continuation) :]
+    return logits.float()
+
+
+def _rms(difference: Tensor) -> float:
+    return float(difference.square().mean().sqrt())
+
+
+def _print_speed(what: str, tokens: int, stock: list[float], ours: list[float]) -> None:
+    if stock:
+        before, after = tokens / statistics.median(stock), tokens / statistics.median(ours)
+        print(
+            f"{what}: {before:.1f} tokens/s stock, {after:.1f} tokens/s with ffnkit, {after / before:.2f} times as fast"
+        )
+
+
+def _print_logits(model: Any, prompt: Tensor, continuation: Tensor, options: argparse.Namespace) -> None:
+    stock = _logits(model, prompt, continuation)
+    patch(model, linears=options.linears)
+    ours = _logits(model, prompt, continuation)
+    unpatch(model)
+    agreed = int((stock.argmax(-1) == ours.argmax(-1)).sum())
+    print(
+        f"Logits, ffnkit against stock: largest difference {float((ours - stock).abs().max()):.4g}, "
+        f"RMS {_rms(ours - stock):.4g}, same top token at {agreed} of {len(stock)} positions"
+    )
+    if options.dtype == "float32":
+        return
+    try:
+        exact = _logits(model.float(), prompt, continuation)
+    except torch.OutOfMemoryError:
+        print("Logits against float32: not measured, since the model does not fit in float32")
+    else:
+        print(
+            f"Logits against float32: RMS error {_rms(stock - exact):.4g} stock, {_rms(ours - exact):.4g} with ffnkit"
+        )
+
+
+def compare(options: argparse.Namespace) -> None:
+    device = _choose_device(options.device)
+    tokenizer, model = _load(options.model, getattr(torch, options.dtype), device)
+    prompt = _encode(tokenizer, options).to(device)
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit and prompt.shape[1] + options.tokens > limit:
+        raise CommandError(
+            f"the prompt and --tokens come to {prompt.shape[1] + options.tokens}, but the model takes {limit}"
+        )
+    report = patch(model, linears=options.linears)
+    unpatch(model)
+    print(f"{options.model}, {options.dtype}, {device}, batch {options.batch}\n{report}", flush=True)
+    if not report.replaced:
+        raise CommandError("there is nothing to compare" + ("" if options.linears else "; --linears may find more"))
+
+    try:
+        with torch.inference_mode():
+            stock, ours = _time_both(model, prompt.repeat(options.batch, 1), options)
+            print(f"\nStock:       {tokenizer.decode(stock.tokens, skip_special_tokens=True)}")
+            print(f"With ffnkit: {tokenizer.decode(ours.tokens, skip_special_tokens=True)}\n")
+            _print_speed(
+                f"Prompt of {prompt.shape[1]}",
+                options.batch * prompt.shape[1],
+                stock.prompt_seconds,
+                ours.prompt_seconds,
+            )
+            _print_speed("Decoding", options.batch, stock.step_seconds, ours.step_seconds)
+            _print_logits(model, prompt, stock.tokens, options)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise CommandError(f"out of memory: {_first_line(error)}") from None

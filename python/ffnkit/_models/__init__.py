@@ -1,0 +1,1 @@
+"""Running the layers of torch models on ffnkit."""

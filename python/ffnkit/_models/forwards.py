@@ -1,0 +1,114 @@
+"""The forwards that patch installs.
+
+Each is an attribute of its module and reads the weights anew on every call, so it follows .to(), load_state_dict,
+deepcopy and pickle. Anything that it cannot show to be equivalent goes to the class's own forward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ffnkit._models.plain import PLAIN_TENSORS, activation_name, call_problem, has_global_hooks, linear_problem
+from ffnkit._models.recognize import GatedLayout
+from ffnkit._operations import gated_linear, linear, mlp
+
+
+def _can_run(x: object, layers: tuple[Any, ...]) -> bool:
+    """Whether plain Linears, the first of which takes x, would compute just x Wᵀ + b, with no gradient."""
+    if not isinstance(x, Tensor) or type(x) not in PLAIN_TENSORS or x.is_nested or x.layout != torch.strided:
+        return False
+    weight, device = layers[0]._parameters["weight"], x.device
+    if x.dtype != weight.dtype or any(layer._parameters["weight"].device != device for layer in layers):
+        return False
+    if torch.is_autocast_enabled(device.type) and any(
+        layer._parameters["weight"].dtype != torch.get_autocast_dtype(device.type) for layer in layers
+    ):
+        return False
+    if torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return not torch.is_grad_enabled() or not (
+        x.requires_grad
+        or any(p is not None and p.requires_grad for layer in layers for p in layer._parameters.values())
+    )
+
+
+class Forward:
+    from_ffnkit = True
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        result = self.run(arguments[0]) if len(arguments) == 1 and not keywords else None
+        return type(self.module).forward(self.module, *arguments, **keywords) if result is None else result
+
+    def run(self, x: Any) -> Tensor | None:
+        """None if the original forward has to do it."""
+        raise NotImplementedError
+
+
+class LinearForward(Forward):
+    def run(self, x: Any) -> Tensor | None:
+        if linear_problem(self.module) or not _can_run(x, (self.module,)):
+            return None
+        parameters: dict[str, Any] = self.module._parameters
+        result: Tensor = linear(x, parameters["weight"], parameters["bias"])
+        return result
+
+
+class GatedForward(Forward):
+    def __init__(self, module: nn.Module, layout: GatedLayout) -> None:
+        super().__init__(module)
+        self.layout = layout
+        self.linears = tuple(dict.fromkeys((layout.gate, layout.up, layout.down)))
+        self.other_classes = {name: type(module._modules[name]) for name in (layout.activation, *layout.dropouts)}
+
+    def problem(self) -> str | None:
+        """What, in the children as they are now, rules ffnkit out."""
+        children: dict[str, Any] = self.module._modules
+        for name in self.linears:
+            if problem := linear_problem(children[name]) or call_problem(children[name]):
+                return f"{name} {problem}"
+        for name, known_class in self.other_classes.items():
+            if (
+                problem := "has been replaced"
+                if type(children[name]) is not known_class
+                else call_problem(children[name])
+            ):
+                return f"{name} {problem}"
+        return None
+
+    def run(self, x: Any) -> Tensor | None:
+        layout = self.layout
+        children: dict[str, Any] = self.module._modules
+        layers = (children[layout.gate], children[layout.up], children[layout.down])
+        if has_global_hooks() or self.problem() or not _can_run(x, layers):
+            return None
+        if any(children[name].training and getattr(children[name], "p", 0) for name in layout.dropouts):
+            return None
+
+        gate, up, down = (layer._parameters["weight"] for layer in layers)
+        gate_bias, up_bias, down_bias = (layer._parameters["bias"] for layer in layers)
+        if up.dtype != x.dtype or (down.dtype != x.dtype and not layout.casts):
+            return None
+        if layout.gate_half is not None:
+            gate, up = _halves(gate, layout.gate_half)
+            if gate_bias is not None:
+                gate_bias, up_bias = _halves(gate_bias, layout.gate_half)
+        activation = activation_name(children[layout.activation]) or ""
+
+        result: Tensor
+        if down.dtype == x.dtype:
+            result = mlp(
+                x, gate, up, down, activation=activation, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
+            )
+        else:
+            hidden = gated_linear(x, gate, up, activation=activation, gate_bias=gate_bias, up_bias=up_bias)
+            result = linear(hidden.to(down.dtype), down, down_bias)
+        return result
+
+
+def _halves(both: Tensor, first: int) -> tuple[Tensor, Tensor]:
+    halves = both.chunk(2)
+    return halves[first], halves[1 - first]

@@ -1,0 +1,74 @@
+"""Walks a model, and installs or removes ffnkit's forwards."""
+
+import re
+
+from torch import nn
+
+from ffnkit._models.forwards import Forward, GatedForward, LinearForward
+from ffnkit._models.plain import activation_name, linear_problem
+from ffnkit._models.recognize import NotEquivalent, recognize
+
+_FEED_FORWARD_NAME = re.compile(r"mlp|ffn|feed_?forward|ActDense|Experts", re.IGNORECASE)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _check_own_forward(module: nn.Module) -> None:
+    if "forward" in module.__dict__ and not isinstance(module.forward, Forward):
+        raise NotEquivalent("something else has replaced its forward, as offloading does")
+
+
+def _looks_like_feed_forward(module: nn.Module) -> bool:
+    """Only decides whether a module that was left alone is worth a line in the report."""
+    holds_another = any(_FEED_FORWARD_NAME.search(type(child).__name__) for child in module.children())
+    return not holds_another and (
+        bool(_FEED_FORWARD_NAME.search(type(module).__name__)) or hasattr(module, "down_proj")
+    )
+
+
+def _gated_forward(module: nn.Module) -> GatedForward:
+    forward = GatedForward(module, recognize(module))
+    _check_own_forward(module)
+    if problem := forward.problem():
+        raise NotEquivalent(problem)
+    return forward
+
+
+def _linear_forward(module: nn.Module) -> LinearForward:
+    _check_own_forward(module)
+    if problem := linear_problem(module):
+        raise NotEquivalent(f"it {problem}")
+    return LinearForward(module)
+
+
+def install(model: nn.Module, linears: bool, replaced: dict[str, str], skipped: dict[str, str]) -> None:
+    _check_model(model)
+    uninstall(model)
+    fused: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        is_linear = isinstance(module, nn.Linear)
+        if (is_linear and not linears) or module in fused:
+            continue
+        try:
+            forward = _linear_forward(module) if is_linear else _gated_forward(module)
+        except NotEquivalent as reason:
+            if is_linear or _looks_like_feed_forward(module):
+                skipped[name] = f"{type(module).__name__}: {reason}"
+            continue
+        module.__dict__["forward"] = forward
+        replaced[name] = f"{type(module).__name__} by ffnkit.linear"
+        if isinstance(forward, GatedForward):
+            fused.update(module.get_submodule(child) for child in forward.linears)
+            activation = activation_name(module.get_submodule(forward.layout.activation))
+            replaced[name] = f"{type(module).__name__} by ffnkit.mlp with {activation}"
+
+
+def uninstall(model: nn.Module) -> int:
+    _check_model(model)
+    patched = [module for module in model.modules() if isinstance(module.__dict__.get("forward"), Forward)]
+    for module in patched:
+        del module.__dict__["forward"]
+    return len(patched)

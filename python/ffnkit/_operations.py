@@ -1,0 +1,104 @@
+"""The public operations."""
+
+import sys
+from typing import Any, TypeVar
+
+from ffnkit import _native
+from ffnkit._activation import Activation, encode
+from ffnkit._frameworks import dtype_code
+
+Tensor = TypeVar("Tensor")  # torch.Tensor or numpy.ndarray, the same throughout a call
+_OPERATIONS = vars(_native)
+
+
+def _call(operation: str, *arguments: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        result = _OPERATIONS[operation](*arguments)
+        if result is not NotImplemented:
+            return result
+    from ffnkit._torch_ops import dispatch
+
+    return dispatch(operation, *arguments)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: Any = None,
+    constant_weights: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``x @ weight.T + bias``, for ``x`` of ``[..., K]`` and ``weight`` of ``[N, K]`` with any strides.
+
+    ``out_dtype`` defaults to the dtype of ``x``. ``constant_weights`` promises that no work still in the CUDA stream
+    writes the weights, so that they may be read early. ``out`` may not overlap an input.
+    """
+    code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
+    result: Tensor = _call("linear", x, weight, bias, code, constant_weights, out)
+    return result
+
+
+def gated_linear(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    *,
+    activation: str | Activation = "silu",
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    rounding: str = "once",
+    constant_weights: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias)``, in one pass over both weights.
+
+    ``activation`` is "silu", "gelu", "gelu_tanh", "relu", "swiglu_oai" or an `Activation`. ``rounding`` is "once", or
+    "stepwise" to round each projection, the activation and the product, as eager PyTorch does. See `linear` for the rest.
+    """
+    gating = encode(activation, rounding)
+    result: Tensor = _call("gated_linear", x, gate, up, gate_bias, up_bias, gating, constant_weights, out)
+    return result
+
+
+def mlp(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    activation: str | Activation = "silu",
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    rounding: str = "once",
+    constant_weights: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``linear(gated_linear(x, gate, up, ...), down, down_bias)``."""
+    gating = encode(activation, rounding)
+    result: Tensor = _call("mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, constant_weights, out)
+    return result
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out_dtype: Any = None,
+    constant_weights: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``alpha * a @ b + beta * c``, for ``a`` of ``[..., K]`` and ``b`` of ``[K, N]``. Either may be a transposed view.
+
+    With ``beta=0``, ``c`` is not read; with ``alpha=0``, ``a`` and ``b`` are not. ``out`` may be ``c``.
+    ``constant_weights`` is about ``b``. See `linear` for the rest.
+    """
+    code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
+    result: Tensor = _call("gemm", a, b, c, alpha, beta, code, constant_weights, out)
+    return result

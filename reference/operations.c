@@ -1,0 +1,101 @@
+#include "reference/operations.h"
+
+#include <math.h>
+
+static const double EPSILON = 0x1p-24;  // half a unit in the last place of a float32
+
+interval interval_rounded(ffn_dtype dtype, interval value) {
+  return (interval){round_to(dtype, value.low), round_to(dtype, value.high)};
+}
+
+bool interval_contains(interval expected, double value) {
+  return isnan(expected.low) ? isnan(value) : expected.low <= value && value <= expected.high;
+}
+
+static interval widened(interval value, double error) {
+  return isfinite(error) ? (interval){value.low - error, value.high + error} : value;
+}
+
+static double magnitude(interval value) { return fmax(fabs(value.low), fabs(value.high)); }
+static interval between(double a, double b) { return a < b ? (interval){a, b} : (interval){b, a}; }
+static bool is_whole(double value) { return fabs(value) < 0x1p24 && value == (double)(int32_t)value; }
+
+interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, int64_t stride, int64_t k, double alpha,
+                       double beta, double addend) {
+  double sum = 0, size = 0, spread = 0;
+  bool whole = is_whole(alpha) && is_whole(beta) && is_whole(addend);
+  for (int64_t i = 0; i < k; i++) {
+    const double w = read_element(dtype, weight, i * stride), middle = (x[i].low + x[i].high) / 2;
+    sum += middle * w;
+    size += fabs(middle * w);
+    spread += (x[i].high - middle) * fabs(w);
+    whole = whole && is_whole(w) && is_whole(middle);
+  }
+  size = fabs(alpha) * size + fabs(beta * addend);
+  // The term in √k is for tensor cores, which truncate their sums instead of rounding them.
+  const double error = whole && size < 0x1p24 ? 0 : (8 + sqrt((double)k) / 4) * EPSILON * size;
+  return widened(exactly(alpha * sum + beta * addend), error + fabs(alpha) * spread);
+}
+
+static double sigmoid(double z) { return 1 / (1 + exp(-z)); }
+static double times_gate(double g, double factor) { return factor == 0 ? 0 : g * factor; }
+static double gelu_tanh_argument(double g) { return 2 * sqrt(2 / M_PI) * (g + 0.044715 * g * g * g); }
+
+double reference_activation(int32_t function, double g) {
+  switch (function) {
+    case FFN_SILU: return times_gate(g, sigmoid(g));
+    case FFN_GELU: return times_gate(g, erfc(-g / M_SQRT2) / 2);
+    case FFN_GELU_TANH: return times_gate(g, sigmoid(gelu_tanh_argument(g)));
+    default: return g < 0 ? 0 : g;
+  }
+}
+
+// The relative error of sigmoid(z) in float32: the rounding of z is magnified where it is large and negative.
+static double sigmoid_error(double z) { return (12 + 4 * fmin(fmax(-z, 0), 128)) * EPSILON; }
+
+static interval activated(int32_t function, interval g) {
+  const interval ends = between(reference_activation(function, g.low), reference_activation(function, g.high));
+  if (function == FFN_RELU) return ends;
+  const double relative =
+      function == FFN_GELU ? 12 * EPSILON : sigmoid_error(function == FFN_SILU ? g.low : gelu_tanh_argument(g.low));
+  const double tail = function == FFN_GELU && g.low < 0 ? fmin(3e-7 * -g.low, 2e-3 * magnitude(ends)) : 0;
+  // Each function has its minimum in here, where it dips below the values at the interval's ends.
+  const double dip = g.low < -0.7 && g.high > -1.3 ? (g.high - g.low) * (g.high - g.low) : 0;
+  return widened(ends, relative * magnitude(ends) + tail + dip + 0x1p-141);
+}
+
+static interval product(interval a, interval b) {
+  const interval by_low = between(a.low * b.low, a.high * b.low), by_high = between(a.low * b.high, a.high * b.high);
+  return interval_rounded(FFN_FLOAT32, (interval){fmin(by_low.low, by_high.low), fmax(by_low.high, by_high.high)});
+}
+
+static double clamp(double value, double low, double high) { return value < low ? low : value > high ? high : value; }
+
+// A limit of zero is none.
+static interval limited(interval value, double limit, bool from_below) {
+  if (limit == 0) return value;
+  const double low = from_below ? -limit : -INFINITY;
+  return (interval){clamp(value.low, low, limit), clamp(value.high, low, limit)};
+}
+
+static ffn_activation with_defaults(ffn_activation a) {
+  if (a.function != FFN_SWIGLU_OAI) return a;
+  return (ffn_activation){FFN_SILU,          a.alpha ? a.alpha : 1.702F,  a.gate_limit ? a.gate_limit : 7,
+                          a.activated_limit, a.up_limit ? a.up_limit : 7, a.up_offset ? a.up_offset : 1};
+}
+
+interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding rounding, interval g, interval u) {
+  const ffn_activation a = with_defaults(activation);
+  const ffn_dtype step = rounding == FFN_ROUND_STEPWISE ? dtype : FFN_FLOAT32;
+  g = interval_rounded(step, limited(g, a.gate_limit, false));
+  u = interval_rounded(step, limited(u, a.up_limit, true));
+  u = interval_rounded(step, interval_rounded(FFN_FLOAT32, (interval){u.low + a.up_offset, u.high + a.up_offset}));
+  if (a.alpha == 0 || a.alpha == 1) {
+    g = activated(a.function, g);
+  } else {
+    const interval z = interval_rounded(step, product(g, exactly(a.alpha)));
+    const interval factor = {sigmoid(z.low) * (1 - sigmoid_error(z.low)), sigmoid(z.high) * (1 + sigmoid_error(z.low))};
+    g = g.high == -INFINITY ? exactly(0) : product(g, interval_rounded(step, interval_rounded(FFN_FLOAT32, factor)));
+  }
+  return interval_rounded(dtype, product(interval_rounded(step, limited(g, a.activated_limit, false)), u));
+}

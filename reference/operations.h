@@ -1,0 +1,24 @@
+// The operations in float64. Each gives the interval that a correct float32 implementation must land in. Where the
+// arithmetic is exact, as it is for small integers, the interval is one number and the check is bit for bit.
+#pragma once
+
+#include <stdbool.h>
+
+#include "reference/numbers.h"
+
+typedef struct {
+  double low, high;
+} interval;
+
+static inline interval exactly(double value) { return (interval){value, value}; }
+interval interval_rounded(ffn_dtype dtype, interval value);
+bool interval_contains(interval expected, double value);  // NaN matches only NaN
+
+// alpha · Σ x[i] · weight[i · stride] + beta · addend
+interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, int64_t stride, int64_t k, double alpha,
+                       double beta, double addend);
+
+double reference_activation(int32_t function, double g);
+
+// The gate's result, rounded to dtype.
+interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding rounding, interval g, interval u);

@@ -1,0 +1,157 @@
+#include "api/call.h"
+
+#include <string.h>
+
+#include "core/error.h"
+
+enum { MAX_STRUCT_BYTES = 4096, MAX_THREADS = 1024 };
+
+void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) {
+  if (call->status) return;
+  va_list values;
+  va_start(values, format);
+  call->status = ffn_vfail(status, format, values);
+  va_end(values);
+}
+
+void ffn_call_read(ffn_call *call, const char *name, const void *given, void *copy, size_t size, size_t first_size) {
+  memset(copy, 0, size);
+  if (!given) ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected a pointer, got NULL", name);
+  if (!given || call->status) return;
+
+  const uint32_t given_size = *(const uint32_t *)given;
+  if (given_size < first_size || given_size > MAX_STRUCT_BYTES) {
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s.size: expected the struct's size, %zu, got %u", name, size,
+                  given_size);
+    return;
+  }
+  for (size_t i = size; i < given_size; i++)
+    if (((const char *)given)[i])
+      ffn_call_fail(call, FFN_UNSUPPORTED, "%s: byte %zu is set, but ffnkit " FFN_VERSION " knows only the first %zu",
+                    name, i, size);
+  if (!call->status) memcpy(copy, given, given_size < size ? given_size : size);
+}
+
+static void check_context(ffn_call *call) {
+  const ffn_context *context = &call->context;
+  const bool gpu = context->device == FFN_DEVICE_GPU;
+  if (!gpu && context->device != FFN_DEVICE_CPU)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.device: expected FFN_DEVICE_CPU or FFN_DEVICE_GPU, got %d",
+                  context->device);
+  if (context->flags & ~(uint32_t)FFN_CONSTANT_WEIGHTS)
+    ffn_call_fail(call, FFN_UNSUPPORTED, "context.flags: expected known flags, got %#x", context->flags);
+  if (context->threads < 0 || context->threads > MAX_THREADS)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", MAX_THREADS,
+                  context->threads);
+  if (context->max_tier && (!ffn_tier_name(context->max_tier) || (context->max_tier >= FFN_TIER_PORTABLE) != gpu))
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.max_tier: expected a %s tier, got %d", gpu ? "GPU" : "CPU",
+                  context->max_tier);
+  if (!context->workspace && context->workspace_bytes)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.workspace: expected a pointer to %zu bytes, got NULL",
+                  context->workspace_bytes);
+}
+
+void ffn_call_open(ffn_call *call, const ffn_context *context) {
+  static const ffn_context defaults = {.size = sizeof defaults};
+  call->status = FFN_OK;
+  call->region_count = call->product_count = 0;
+  ffn_call_read(call, "context", context ? context : &defaults, &call->context, sizeof call->context,
+                FFN_SIZE_THROUGH(ffn_context, user_data));
+  check_context(call);
+  call->backend = call->context.device == FFN_DEVICE_GPU ? &ffn_gpu_backend : &ffn_cpu_backend;
+  if (!call->status) call->status = call->backend->resolve(&call->context);
+}
+
+static bool is_empty(const ffn_product *product) { return product->m == 0 || product->n == 0; }
+static bool has_no_result(const ffn_call *call) { return is_empty(&call->products[call->product_count - 1]); }
+
+// The bytes that hold the first product's result for the second.
+static int64_t hidden_bytes(const ffn_call *call) {
+  const ffn_product *first = &call->products[0];
+  if (call->product_count < 2) return 0;
+  return ffn_round_up(first->m * first->out_stride * ffn_dtype_bytes(first->out_dtype), FFN_WORKSPACE_ALIGNMENT);
+}
+
+static size_t workspace_bytes(const ffn_call *call) {
+  if (has_no_result(call)) return 0;
+  int64_t scratch = 0;
+  for (int i = 0; i < call->product_count; i++)
+    if (!is_empty(&call->products[i]))
+      scratch = ffn_max(scratch, call->backend->product_workspace(&call->context, &call->products[i]));
+  const int64_t total = hidden_bytes(call) + scratch;
+  return total ? (size_t)total + FFN_WORKSPACE_ALIGNMENT : 0;
+}
+
+ffn_status ffn_call_workspace(ffn_call *call, size_t *bytes) {
+  if (!bytes) ffn_call_fail(call, FFN_INVALID_ARGUMENT, "bytes: expected a pointer, got NULL");
+  if (bytes && !call->status) *bytes = workspace_bytes(call);
+  return call->status;
+}
+
+static void check_workspace(ffn_call *call, size_t needed) {
+  void *given = call->context.workspace;
+  if (!given || !needed) return;
+  if (call->context.workspace_bytes < needed)
+    ffn_call_fail(call, FFN_WORKSPACE_TOO_SMALL, "context.workspace_bytes: expected at least %zu, got %zu", needed,
+                  call->context.workspace_bytes);
+  call->regions[call->region_count++] = (ffn_region){.name = "context.workspace",
+                                                     .data = given,
+                                                     .alignment = 1,
+                                                     .written = true,
+                                                     .start = (uintptr_t)given,
+                                                     .runs = 1,
+                                                     .run_bytes = (int64_t)needed,
+                                                     .pitch = (int64_t)needed};
+}
+
+static void check_memory(ffn_call *call) {
+  const ffn_region *end = call->regions + call->region_count;
+  for (const ffn_region *region = call->regions; region < end && !call->status; region++) {
+    if (region->runs == 0) continue;
+    if (!region->data)
+      ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected data, got NULL", region->name);
+    else if ((uintptr_t)region->data & (uintptr_t)(region->alignment - 1))
+      ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected data aligned to %d bytes, got %p", region->name,
+                    (int)region->alignment, region->data);
+    else if (call->backend->check_address)
+      call->status = call->backend->check_address(&call->context, region->name, region->data);
+    for (const ffn_region *other = call->regions; region->written && other < region; other++)
+      if (ffn_regions_overlap(region, other))
+        ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected memory of its own, but it overlaps %s", region->name,
+                      other->name);
+  }
+}
+
+static void run_products(ffn_call *call, char *workspace) {
+  char *scratch = workspace;
+  if (workspace) {
+    workspace += -(uintptr_t)workspace % FFN_WORKSPACE_ALIGNMENT;
+    scratch = workspace + hidden_bytes(call);
+  }
+  if (call->product_count == 2) {
+    call->products[0].out = workspace;
+    call->products[1].x.data = workspace;
+  }
+  for (int i = 0; i < call->product_count && !call->status; i++)
+    if (!is_empty(&call->products[i]))
+      call->status = call->backend->product(&call->context, &call->products[i], scratch);
+}
+
+ffn_status ffn_call_run(ffn_call *call) {
+  if (call->status || has_no_result(call)) return call->status;
+  const ffn_backend *backend = call->backend;
+  void *previous = NULL, *owned = NULL;
+  if (backend->enter) call->status = backend->enter(&call->context, &previous);
+  if (call->status) return call->status;
+
+  const size_t needed = workspace_bytes(call);
+  check_workspace(call, needed);
+  check_memory(call);
+  if (!call->status && needed && !call->context.workspace)
+    call->status = backend->allocate(&call->context, needed, &owned);
+  if (!call->status) run_products(call, owned ? owned : call->context.workspace);
+
+  if (owned) backend->release(&call->context, owned);
+  if (backend->leave) backend->leave(previous);
+  return call->status;
+}

@@ -1,0 +1,34 @@
+// One API call, from its first check to its last kernel. The first failure sticks and later checks do nothing, so an
+// operation reads as a plain list of its requirements.
+#pragma once
+
+#include "api/region.h"
+#include "core/backend.h"
+
+typedef struct {
+  ffn_status status;
+  ffn_context context;
+  const ffn_backend *backend;
+
+  int region_count;
+  ffn_region regions[12];
+
+  // One product, or two where the second reads the first's result from the head of the workspace.
+  int product_count;
+  ffn_product products[2];
+} ffn_call;
+
+// The size of a struct that ends with `field`.
+#define FFN_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
+
+// Checks the context and finds its back end.
+void ffn_call_open(ffn_call *call, const ffn_context *context);
+
+void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
+
+// Copies a caller's sized struct, which may be older (from `first_size` bytes) or newer than ours. Zeros on failure.
+void ffn_call_read(ffn_call *call, const char *name, const void *given, void *copy, size_t size, size_t first_size);
+
+// The two ways in which a described call ends.
+ffn_status ffn_call_workspace(ffn_call *call, size_t *bytes);
+ffn_status ffn_call_run(ffn_call *call);

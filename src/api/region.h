@@ -1,0 +1,23 @@
+// The memory that an operand covers, for overflow and overlap checks.
+#pragma once
+
+#include "core/common.h"
+
+// No operand, nor the workspace, may span more bytes than this. It keeps all later arithmetic far from overflow.
+#define FFN_MAX_BYTES (INT64_C(1) << 52)
+
+// `runs` runs of `run_bytes` bytes, `pitch` bytes apart, the lowest at `start`. Empty if runs is zero.
+typedef struct {
+  const char *name;
+  const void *data;  // as the caller gave it
+  int64_t alignment;
+  bool written;
+  uintptr_t start;
+  int64_t runs, run_bytes, pitch;
+} ffn_region;
+
+// Fills in the layout of a strided matrix at region->data. False if it would exceed FFN_MAX_BYTES.
+bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
+                     int64_t column_stride);
+
+bool ffn_regions_overlap(const ffn_region *a, const ffn_region *b);

@@ -1,0 +1,31 @@
+// What the API layer asks of a device. Contexts arrive checked and never NULL.
+#pragma once
+
+#include "core/product.h"
+
+enum { FFN_WORKSPACE_ALIGNMENT = 256 };
+
+typedef struct {
+  // Replaces max_tier and threads with the values that will be used, or fails if the device is absent.
+  ffn_status (*resolve)(ffn_context *context);
+  void (*describe)(const ffn_context *context, ffn_device_info *info);
+  const char *(*kernel_name)(int index, ffn_tier *tier);
+
+  // Optional. Everything below runs between enter and leave, which gets what enter put in `previous`.
+  ffn_status (*enter)(const ffn_context *context, void **previous);
+  void (*leave)(void *previous);
+  ffn_status (*check_address)(const ffn_context *context, const char *name, const void *address);
+
+  ffn_status (*allocate)(const ffn_context *context, size_t bytes, void **memory);
+  void (*release)(const ffn_context *context, void *memory);
+
+  // Depends on sizes alone, and never shrinks as m grows. It may be called outside enter and leave.
+  int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
+  ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
+} ffn_backend;
+
+extern const ffn_backend ffn_cpu_backend, ffn_gpu_backend;
+
+static inline void ffn_report_kernel(const ffn_context *context, const char *name) {
+  if (context->on_kernel) context->on_kernel(context->user_data, name);
+}

@@ -1,0 +1,44 @@
+// The one matrix operation that back ends implement: out = epilogue(x · Wᵀ). The API layer has validated it.
+#pragma once
+
+#include "core/common.h"
+#include "core/gate.h"
+
+typedef struct {
+  const void *data;
+  int64_t row_stride, column_stride;
+} ffn_operand;
+
+// Added to the sums: GEMM's c, or a bias, whose row stride is zero. Absent if data is NULL.
+typedef struct {
+  const void *data;
+  int64_t row_stride, column_stride;
+  ffn_dtype dtype;
+} ffn_addend;
+
+// With value[i] = alpha · x · weight[i]ᵀ + beta · addend[i], out is value[0], or gate(value[0], value[1]) if gated.
+typedef struct {
+  int64_t m, n, k;  // tokens, outputs and inputs; only k may be zero
+  ffn_dtype dtype;  // of x and the weights
+  bool gated;
+  bool constant_weights;
+  ffn_operand x;          // [m, k]
+  ffn_operand weight[2];  // [n, k]
+
+  float alpha, beta;
+  ffn_addend addend[2];
+  ffn_gate gate;
+  ffn_dtype out_dtype;
+  void *out;
+  int64_t out_stride;
+} ffn_product;
+
+FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->gated ? 2 : 1; }
+
+// Whether gate and up are the even and odd columns of one [k, 2n] matrix.
+FFN_INLINE bool ffn_columns_interleaved(const ffn_product *product) {
+  const ffn_operand *gate = &product->weight[0], *up = &product->weight[1];
+  return product->gated && gate->column_stride != 1 && gate->row_stride == 2 && up->row_stride == 2 &&
+         gate->column_stride == up->column_stride &&
+         (uintptr_t)up->data - (uintptr_t)gate->data == (uintptr_t)ffn_dtype_bytes(product->dtype);
+}

@@ -1,0 +1,44 @@
+#include "core/backend.h"
+
+#include <stdlib.h>
+
+#include "core/error.h"
+#include "cpu/choice.h"
+#include "cpu/features.h"
+#include "cpu/product.h"
+#include "cpu/threads.h"
+
+static ffn_status resolve(ffn_context *context) {
+  if (context->device_index != 0)
+    return ffn_fail(FFN_INVALID_ARGUMENT, "context.device_index: expected 0 for the CPU, got %d",
+                    context->device_index);
+  context->max_tier = ffn_cpu_tier(context->max_tier ? context->max_tier : FFN_TIER_AMX);
+  if (context->threads == 0) context->threads = ffn_cpu_default_threads();
+  return FFN_OK;
+}
+
+static void describe(const ffn_context *context, ffn_device_info *info) {
+  info->cores = context->threads;
+  ffn_cpu_name(info->name, sizeof info->name);
+}
+
+static ffn_status allocate(const ffn_context *context, size_t bytes, void **memory) {
+  (void)context;
+  *memory = malloc(bytes);
+  return *memory ? FFN_OK : ffn_fail(FFN_OUT_OF_MEMORY, "could not allocate a workspace of %zu bytes", bytes);
+}
+
+static void release(const ffn_context *context, void *memory) {
+  (void)context;
+  free(memory);
+}
+
+const ffn_backend ffn_cpu_backend = {
+    .resolve = resolve,
+    .describe = describe,
+    .kernel_name = ffn_cpu_kernel_name,
+    .allocate = allocate,
+    .release = release,
+    .product_workspace = ffn_cpu_product_workspace,
+    .product = ffn_cpu_product,
+};

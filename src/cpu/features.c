@@ -1,0 +1,82 @@
+#include "cpu/features.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+static ffn_tier hardware_tier = FFN_TIER_SCALAR;
+static bool amx_permitted;
+static pthread_once_t detected = PTHREAD_ONCE_INIT, asked = PTHREAD_ONCE_INIT;
+
+static bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+static void detect(void) {
+  enum { YMM_STATE = 0x6, ZMM_STATE = 0xe0, TILE_STATE = 0x60000, AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24 };
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0, saved_state = 0;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return;
+  __asm__("xgetbv" : "=a"(saved_state), "=d"(edx) : "c"(0));  // the registers that the system saves
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(saved_state, YMM_STATE) || !has_all(ebx, bit_AVX2))
+    return;
+  hardware_tier = FFN_TIER_AVX2;
+  if (!has_all(saved_state, ZMM_STATE) || !has_all(ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL))
+    return;
+  hardware_tier = FFN_TIER_AVX512;
+  const bool has_tiles = has_all(saved_state, TILE_STATE) && has_all(edx, AMX_BF16 | AMX_TILE);
+  if (eax < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || !has_all(eax, bit_AVX512BF16)) return;
+  __get_cpuid(0, &eax, &ebx, &ecx, &edx);
+  // On Intel's chips the bfloat16 dot product is slower than widening, so they run it only if it is the ceiling.
+  if (ebx == signature_AMD_ebx) hardware_tier = FFN_TIER_AVX512_BF16;
+  if (has_tiles) hardware_tier = FFN_TIER_AMX;
+}
+
+// Linux refuses if, for one, a thread's signal stack is too small for the tile registers.
+static void ask_for_amx(void) {
+#ifdef __linux__
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  amx_permitted = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#endif
+}
+
+ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
+  pthread_once(&detected, detect);
+  if (ceiling < FFN_TIER_AVX2) return FFN_TIER_SCALAR;
+  const ffn_tier tier = ceiling < hardware_tier ? ceiling : hardware_tier;
+  if (tier != FFN_TIER_AMX) return tier;
+  pthread_once(&asked, ask_for_amx);
+  return amx_permitted ? FFN_TIER_AMX : FFN_TIER_AVX512;
+}
+
+void ffn_cpu_name(char *name, size_t size) {
+  unsigned brand[13] = {0};
+  for (size_t i = 0; i < 3; i++)
+    __get_cpuid(0x80000002 + (unsigned)i, &brand[4 * i], &brand[4 * i + 1], &brand[4 * i + 2], &brand[4 * i + 3]);
+  const char *text = (const char *)brand + strspn((const char *)brand, " ");
+  int length = (int)strlen(text);
+  while (length > 0 && text[length - 1] == ' ') length--;
+  snprintf(name, size, "%.*s", length, text);
+}
+
+#elif defined(__aarch64__)
+
+ffn_tier ffn_cpu_tier(ffn_tier ceiling) { return ceiling >= FFN_TIER_NEON ? FFN_TIER_NEON : FFN_TIER_SCALAR; }
+void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "AArch64"); }
+
+#else
+
+ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
+  (void)ceiling;
+  return FFN_TIER_SCALAR;
+}
+
+void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "CPU"); }
+
+#endif

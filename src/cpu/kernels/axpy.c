@@ -1,0 +1,52 @@
+// Few tokens against transposed weights, whose columns are dense. Bound by reading the weights.
+//
+// x is packed as floats, [token][k]. DEPTH columns of the weights stream past together, and each is added to the sums
+// of every token, scaled by that token's input. Each sum adds its products in order of k.
+#include "cpu/kernels.h"
+#include "cpu/kernels/widen.h"
+
+enum { DEPTH = REGISTERS / 4, VECTORS = 2, WIDTH = VECTORS * LANES, AHEAD = 2 * DEPTH };
+
+static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
+  SIMD(ffn_cpu_widen)
+  (dtype, operand_at(dtype, x, 0, begin), tokens, end - begin, (float *)packed + begin, ffn_round_up(k, LANES));
+}
+
+// `depth` columns and up to WIDTH rows of the weights.
+FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, int depth, int64_t column, int64_t row,
+                         int64_t rows) {
+  vec weights[DEPTH][VECTORS];
+  UNROLL for (int d = 0; d < depth; d++) {
+    const int64_t index = (column + d) * block->weight.column_stride + row;
+    prefetch_to_l2(ffn_element(block->weight.data, dtype, index + AHEAD * block->weight.column_stride));
+    UNROLL for (int v = 0; v < VECTORS; v++) weights[d][v] =
+        vec_gather(dtype, ffn_element(block->weight.data, dtype, index + v * LANES), 1, rows - v * LANES);
+  }
+  const float *x = (const float *)block->packed_x + column;
+  float *sums = block->sums + row;
+  for (int64_t t = 0; t < block->tokens; t++, x += ffn_round_up(block->k, LANES), sums += block->sums_stride)
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      vec sum = vec_load_floats(sums + v * LANES);
+      UNROLL for (int d = 0; d < depth; d++) sum = vec_fma(weights[d][v], vec_splat(x[d]), sum);
+      vec_store_floats(sums + v * LANES, sum);
+    }
+}
+
+FFN_INLINE void add_columns(ffn_dtype dtype, const ffn_cpu_block *block, int depth, int64_t column) {
+  int64_t row = 0;
+  for (; row + WIDTH <= block->rows; row += WIDTH) add_tile(dtype, block, depth, column, row, WIDTH);
+  if (row < block->rows) add_tile(dtype, block, depth, column, row, block->rows - row);
+}
+
+FFN_INLINE void multiply_as(ffn_dtype dtype, ffn_cpu_block block) {
+  int64_t column = 0;
+  for (; column + DEPTH <= block.k; column += DEPTH) add_columns(dtype, &block, DEPTH, column);
+  for (; column < block.k; column++) add_columns(dtype, &block, 1, column);
+}
+
+static void multiply(const ffn_cpu_block *block) {
+  memset(block->sums, 0, (size_t)(block->tokens * block->sums_stride) * sizeof(float));
+  WITH_DTYPE(multiply_as, block->dtype, *block);
+}
+
+const ffn_cpu_kernel SIMD(ffn_cpu_axpy) = {.row_multiple = 32, .pack = pack, .multiply = multiply};

@@ -1,0 +1,167 @@
+// Few tokens against weights whose rows are dense. Bound by reading the weights, and from about 6 tokens by FMAs.
+//
+// Weights go straight from memory into registers, a STEP of each row at a time. x is packed as floats,
+// [step][token][STEP], in the order in which vec_load_half delivers the weights. A block's rows are cut into `height`
+// streams that advance together, because several long sequential streams read memory faster than one.
+//
+// Each sum is kept as a vector: lanes add their products in order of k, and are added together at the end.
+#include "cpu/kernels.h"
+#include "cpu/kernels/widen.h"
+
+enum {
+  STEP = 2 * LANES,
+  // Register tiles, in rows and tokens.
+  TALL_ROWS = REGISTERS == 16 ? 6 : 8,
+  TALL_TOKENS = 2,
+  WIDE_ROWS = REGISTERS == 16 ? 3 : 4,
+  WIDE_TOKENS = REGISTERS == 16 ? 4 : 6,
+  X_CHUNK_BYTES = LANES == 16 ? 24 << 10 : 16 << 10,  // half of the first-level cache
+  BAND = 4,
+  AHEAD_BYTES = 512,
+};
+
+FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t begin, int64_t end, float *packed) {
+  for (int64_t column = begin; column < end; column += STEP)
+    for (int64_t token = 0; token < tokens; token++) {
+      const void *source = operand_at(dtype, x, token, column).data;
+      float dense[STEP];
+      if (x.column_stride != 1 || column + STEP > end) {
+        memset(dense, 0, sizeof dense);
+        gather_elements(dtype, dense, source, x.column_stride, ffn_min(STEP, end - column));
+        source = dense;
+      }
+      float *target = packed + column * tokens + token * STEP;
+      vec_store_floats(target, vec_load_half(dtype, source, 0));
+      vec_store_floats(target + LANES, vec_load_half(dtype, source, 1));
+    }
+}
+
+static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
+  (void)k;
+  WITH_DTYPE(pack_as, dtype, x, tokens, begin, end, packed);
+}
+
+// One row of each stream against all tokens, over part of k.
+typedef struct {
+  const char *rows[TALL_ROWS];
+  int64_t ahead;  // from these weights to those to prefetch, in bytes
+  const float *x;
+  int64_t tokens, steps;
+  vec *sums;  // [token][height]
+} strip;
+
+FFN_INLINE void multiply_step(ffn_dtype dtype, int height, int width, const char *const *rows, int64_t offset,
+                              const float *x, vec sums[][TALL_ROWS]) {
+  // The shorter side of the tile waits in registers while the longer side passes through one.
+  UNROLL for (int half = 0; half < 2; half++) {
+    vec held[WIDE_TOKENS];
+    if (width <= height) {
+      UNROLL for (int t = 0; t < width; t++) held[t] = vec_load_floats(x + t * STEP + half * LANES);
+      UNROLL for (int r = 0; r < height; r++) {
+        const vec weights = vec_load_half(dtype, rows[r] + offset, half);
+        UNROLL for (int t = 0; t < width; t++) vec_accumulate(&sums[t][r], weights, held[t]);
+      }
+    } else {
+      UNROLL for (int r = 0; r < height; r++) held[r] = vec_load_half(dtype, rows[r] + offset, half);
+      UNROLL for (int t = 0; t < width; t++) {
+        const vec inputs = vec_load_floats(x + t * STEP + half * LANES);
+        UNROLL for (int r = 0; r < height; r++) vec_accumulate(&sums[t][r], held[r], inputs);
+      }
+    }
+  }
+}
+
+// Prefetches start `ahead` bytes on and advance by `pace` bytes a step.
+FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const strip *s, int64_t token, int64_t ahead,
+                              int64_t pace) {
+  const int64_t step_bytes = STEP * ffn_dtype_bytes(dtype), x_step = s->tokens * STEP;
+  const float *x = s->x + token * STEP;
+  vec *parked = s->sums + token * height, sums[WIDE_TOKENS][TALL_ROWS];
+  const char *rows[TALL_ROWS];
+  UNROLL for (int r = 0; r < height; r++) rows[r] = s->rows[r];
+  UNROLL for (int i = 0; i < width * height; i++) sums[i / height][i % height] = parked[i];
+  const int64_t end = s->steps * step_bytes, round_bytes = LANES == 1 ? step_bytes : ffn_max(step_bytes, CACHE_LINE);
+  int64_t offset = 0;
+  for (; offset + round_bytes <= end; offset += round_bytes, ahead += pace * (round_bytes / step_bytes)) {
+    UNROLL for (int r = 0; r < height; r++) UNROLL for (int64_t line = 0; line < round_bytes; line += CACHE_LINE)
+        prefetch_to_l2(rows[r] + ahead + line);
+    UNROLL for (int64_t i = 0; i < round_bytes / step_bytes; i++, x += x_step)
+        multiply_step(dtype, height, width, rows, offset + i * step_bytes, x, sums);
+  }
+  for (; offset < end; offset += step_bytes, x += x_step) multiply_step(dtype, height, width, rows, offset, x, sums);
+  UNROLL for (int i = 0; i < width * height; i++) parked[i] = sums[i / height][i % height];
+}
+
+FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
+  const int64_t step_bytes = STEP * ffn_dtype_bytes(dtype);
+  if (s->tokens == 1) multiply_tile(dtype, TALL_ROWS, 1, s, 0, s->ahead, step_bytes);
+  if (s->tokens == 2) multiply_tile(dtype, TALL_ROWS, 2, s, 0, s->ahead, step_bytes);
+  if (s->tokens <= TALL_TOKENS) return;
+
+  // The tiles share the prefetching, so that memory is read at an even rate.
+  const int tiles = ((int)s->tokens + WIDE_TOKENS - 1) / WIDE_TOKENS, pace = ((int)step_bytes + tiles - 1) / tiles;
+  for (int tile = 0, token = 0; tile < tiles; tile++) {
+    const int width = ((int)s->tokens - token) / (tiles - tile);
+    const int64_t ahead = s->ahead + tile * s->steps * pace;
+    UNROLL for (int known = 2; known <= WIDE_TOKENS; known++) if (width == known)
+        multiply_tile(dtype, WIDE_ROWS, known, s, token, ahead, pace);
+    token += width;
+  }
+}
+
+static void multiply_strip(ffn_dtype dtype, const strip *s) { WITH_DTYPE(multiply_strip_as, dtype, s); }
+
+// The last, partial step reads zero-padded copies of the rows.
+static void multiply_tail(ffn_dtype dtype, strip s, int height, int64_t columns) {
+  float padded[TALL_ROWS][STEP] = {0};
+  for (int r = 0; r < height; r++) {
+    memcpy(padded[r], s.rows[r], (size_t)(columns * ffn_dtype_bytes(dtype)));
+    s.rows[r] = (const char *)padded[r];
+  }
+  s.steps = 1;
+  s.ahead = 0;
+  multiply_strip(dtype, &s);
+}
+
+static void multiply(const ffn_cpu_block *block) {
+  const int64_t tokens = block->tokens, k = block->k, bytes = ffn_dtype_bytes(block->dtype);
+  const int height = tokens <= TALL_TOKENS ? TALL_ROWS : WIDE_ROWS;
+  const int64_t stream_rows = ffn_ceil_div(block->rows, height), row_bytes = block->weight.row_stride * bytes;
+  // With more than one tile of tokens, a chunk of x stays in the first-level cache while a band of rows from each
+  // stream passes by.
+  const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4, X_CHUNK_BYTES);
+  const int64_t chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP), band = chunks > 1 ? BAND : 1;
+  vec *parked = block->scratch;
+
+  for (int64_t first = 0; first < stream_rows; first += band) {
+    const int64_t count = ffn_min(band, stream_rows - first);
+    for (int64_t i = 0; i < count * tokens * height; i++) parked[i] = vec_zero();
+
+    for (int64_t column = 0; column < k; column += chunk) {
+      const int64_t columns = ffn_min(chunk, k - column), whole = columns / STEP * STEP;
+      strip s = {.x = (const float *)block->packed_x + column * tokens, .tokens = tokens, .steps = whole / STEP};
+      s.ahead = chunks == 1 ? AHEAD_BYTES : column + chunk < k ? chunk * bytes : band * row_bytes - column * bytes;
+      for (int64_t i = 0; i < count; i++) {
+        s.sums = parked + i * tokens * height;
+        for (int r = 0; r < height; r++)  // a stream that has run out repeats the last row
+          s.rows[r] =
+              operand_at(block->dtype, block->weight, ffn_min(r * stream_rows + first + i, block->rows - 1), column)
+                  .data;
+        multiply_strip(block->dtype, &s);
+        if (whole == columns) continue;
+        strip tail = s;
+        tail.x += whole * tokens;
+        for (int r = 0; r < height; r++) tail.rows[r] += whole * bytes;
+        multiply_tail(block->dtype, tail, height, columns - whole);
+      }
+    }
+
+    for (int64_t i = 0; i < count; i++)
+      for (int r = 0; r < height && r * stream_rows + first + i < block->rows; r++)
+        for (int64_t t = 0; t < tokens; t++)
+          block->sums[t * block->sums_stride + r * stream_rows + first + i] =
+              vec_sum(parked[(i * tokens + t) * height + r]);
+  }
+}
+
+const ffn_cpu_kernel SIMD(ffn_cpu_dot) = {.row_multiple = 24, .pack = pack, .multiply = multiply};

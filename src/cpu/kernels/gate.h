@@ -1,0 +1,66 @@
+// The gate on vectors. See core/gate.h for the formulas.
+#pragma once
+
+#include <float.h>
+
+#include "core/gate.h"
+#include "cpu/simd/simd.h"
+
+FFN_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
+  vec sum = vec_splat(coefficients[0]);
+  UNROLL for (int i = 1; i < count; i++) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
+  return sum;
+}
+
+// 2^(t + shift) for a whole shift, where the result is a normal float. The relative error is below 2e-7.
+FFN_INLINE vec vec_exp2(vec t, float shift) {
+  static const float fraction[] = {0.0013264739F, 0.00967151672F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
+  const vec magic = vec_splat(0x1.8p23F + 127 + shift);  // leaves the biased exponent in the lowest bits
+  const vec whole = t + magic;
+  return vec_shift_into_exponent(whole) * vec_polynomial(t - (whole - magic), fraction, FFN_COUNT(fraction));
+}
+
+// 1 / (1 + 2^t)
+FFN_INLINE vec vec_logistic(vec t) {
+  const vec one = vec_splat(FFN_EXP2_UNSHIFT);
+  return one / (one + vec_exp2(vec_min(vec_splat(158), vec_max(vec_splat(-60), t)), -FFN_EXP2_SHIFT));
+}
+
+FFN_INLINE vec vec_normal_cdf(vec g) {
+  static const float exponent[] = FFN_GELU_TAIL_POLYNOMIAL;
+  const vec p = vec_polynomial(vec_min(vec_splat(FFN_GELU_REACH), vec_abs(g)), exponent, FFN_COUNT(exponent));
+  const vec tail = vec_exp2(-p, FFN_EXP2_SHIFT + 1) * vec_splat(FFN_EXP2_UNSHIFT / 2);
+  return vec_if_negative(g, tail, vec_splat(1) - tail);
+}
+
+FFN_INLINE vec vec_scale_gate(vec g, vec factor) {
+  return vec_max(vec_splat(-FLT_MAX), g) * factor;  // -Inf · 0 must be 0
+}
+
+FFN_INLINE vec vec_activate(int32_t function, vec g) {
+  switch (function) {
+    case FFN_SILU: return vec_scale_gate(g, vec_logistic(g * vec_splat(-FFN_LOG2_E)));
+    case FFN_GELU: return vec_scale_gate(g, vec_normal_cdf(g));
+    case FFN_GELU_TANH:
+      return vec_scale_gate(
+          g, vec_logistic(g * vec_fma(g * g, vec_splat(FFN_GELU_TANH_CUBIC), vec_splat(FFN_GELU_TANH_LINEAR))));
+    default: return vec_max(vec_zero(), g);
+  }
+}
+
+// The gate's result, before its last rounding to dtype.
+FFN_INLINE vec vec_gate(ffn_dtype dtype, const ffn_gate *gate, vec g, vec u) {
+  if (gate->plain) return vec_activate(gate->function, g) * u;
+
+  const ffn_dtype step = gate->stepwise ? dtype : FFN_FLOAT32;
+  g = vec_round(step, vec_min(vec_splat(gate->gate_limit), g));
+  u = vec_round(step, vec_min(vec_splat(gate->up_limit), vec_max(vec_splat(-gate->up_limit), u)));
+  if (gate->up_offset != 0) u = vec_round(step, u + vec_splat(gate->up_offset));
+  if (gate->alpha == 1) {
+    g = vec_activate(gate->function, g);
+  } else {  // three operations in eager PyTorch, so three roundings
+    const vec scaled = vec_round(step, g * vec_splat(gate->alpha));
+    g = vec_scale_gate(g, vec_round(step, vec_logistic(scaled * vec_splat(-FFN_LOG2_E))));
+  }
+  return vec_round(step, vec_min(vec_splat(gate->activated_limit), g)) * u;
+}

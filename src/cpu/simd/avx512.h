@@ -1,0 +1,96 @@
+// The vocabulary of simd.h for AVX-512 F, BW, DQ and VL.
+#pragma once
+
+#include <immintrin.h>
+
+typedef __m512 vec;
+enum { LANES = 16, REGISTERS = 32 };
+
+#ifndef SIMD  // else avx512_bf16.h has replaced these two
+#define SIMD(name) name##_avx512
+// From the intrinsic, GCC overwrites a factor instead of the sum, and then shuffles and spills registers.
+FFN_INLINE void vec_accumulate(vec *sum, vec a, vec b) {
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+}
+#endif
+
+FFN_INLINE vec vec_splat(float value) { return _mm512_set1_ps(value); }
+
+FFN_INLINE vec upper_halves(__m512i words) {
+  return _mm512_castsi512_ps(_mm512_and_si512(words, _mm512_set1_epi32(-0x10000)));
+}
+FFN_INLINE vec lower_halves_raised(__m512i words) { return _mm512_castsi512_ps(_mm512_slli_epi32(words, 16)); }
+
+FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
+  if (dtype == FFN_FLOAT32) return _mm512_loadu_ps(p);
+  const __m256i halves = _mm256_loadu_si256(p);
+  return dtype == FFN_FLOAT16 ? _mm512_cvtph_ps(halves) : lower_halves_raised(_mm512_cvtepu16_epi32(halves));
+}
+
+// bfloat16 splits into even and odd elements, which take one shift and one mask.
+FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
+  if (dtype != FFN_BFLOAT16) return vec_load(dtype, ffn_element(p, dtype, (int64_t)half * LANES));
+  return half ? upper_halves(_mm512_loadu_si512(p)) : lower_halves_raised(_mm512_loadu_si512(p));
+}
+
+// The upper half of each word is the nearest bfloat16. The instruction for this would flush subnormals to zero.
+FFN_INLINE __m512i round_to_upper_halves(vec v) {
+  const __m512i bits = _mm512_castps_si512(v);
+  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  return _mm512_mask_add_epi32(_mm512_set1_epi32(0x7fc00000), _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q),
+                               _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
+}
+
+FFN_INLINE __m256i narrow_float16(vec v) { return _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT); }
+
+FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
+  if (dtype == FFN_FLOAT32)
+    _mm512_storeu_ps(p, v);
+  else if (dtype == FFN_FLOAT16)
+    _mm256_storeu_si256(p, narrow_float16(v));
+  else
+    _mm256_storeu_si256(p, _mm512_cvtepi32_epi16(_mm512_srli_epi32(round_to_upper_halves(v), 16)));
+}
+
+FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
+  if (dtype == FFN_FLOAT32) return v;
+  return dtype == FFN_FLOAT16 ? _mm512_cvtph_ps(narrow_float16(v)) : upper_halves(round_to_upper_halves(v));
+}
+
+FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+FFN_INLINE vec vec_min(vec limit, vec v) { return _mm512_min_ps(limit, v); }
+FFN_INLINE vec vec_max(vec limit, vec v) { return _mm512_max_ps(limit, v); }
+FFN_INLINE vec vec_abs(vec v) { return _mm512_abs_ps(v); }
+
+FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) {
+  return _mm512_mask_blend_ps(_mm512_movepi32_mask(_mm512_castps_si512(v)), b, a);
+}
+
+FFN_INLINE vec vec_shift_into_exponent(vec v) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23));
+}
+
+FFN_INLINE float vec_sum(vec v) { return _mm512_reduce_add_ps(v); }
+
+// Transposes each 4 × 4 square within the 128-bit lanes, and then the squares.
+FFN_INLINE void vec_transpose(vec v[LANES]) {
+  vec quads[LANES];
+  UNROLL for (int i = 0; i < LANES; i += 4) {
+    const vec low01 = _mm512_unpacklo_ps(v[i], v[i + 1]), low23 = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
+    const vec high01 = _mm512_unpackhi_ps(v[i], v[i + 1]), high23 = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
+    quads[i] = _mm512_shuffle_ps(low01, low23, 0x44);
+    quads[i + 1] = _mm512_shuffle_ps(low01, low23, 0xee);
+    quads[i + 2] = _mm512_shuffle_ps(high01, high23, 0x44);
+    quads[i + 3] = _mm512_shuffle_ps(high01, high23, 0xee);
+  }
+  UNROLL for (int i = 0; i < 4; i++) {
+    const vec even01 = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0x88),
+              even23 = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0x88);
+    const vec odd01 = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0xdd),
+              odd23 = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0xdd);
+    v[i] = _mm512_shuffle_f32x4(even01, even23, 0x88);
+    v[i + 4] = _mm512_shuffle_f32x4(odd01, odd23, 0x88);
+    v[i + 8] = _mm512_shuffle_f32x4(even01, even23, 0xdd);
+    v[i + 12] = _mm512_shuffle_f32x4(odd01, odd23, 0xdd);
+  }
+}

@@ -1,0 +1,82 @@
+// The vocabulary of simd.h in plain C.
+#pragma once
+
+#include <math.h>
+
+#define SIMD(name) name##_scalar
+typedef float vec;
+enum { LANES = 1, REGISTERS = 16 };
+
+FFN_INLINE uint32_t bits_of(float value) {
+  uint32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+FFN_INLINE float float_of(uint32_t bits) {
+  float value = 0;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+FFN_INLINE float widen_float16(uint32_t half) {
+  const uint32_t sign = (half & 0x8000) << 16, magnitude = (half & 0x7fff) << 13;
+  if (magnitude >= 0x0f800000) return float_of(sign | magnitude | 0x7f800000);
+  if (magnitude >= 0x00800000) return float_of(sign | (magnitude + (112 << 23)));
+  return float_of(sign | bits_of((float)(half & 0x3ff) * 0x1p-24F));
+}
+
+FFN_INLINE uint32_t narrow_float16(float value) {
+  const uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(fabsf(value));
+  if (isnan(value)) return sign | 0x7e00;
+  if (fabsf(value) >= 65520) return sign | 0x7c00;
+  // Next to 0.5, floats are spaced like subnormal halves, so the addition does the rounding.
+  if (fabsf(value) < 0x1p-14F) return sign | (bits_of(fabsf(value) + 0.5F) - bits_of(0.5F));
+  return sign | (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+FFN_INLINE uint32_t narrow_bfloat16(float value) {
+  const uint32_t bits = bits_of(value);
+  return isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+FFN_INLINE vec vec_splat(float value) { return value; }
+
+FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
+  float value = 0;
+  uint16_t half = 0;
+  if (dtype == FFN_FLOAT32) {
+    memcpy(&value, p, sizeof value);
+    return value;
+  }
+  memcpy(&half, p, sizeof half);
+  return dtype == FFN_FLOAT16 ? widen_float16(half) : float_of((uint32_t)half << 16);
+}
+
+FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
+  return vec_load(dtype, ffn_element(p, dtype, half));
+}
+
+FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
+  if (dtype == FFN_FLOAT32) {
+    memcpy(p, &v, sizeof v);
+  } else {
+    const uint16_t half = (uint16_t)(dtype == FFN_FLOAT16 ? narrow_float16(v) : narrow_bfloat16(v));
+    memcpy(p, &half, sizeof half);
+  }
+}
+
+FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
+  vec_store(dtype, &v, v);
+  return vec_load(dtype, &v);
+}
+
+FFN_INLINE void vec_accumulate(vec *sum, vec a, vec b) { *sum += a * b; }
+FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+FFN_INLINE vec vec_min(vec limit, vec v) { return limit < v ? limit : v; }
+FFN_INLINE vec vec_max(vec limit, vec v) { return limit > v ? limit : v; }
+FFN_INLINE vec vec_abs(vec v) { return fabsf(v); }
+FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return v < 0 ? a : b; }
+FFN_INLINE vec vec_shift_into_exponent(vec v) { return float_of(bits_of(v) << 23); }
+FFN_INLINE float vec_sum(vec v) { return v; }
+FFN_INLINE void vec_transpose(const vec v[LANES]) { (void)v; }

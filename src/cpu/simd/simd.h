@@ -1,0 +1,64 @@
+// The vector vocabulary that kernels are written in. The build names one instruction set's header in FFN_SIMD_HEADER.
+//
+// Each header defines `vec` (LANES floats, with + - * /), REGISTERS, SIMD(name) for external symbols, and:
+//   vec_splat(f)                  f in every lane
+//   vec_load(dtype, p)            LANES elements, widened
+//   vec_load_half(dtype, p, h)    half h of 2·LANES elements, split in whichever way is cheapest for the type
+//   vec_store(dtype, p, v)        rounds to nearest even
+//   vec_round(dtype, v)           what a store and a load would give
+//   vec_accumulate(&sum, a, b)    sum += a·b, in place and all in registers
+//   vec_fma(a, b, c)              a·b + c
+//   vec_min, vec_max(limit, v)    a NaN in v stays
+//   vec_abs(v)
+//   vec_if_negative(v, a, b)      a where v < 0, else b; either for -0 and NaN
+//   vec_shift_into_exponent(v)    the bits of v, shifted left by 23
+//   vec_sum(v)                    the sum of the lanes, in a fixed order
+//   vec_transpose(v[LANES])
+#pragma once
+
+#include <string.h>
+
+#include "core/common.h"
+
+#define UNROLL _Pragma("GCC unroll 32")
+
+#include FFN_SIMD_HEADER
+
+// Calls an always-inline function with its first argument, a dtype, made constant.
+#define WITH_DTYPE(function, dtype, ...)                          \
+  ((dtype) == FFN_BFLOAT16  ? function(FFN_BFLOAT16, __VA_ARGS__) \
+   : (dtype) == FFN_FLOAT16 ? function(FFN_FLOAT16, __VA_ARGS__)  \
+                            : function(FFN_FLOAT32, __VA_ARGS__))
+
+enum { CACHE_LINE = 64 };
+
+FFN_INLINE vec vec_zero(void) { return vec_splat(0); }
+FFN_INLINE vec vec_load_floats(const float *p) { return vec_load(FFN_FLOAT32, p); }
+FFN_INLINE void vec_store_floats(float *p, vec v) { vec_store(FFN_FLOAT32, p, v); }
+
+FFN_INLINE void prefetch_to_l2(const void *p) { __builtin_prefetch(p, 0, 2); }
+
+// Copies `count` elements that lie `stride` apart into a dense array.
+FFN_INLINE void gather_elements(ffn_dtype dtype, void *to, const void *from, int64_t stride, int64_t count) {
+  for (int64_t i = 0; i < count; i++)
+    memcpy(ffn_element(to, dtype, i), ffn_element(from, dtype, i * stride), (size_t)ffn_dtype_bytes(dtype));
+}
+
+// Up to LANES elements with any stride; the other lanes are zero. Nothing beyond them is read.
+FFN_INLINE vec vec_gather(ffn_dtype dtype, const void *p, int64_t stride, int64_t count) {
+  if (count >= LANES && stride == 1) return vec_load(dtype, p);
+  float dense[LANES] = {0};
+  gather_elements(dtype, dense, p, stride, ffn_min(count, LANES));
+  return vec_load(dtype, dense);
+}
+
+// Stores the first `count` lanes, or all if there are fewer.
+FFN_INLINE void vec_store_first(ffn_dtype dtype, void *p, vec v, int64_t count) {
+  float dense[LANES];
+  if (count >= LANES) {
+    vec_store(dtype, p, v);
+  } else {
+    vec_store(dtype, dense, v);
+    memcpy(p, dense, (size_t)(count * ffn_dtype_bytes(dtype)));
+  }
+}

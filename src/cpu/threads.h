@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ffnkit.h"
+
+// What the affinity mask, the cgroup quota and OpenMP's settings allow.
+int ffn_cpu_default_threads(void);
+
+// `worker` is below the number of workers, and no two calls that run at once have the same.
+typedef void (*ffn_cpu_work)(void *job, int64_t item, int worker);
+
+// Runs items [0, count) on up to `workers` threads. Items may not wait for one another.
+void ffn_cpu_parallel(const ffn_context *context, int workers, int64_t count, ffn_cpu_work work, void *job);

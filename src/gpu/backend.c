@@ -1,0 +1,58 @@
+#include "core/backend.h"
+
+#include <stdio.h>
+
+#include "core/error.h"
+#include "gpu/choice.h"
+#include "gpu/device.h"
+
+static ffn_status resolve(ffn_context *context) {
+  const ffn_status status = ffn_gpu_find(context->device_index);
+  if (status) return status;
+  const ffn_tier best = ffn_gpu_facts_of(context)->tier;
+  if (context->max_tier == FFN_TIER_BEST || context->max_tier > best) context->max_tier = best;
+  return FFN_OK;
+}
+
+static void describe(const ffn_context *context, ffn_device_info *info) {
+  info->cores = ffn_gpu_facts_of(context)->multiprocessors;
+  snprintf(info->name, sizeof info->name, "%s", ffn_gpu_facts_of(context)->name);
+}
+
+// A kernel that touched host memory would end the whole CUDA context, long after the call that caused it.
+static ffn_status check_address(const ffn_context *context, const char *name, const void *address) {
+  struct cudaPointerAttributes attributes;
+  const ffn_status status = ffn_gpu_check(cudaPointerGetAttributes(&attributes, address), "look up a pointer");
+  if (status || attributes.devicePointer || ffn_gpu_facts_of(context)->reads_host_memory) return status;
+  // Memory that a graph will allocate is unknown until the graph runs.
+  enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(context->stream, &capture) == cudaSuccess && capture) return FFN_OK;
+  return ffn_fail(FFN_INVALID_ARGUMENT, "%s: expected memory that GPU %d can reach, got %s", name,
+                  context->device_index, attributes.type == cudaMemoryTypeDevice ? "another GPU's" : "a host address");
+}
+
+static ffn_status allocate(const ffn_context *context, size_t bytes, void **memory) {
+  return ffn_gpu_check(cudaMallocAsync(memory, bytes, context->stream), "allocate a workspace");
+}
+
+static void release(const ffn_context *context, void *memory) {
+  if (cudaFreeAsync(memory, context->stream)) cudaGetLastError();
+}
+
+static int64_t product_workspace(const ffn_context *context, const ffn_product *product) {
+  (void)context, (void)product;
+  return 0;
+}
+
+const ffn_backend ffn_gpu_backend = {
+    .resolve = resolve,
+    .describe = describe,
+    .kernel_name = ffn_gpu_kernel_name,
+    .enter = ffn_gpu_enter,
+    .leave = ffn_gpu_leave,
+    .check_address = check_address,
+    .allocate = allocate,
+    .release = release,
+    .product_workspace = product_workspace,
+    .product = ffn_gpu_product,
+};

@@ -1,0 +1,7 @@
+// The list of GPU kernels, and the choice among them.
+#pragma once
+
+#include "core/product.h"
+
+ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace);
+const char *ffn_gpu_kernel_name(int index, ffn_tier *tier);

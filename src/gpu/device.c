@@ -1,0 +1,89 @@
+#include "gpu/device.h"
+
+#include <cudaTypedefs.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#include "core/error.h"
+
+enum { OLDEST_CAPABILITY = 75 };
+
+static struct {
+  cudaError_t error;
+  int count;
+  int capability[FFN_GPU_MAX_DEVICES];
+  ffn_gpu_facts facts[FFN_GPU_MAX_DEVICES];
+  PFN_cuCtxGetCurrent_v4000 get_context;
+  PFN_cuCtxSetCurrent_v4000 set_context;
+} machine;
+static pthread_once_t surveyed = PTHREAD_ONCE_INIT;
+
+ffn_driver_function ffn_gpu_driver_function(const char *name) {
+  union {
+    void *address;
+    ffn_driver_function function;
+  } found = {NULL};
+  enum cudaDriverEntryPointQueryResult result = cudaDriverEntryPointSuccess;
+  if (cudaGetDriverEntryPointByVersion(name, &found.address, 12000, cudaEnableDefault, &result)) cudaGetLastError();
+  return found.function;
+}
+
+static void survey(void) {
+  machine.error = cudaGetDeviceCount(&machine.count);
+  machine.count = (int)ffn_min(machine.count, FFN_GPU_MAX_DEVICES);
+  for (int i = 0; i < machine.count && !machine.error; i++) {
+    struct cudaDeviceProp properties;
+    machine.error = cudaGetDeviceProperties(&properties, i);
+    if (machine.error) break;
+    const int capability = machine.capability[i] = properties.major * 10 + properties.minor;
+    ffn_gpu_facts *facts = &machine.facts[i];
+    // sm_90a's instructions exist on no later chip.
+    facts->tier = capability == 90 ? FFN_TIER_SM90 : capability >= 80 ? FFN_TIER_SM80 : FFN_TIER_PORTABLE;
+    facts->multiprocessors = properties.multiProcessorCount;
+    facts->shared_bytes = (int)properties.sharedMemPerBlockOptin;
+    facts->reads_host_memory = properties.pageableMemoryAccessUsesHostPageTables;
+    snprintf(facts->name, sizeof facts->name, "%.127s", properties.name);
+  }
+  if (machine.error) return;
+  machine.get_context = (PFN_cuCtxGetCurrent_v4000)ffn_gpu_driver_function("cuCtxGetCurrent");
+  machine.set_context = (PFN_cuCtxSetCurrent_v4000)ffn_gpu_driver_function("cuCtxSetCurrent");
+  if (!machine.get_context || !machine.set_context) machine.error = cudaErrorInsufficientDriver;
+}
+
+ffn_status ffn_gpu_find(int index) {
+  pthread_once(&surveyed, survey);
+  if (machine.error == cudaErrorInsufficientDriver)
+    return ffn_fail(FFN_NO_DEVICE, "GPU %d is not available: no NVIDIA driver for CUDA %d is installed", index,
+                    CUDART_VERSION / 1000);
+  if (machine.error)
+    return ffn_fail(FFN_NO_DEVICE, "GPU %d is not available: %s", index, cudaGetErrorString(machine.error));
+  if (index < 0 || index >= machine.count)
+    return ffn_fail(FFN_NO_DEVICE, "context.device_index: expected 0 to %d, got %d", machine.count - 1, index);
+  if (machine.capability[index] < OLDEST_CAPABILITY)
+    return ffn_fail(FFN_NO_DEVICE, "GPU %d is not available: expected compute capability 7.5 or later, got %d.%d",
+                    index, machine.capability[index] / 10, machine.capability[index] % 10);
+  return FFN_OK;
+}
+
+const ffn_gpu_facts *ffn_gpu_facts_of(const ffn_context *context) { return &machine.facts[context->device_index]; }
+
+ffn_status ffn_gpu_check(cudaError_t error, const char *action) {
+  if (error == cudaSuccess) return FFN_OK;
+  cudaGetLastError();
+  return ffn_fail(error == cudaErrorMemoryAllocation ? FFN_OUT_OF_MEMORY : FFN_DEVICE_ERROR, "could not %s: %s", action,
+                  cudaGetErrorString(error));
+}
+
+// Goes back by context, not by device number: cudaSetDevice(0) would create a context on a GPU that nobody uses.
+ffn_status ffn_gpu_enter(const ffn_context *context, void **previous) {
+  CUcontext current = NULL;
+  int index = -1;
+  machine.get_context(&current);
+  if (current && cudaGetDevice(&index) == cudaSuccess && index == context->device_index) return FFN_OK;
+  *previous = current;
+  return ffn_gpu_check(cudaSetDevice(context->device_index), "select the GPU");
+}
+
+void ffn_gpu_leave(void *previous) {
+  if (previous) machine.set_context(previous);
+}

@@ -1,0 +1,88 @@
+// Loads, stores and roundings of the three element types. A dtype that is constant at the call folds away.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/product.h"
+
+#define DEVICE static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// Four neighbouring elements, widened.
+struct alignas(16) four {
+  float at[4];
+};
+
+DEVICE float widen(ffn_dtype dtype, uint32_t low_half) {
+  return dtype == FFN_BFLOAT16 ? __uint_as_float(low_half << 16) : __half2float(__ushort_as_half((uint16_t)low_half));
+}
+
+DEVICE uint32_t narrow_pair(ffn_dtype dtype, float low, float high) {
+  if (dtype == FFN_BFLOAT16) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return pair.x | (uint32_t)pair.y << 16;
+  }
+  const __half2_raw pair = __floats2half2_rn(low, high);
+  return pair.x | (uint32_t)pair.y << 16;
+}
+
+DEVICE float round_to(ffn_dtype dtype, float value) {
+  return dtype == FFN_FLOAT32 ? value : widen(dtype, narrow_pair(dtype, value, 0));
+}
+
+DEVICE float load_element(ffn_dtype dtype, const void *data, int64_t index) {
+  return dtype == FFN_FLOAT32 ? ((const float *)data)[index] : widen(dtype, ((const uint16_t *)data)[index]);
+}
+
+DEVICE void store_element(ffn_dtype dtype, void *data, int64_t index, float value) {
+  if (dtype == FFN_FLOAT32)
+    ((float *)data)[index] = value;
+  else
+    ((uint16_t *)data)[index] = (uint16_t)narrow_pair(dtype, value, 0);
+}
+
+DEVICE bool holds_aligned_four(ffn_dtype dtype, const void *p) {
+  return (uintptr_t)p % (4 * ffn_dtype_bytes(dtype)) == 0;
+}
+
+DEVICE four load_aligned_four(ffn_dtype dtype, const void *p) {
+  if (dtype == FFN_FLOAT32) return *(const four *)p;
+  const uint2 pairs = *(const uint2 *)p;
+  return {{widen(dtype, pairs.x), widen(dtype, pairs.x >> 16), widen(dtype, pairs.y), widen(dtype, pairs.y >> 16)}};
+}
+
+// The first `count` of four elements that lie `stride` apart, and zeros for the rest.
+DEVICE four load_four(ffn_dtype dtype, const void *p, int64_t stride, int64_t count) {
+  if (count >= 4 && stride == 1 && holds_aligned_four(dtype, p)) return load_aligned_four(dtype, p);
+  four values;
+  UNROLL for (int i = 0; i < 4; i++) values.at[i] = i < count ? load_element(dtype, p, i * stride) : 0;
+  return values;
+}
+
+DEVICE void store_four(ffn_dtype dtype, void *p, four values, int64_t count) {
+  if (count < 4 || !holds_aligned_four(dtype, p)) {
+    UNROLL for (int i = 0; i < 4; i++) if (i < count) store_element(dtype, p, i, values.at[i]);
+  } else if (dtype == FFN_FLOAT32) {
+    *(four *)p = values;
+  } else {
+    *(uint2 *)p = {narrow_pair(dtype, values.at[0], values.at[1]), narrow_pair(dtype, values.at[2], values.at[3])};
+  }
+}
+
+DEVICE const void *address_in(ffn_dtype dtype, const ffn_operand &matrix, int64_t row, int64_t column) {
+  return ffn_element(matrix.data, dtype, row * matrix.row_stride + column * matrix.column_stride);
+}
+
+// Whether a matrix is made of aligned fours: along its rows, or down its columns if it is transposed.
+DEVICE bool has_aligned_fours(ffn_dtype dtype, const ffn_operand &matrix, bool transposed) {
+  return holds_aligned_four(dtype, matrix.data) && (transposed ? matrix.row_stride : matrix.column_stride) == 1 &&
+         (transposed ? matrix.column_stride : matrix.row_stride) % 4 == 0;
+}
+
+// Carries a constant into a generic lambda.
+template <int VALUE>
+struct constant {
+  static constexpr int value = VALUE;
+};

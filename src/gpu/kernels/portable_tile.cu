@@ -1,0 +1,98 @@
+// Many tokens, with any type and strides, on any GPU. Bound by float32 FMAs. It assumes no warp width.
+//
+// A block owns 128 tokens and 128 weight rows, and a thread 8 × 8 of their sums: 4 × 4 in each pair of halves. Both
+// operands pass through shared memory as floats, [k][row], while the next DEPTH inputs wait in registers. Each sum adds
+// its products in order of k.
+#include "gpu/epilogue.cuh"
+#include "gpu/kernels/portable.h"
+#include "gpu/tile_order.cuh"
+
+constexpr int HALF = FFN_PORTABLE_TILE / 2, DEPTH = 8, PITCH = FFN_PORTABLE_TILE + 4;
+static_assert(FFN_PORTABLE_TILE * DEPTH == 4 * FFN_PORTABLE_THREADS, "each thread brings four elements of a slab");
+
+// One thread's share in bringing an operand's slabs to shared memory. Its four elements lie along the dense dimension.
+template <ffn_dtype DTYPE>
+struct slab_loader {
+  const char *source;
+  int64_t stride, slab_bytes;
+  int input, rows, target;
+  bool transposed, aligned;
+
+  // Half of the threads serve each half of the tile.
+  __device__ slab_loader(const ffn_operand &matrix, int half, int64_t first_row, int64_t total_rows) {
+    const int thread = threadIdx.x % (FFN_PORTABLE_THREADS / 2);
+    transposed = llabs(matrix.row_stride) < llabs(matrix.column_stride);
+    const int row = transposed ? thread % (HALF / 4) * 4 : thread / (DEPTH / 4);
+    input = transposed ? thread / (HALF / 4) : thread % (DEPTH / 4) * 4;
+    rows = (int)ffn_max(ffn_min(total_rows - first_row - row, 4), 0);
+    source = (const char *)address_in(DTYPE, matrix, first_row + row, input);
+    stride = transposed ? matrix.row_stride : matrix.column_stride;
+    slab_bytes = DEPTH * matrix.column_stride * ffn_dtype_bytes(DTYPE);
+    aligned = has_aligned_fours(DTYPE, matrix, transposed) && rows >= (transposed ? 4 : 1);
+    target = input * PITCH + half * HALF + row;
+  }
+
+  __device__ four next(int64_t inputs_left) {
+    const char *p = source;
+    source += slab_bytes;
+    if (aligned && inputs_left >= DEPTH) return load_aligned_four(DTYPE, p);
+    const int inputs = (int)ffn_min(inputs_left, DEPTH) - input;
+    return load_four(DTYPE, p, stride, inputs <= 0 || rows == 0 ? 0 : transposed ? rows : inputs);
+  }
+
+  __device__ void store(float *slab, four values) const {
+    if (transposed)
+      *(four *)(slab + target) = values;
+    else
+      UNROLL for (int i = 0; i < 4; i++) slab[target + i * PITCH] = values.at[i];
+  }
+};
+
+static __device__ __noinline__ void finish(const ffn_product &p, int64_t token, int64_t column, four first,
+                                           four second) {
+  finish_halves(p, token, column, HALF, first, second);
+}
+
+template <ffn_dtype DTYPE>
+static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(const __grid_constant__ ffn_product p) {
+  __shared__ alignas(16) float x_slabs[2][DEPTH * PITCH], weight_slabs[2][DEPTH * PITCH];
+  const uint32_t token_tiles = (uint32_t)ffn_ceil_div(p.m, FFN_PORTABLE_TILE);
+  const tile_position tile = tile_at(blockIdx.x, token_tiles, gridDim.x / token_tiles, 16);
+  const int64_t token = (int64_t)tile.row * FFN_PORTABLE_TILE;
+  const int64_t column = (int64_t)tile.column * (FFN_PORTABLE_TILE / ffn_weight_count(&p));
+
+  const int half = threadIdx.x / (FFN_PORTABLE_THREADS / 2);
+  slab_loader<DTYPE> x_loader(p.x, half, token + half * HALF, p.m);
+  slab_loader<DTYPE> weight_loader(weight_of_half(p, half), half, first_row_of_half(p, half, column, HALF), p.n);
+  // Each run of 32 threads covers 4 × 8 squares, which shared memory serves in few passes.
+  const int own_token = (threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8) * 4;
+  const int own_column = (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * 4;
+
+  four sums[8][2] = {};
+  four x_next = x_loader.next(p.k), weight_next = weight_loader.next(p.k);
+  int buffer = 0;
+  for (int64_t left = p.k; left > 0; left -= DEPTH, buffer ^= 1) {
+    x_loader.store(x_slabs[buffer], x_next);
+    weight_loader.store(weight_slabs[buffer], weight_next);
+    __syncthreads();
+    x_next = x_loader.next(left - DEPTH);
+    weight_next = weight_loader.next(left - DEPTH);
+    UNROLL for (int input = 0; input < DEPTH; input++) {
+      four x[2], w[2];
+      UNROLL for (int h = 0; h < 2; h++) {
+        x[h] = *(const four *)&x_slabs[buffer][input * PITCH + h * HALF + own_token];
+        w[h] = *(const four *)&weight_slabs[buffer][input * PITCH + h * HALF + own_column];
+      }
+      UNROLL for (int t = 0; t < 8; t++) UNROLL for (int c = 0; c < 8; c++) sums[t][c / 4].at[c % 4] =
+          fmaf(x[t / 4].at[t % 4], w[c / 4].at[c % 4], sums[t][c / 4].at[c % 4]);
+    }
+  }
+  UNROLL for (int t = 0; t < 8; t++)
+      finish(p, token + t / 4 * HALF + own_token + t % 4, column + own_column, sums[t][0], sums[t][1]);
+}
+
+const void *ffn_portable_tile_kernel(ffn_dtype dtype) {
+  return (const void *)(dtype == FFN_BFLOAT16  ? portable_tile<FFN_BFLOAT16>
+                        : dtype == FFN_FLOAT16 ? portable_tile<FFN_FLOAT16>
+                                               : portable_tile<FFN_FLOAT32>);
+}

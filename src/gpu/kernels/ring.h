@@ -1,0 +1,28 @@
+// The ring kernel, as the host sees it. It takes an ffn_product and an ffn_ring_plan.
+#pragma once
+
+#include "core/product.h"
+
+enum {
+  FFN_RING_MAX_TOKENS = 16,
+  FFN_RING_HALF = 16,      // the most weight rows in each half of a tile
+  FFN_RING_CONSUMERS = 8,  // warps
+  FFN_RING_LOADERS = 4,    // warps that load the weights; as many again load x
+  FFN_RING_THREADS = 32 * (FFN_RING_CONSUMERS + 2 * FFN_RING_LOADERS),
+  FFN_RING_MAX_STAGES = 16,
+  FFN_RING_BARRIER_BYTES = 16 * FFN_RING_MAX_STAGES,
+  FFN_RING_PARTIAL_PITCH = 2 * FFN_RING_HALF + 4,  // floats for one token of one warp
+};
+
+typedef struct {
+  int tiles;
+  int narrow_width, wide_tiles;  // the first wide_tiles have one output column more than the rest
+  int segment;                   // inputs in a stage, a multiple of 64
+  int stages, prefetch;          // stages in the ring, and further ones to bring into the L2 cache at the start
+
+  // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers and the partial sums.
+  int weight_pitch, x_pitch, x_offset, stage_bytes, ring_offset;
+} ffn_ring_plan;
+
+FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int64_t tokens);
+FFN_EXTERN_C const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int64_t tokens);

@@ -1,0 +1,22 @@
+// The ring kernel on Hopper: each lane of a producer asks the copy engine for one row's segment.
+#include "gpu/kernels/ring.cuh"
+#include "gpu/ptx_sm90.cuh"
+
+struct bulk_loader {
+  static constexpr int ARRIVALS_PER_WARP = 1;
+
+  DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full) {
+    const int lane = threadIdx.x % WARP;
+    const bool copies = lane < rows && lane % FFN_RING_LOADERS == warp;
+    const int copied_rows = __popc(__ballot_sync(~0U, copies));
+    if (lane == 0) barrier_arrive_expecting(full, copied_rows * bytes);
+    __syncwarp();
+    if (copies) load_bulk(target + lane * pitch, own_row, bytes, full, cache_policy(true));
+  }
+  DEVICE void prefetch(const char *source, int bytes) { prefetch_bulk(source, bytes); }
+
+  DEVICE void publish_barriers() { fence_barrier_init(); }
+  DEVICE void finish_reading() { fence_before_async_use(); }  // or the next copy could overtake a read
+};
+
+const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int64_t tokens) { return ring_instance<bulk_loader>(dtype, tokens); }

@@ -1,0 +1,59 @@
+// The mma and wgmma kernels, as the host sees them.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/product.h"
+
+enum {
+  FFN_TILE_DEPTH = 64,  // inputs in a stage: one 128-byte swizzle span
+  FFN_MMA_THREADS = 128,
+  FFN_MMA_STAGES = 3,
+
+  FFN_WGMMA_ROWS = 64,  // tokens of one consumer warpgroup
+  FFN_WGMMA_WIDTH_STEP = 32,
+  FFN_WGMMA_MAX_WIDTH = 256,
+  FFN_WGMMA_MAX_STAGES = 16,
+  FFN_WGMMA_MAX_SPLITS = 8,
+  FFN_WGMMA_WARP_STAGING = 4096,  // bytes through which a consumer warp's results leave
+  FFN_WGMMA_SUMS_PADDING = 8,     // floats after each row of a split's sums
+};
+
+typedef struct {
+  bool x_transposed, weight_transposed;  // dense along tokens or outputs, not along k
+  bool interleaved;                      // see ffn_columns_interleaved; gate and up then load as one weight
+} ffn_tile_layout;
+
+// What the two blocks of a pair have in common. Each loads half of it for both.
+typedef enum { FFN_SHARE_NOTHING, FFN_SHARE_WEIGHTS, FFN_SHARE_X } ffn_sharing;
+
+// `last` has smaller boxes, for the rows that are left after the whole tiles. A transposed operand does not use it.
+typedef struct {
+  CUtensorMap whole, last;
+} ffn_operand_maps;
+
+// A cluster is `splits` pairs, or single blocks, which divide k between them. With splits it has only one unit of work.
+typedef struct {
+  ffn_operand_maps x, weight[2];
+  CUtensorMap out;
+  ffn_tile_layout layout;
+  bool stores_boxes;  // the output needs no addend or special gate, and `out` describes it
+  bool weights_read_once;
+  ffn_sharing sharing;
+  int warpgroups, splits, stages;
+  int unit_rows, unit_columns, band;  // the grid of units of work, each a tile or a pair of tiles
+} ffn_wgmma_plan;
+
+// Consumer warpgroups, whose sums must fit the registers. The producers have one more.
+FFN_CONSTEXPR int ffn_wgmma_max_warpgroups(int width) { return width <= 192 ? 3 : 2; }
+FFN_CONSTEXPR int ffn_wgmma_threads(int width) { return 128 * (ffn_wgmma_max_warpgroups(width) + 1); }
+
+// Columns in one box of the output, for a tile of `outputs` columns.
+FFN_INLINE int ffn_wgmma_box_width(int outputs) { return outputs % 64 == 0 ? 64 : outputs % 32 == 0 ? 32 : 16; }
+
+// Takes an ffn_product and an ffn_wgmma_plan. `width` is the weight rows of a tile.
+FFN_EXTERN_C const void *ffn_wgmma_kernel_float16(int width);
+FFN_EXTERN_C const void *ffn_wgmma_kernel_bfloat16(int width);
+
+// Takes an ffn_product and an ffn_tile_layout. Tiles are square, 64 or 128 a side.
+FFN_EXTERN_C const void *ffn_mma_kernel(ffn_dtype dtype, int side, ffn_tile_layout layout);

@@ -1,0 +1,22 @@
+#include "gpu/kernels/portable.h"
+#include "gpu/launch.h"
+#include "gpu/plans.h"
+
+ffn_status ffn_run_portable_dot(const ffn_context *context, const char *name, const ffn_product *product) {
+  const int tokens = product->m == 1 ? 1 : product->m <= 4 ? 4 : 8;
+  const int64_t tiles = ffn_ceil_div(product->n, FFN_DOT_ROWS / ffn_weight_count(product));
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_portable_dot_kernel(product->dtype, tokens),
+                                 .blocks = tiles * ffn_ceil_div(product->m, tokens),
+                                 .threads = FFN_PORTABLE_THREADS};
+  return ffn_gpu_start(context, &launch, (const void *[]){product});
+}
+
+ffn_status ffn_run_portable_tile(const ffn_context *context, const char *name, const ffn_product *product) {
+  const int64_t tiles = ffn_ceil_div(product->n, FFN_PORTABLE_TILE / ffn_weight_count(product));
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_portable_tile_kernel(product->dtype),
+                                 .blocks = tiles * ffn_ceil_div(product->m, FFN_PORTABLE_TILE),
+                                 .threads = FFN_PORTABLE_THREADS};
+  return ffn_gpu_start(context, &launch, (const void *[]){product});
+}

@@ -1,0 +1,70 @@
+#include "gpu/kernels/ring.h"
+#include "gpu/launch.h"
+#include "gpu/plans.h"
+
+enum {
+  MAX_SIZE = 1 << 30,  // the kernel counts in 32 bits
+  ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
+  MIN_STAGES = 3,
+  SYSTEM_SHARED_BYTES = 1024,  // that CUDA keeps for each block
+  // Of weights, for one multiprocessor.
+  SHORT_KERNEL_BYTES = 160 << 10,
+  PREFETCH_BYTES = 32 << 10,
+};
+
+static bool has_aligned_rows(const ffn_operand *matrix) {
+  return matrix->column_stride == 1 && ffn_runs_aligned(matrix->data, matrix->row_stride);
+}
+
+bool ffn_ring_accepts(const ffn_product *p) {
+  return p->m <= FFN_RING_MAX_TOKENS && p->dtype != FFN_FLOAT32 && p->k > 0 && p->k % 8 == 0 && p->k <= MAX_SIZE &&
+         p->n <= MAX_SIZE && has_aligned_rows(&p->x) && has_aligned_rows(&p->weight[0]) &&
+         has_aligned_rows(&p->weight[ffn_weight_count(p) - 1]);
+}
+
+static int row_pitch(int64_t segment, bool padded) { return 2 * (int)segment + (padded ? ROW_PADDING : 0); }
+
+static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_bytes, bool hopper) {
+  // Every block gets the same number of tiles, and tiles differ by at most one column.
+  const int64_t tiles = ffn_round_up(ffn_ceil_div(p->n, 2 * FFN_RING_HALF / ffn_weight_count(p)), blocks);
+  const int weight_rows = (int)ffn_ceil_div(p->n, tiles) * ffn_weight_count(p);
+  const int64_t partial_bytes = FFN_RING_CONSUMERS * p->m * FFN_RING_PARTIAL_PITCH * (int64_t)sizeof(float);
+  ffn_ring_plan plan = {.tiles = (int)tiles,
+                        .narrow_width = (int)(p->n / tiles),
+                        .wide_tiles = (int)(p->n % tiles),
+                        .ring_offset = (int)ffn_round_up(FFN_RING_BARRIER_BYTES + partial_bytes, 128)};
+
+  const int ring_bytes = shared_bytes - plan.ring_offset;
+  const int64_t longest = (ring_bytes / MIN_STAGES / (weight_rows + p->m) - ROW_PADDING) / 2 / 64 * 64;
+  plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
+  // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
+  plan.weight_pitch = row_pitch(plan.segment, !hopper);
+  plan.x_pitch = row_pitch(plan.segment, true);
+  plan.x_offset = weight_rows * plan.weight_pitch;
+  plan.stage_bytes = (int)ffn_round_up(plan.x_offset + p->m * plan.x_pitch, 128);
+  plan.stages = (int)ffn_min(ring_bytes / plan.stage_bytes, FFN_RING_MAX_STAGES);
+  return plan;
+}
+
+ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product) {
+  const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
+  const bool hopper = context->max_tier == FFN_TIER_SM90;
+  const int64_t blocks = ffn_min(gpu->multiprocessors, product->n);
+  // A short kernel leaves room for the next one to start beside it and fill its ring. A long one gains more from longer
+  // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
+  // the on-chip memory differently cannot share a multiprocessor.
+  const bool is_short =
+      hopper && product->n * product->k * ffn_weight_count(product) * 2 / blocks <= SHORT_KERNEL_BYTES;
+  const int shared_bytes = is_short ? (gpu->shared_bytes - SYSTEM_SHARED_BYTES) / 2 : gpu->shared_bytes;
+  ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
+  if (hopper && !(is_short && product->constant_weights))
+    plan.prefetch = (int)ffn_ceil_div(PREFETCH_BYTES, plan.x_offset);
+  const ffn_gpu_launch launch = {
+      .name = name,
+      .kernel = (hopper ? ffn_ring_kernel_sm90 : ffn_ring_kernel_sm80)(product->dtype, product->m),
+      .blocks = blocks,
+      .threads = FFN_RING_THREADS,
+      .shared_bytes = shared_bytes,
+      .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+}

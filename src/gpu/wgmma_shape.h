@@ -1,0 +1,21 @@
+// Chooses the wgmma kernel's tile, pairing and split of k from a model of its running time.
+#pragma once
+
+#include "gpu/kernels/tiles.h"
+
+enum { FFN_WGMMA_MAX_CLUSTER = 8 };
+
+typedef struct {
+  int shared_bytes;
+  int resident[FFN_WGMMA_MAX_CLUSTER + 1];  // clusters of each size that run at once
+} ffn_wgmma_chip;
+
+typedef struct {
+  int warpgroups, width, splits;
+  ffn_sharing sharing;
+  // These follow from the above.
+  int cluster, stages, shared_bytes;
+  int64_t unit_rows, unit_columns;
+} ffn_wgmma_shape;
+
+ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout);

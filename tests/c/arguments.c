@@ -1,0 +1,144 @@
+// Bad input gets a status and a message that names the argument, and nothing is written.
+#include <math.h>
+#include <string.h>
+
+#include "tests/c/test.h"
+
+static problem subject;
+static problem_arguments a;
+static ffn_context context;
+
+static void begin(operation op) {
+  subject = problem_new(test_context.device, (problem_spec){.op = op,
+                                                            .dtype = FFN_BFLOAT16,
+                                                            .m = 4,
+                                                            .n = 24,
+                                                            .k = 16,
+                                                            .addend_dtype = FFN_BFLOAT16,
+                                                            .alpha = 1,
+                                                            .beta = 1});
+}
+
+static void restore(void) {
+  problem_fill_arguments(&subject, &a);
+  context = test_context;
+}
+
+static void expect_refusal(int line, ffn_status expected, const char *start) {
+  const ffn_status status = problem_invoke(&a, &context, NULL);
+  test_expect(status == expected && strncmp(ffn_last_error(), start, strlen(start)) == 0, __FILE__, line,
+              "expected %s and '%s...', got %s and '%s'", ffn_status_name(expected), start, ffn_status_name(status),
+              ffn_last_error());
+  const buffer *out = &subject.buffers[OUT];
+  buffer_download(out);
+  for (size_t i = 0; i < out->bytes; i++)
+    test_expect((unsigned char)out->host[i] == POISON, __FILE__, line, "out was written");
+}
+
+#define REFUSED_AS(status, change, start) (restore(), (change), expect_refusal(__LINE__, status, start))
+#define REFUSED(change, start) REFUSED_AS(FFN_INVALID_ARGUMENT, change, start)
+
+TEST(arguments, shapes_and_types, ON_BOTH) {
+  begin(OP_MLP);
+  REFUSED(a.weights[GATE].columns = 15, "gate: expected shape [24, 16] to match the columns of x, got [24, 15]");
+  REFUSED(a.weights[UP].rows = 23, "up: expected shape [24, 16]");
+  REFUSED(a.weights[DOWN].columns = 16, "down: expected shape [16, 24]");
+  REFUSED(a.weights[DOWN].experts = 2, "down: expected 1 expert, got 2");
+  REFUSED(a.weights[UP_ADDEND].rows = 5, "up_bias: expected length 24, got 5");
+  REFUSED(a.weights[DOWN_ADDEND].columns = 2, "down_bias: expected 1 column");
+  REFUSED(a.mlp.out.rows = 3, "out: expected shape [4, 16], got [3, 16]");
+  REFUSED(a.mlp.x.rows = -1, "x: expected sizes of 0 or more");
+  REFUSED(a.mlp.x.dtype = 0, "x: expected dtype");
+  REFUSED(a.weights[UP].dtype = FFN_FLOAT16, "up: expected the input's dtype, bfloat16, got float16");
+  REFUSED(a.weights[GATE_ADDEND].dtype = FFN_FLOAT16, "gate_bias: expected the input's dtype");
+  REFUSED(a.mlp.out.dtype = FFN_FLOAT32, "out: expected the input's dtype");
+  REFUSED(a.mlp.x.rows = INT64_MAX, "x: expected at most 2^52 bytes");
+  REFUSED(a.weights[DOWN].row_stride = INT64_MIN, "down: expected at most 2^52 bytes");
+  REFUSED(a.weights[GATE].rows = INT64_MAX, "gate: expected at most 2^52 bytes");
+  REFUSED(a.mlp.activation.function = 9, "activation.function");
+  REFUSED(a.mlp.activation.up_limit = -1, "activation.up_limit");
+  REFUSED(a.mlp.activation.gate_limit = NAN, "activation.gate_limit");
+  REFUSED(a.mlp.activation.up_offset = INFINITY, "activation.up_offset");
+  REFUSED(a.mlp.activation = ((ffn_activation){.function = FFN_GELU, .alpha = 2}), "activation.alpha");
+  REFUSED(a.mlp.rounding = 2, "rounding");
+  problem_free(&subject);
+
+  begin(OP_GEMM);
+  REFUSED(a.gemm.b.columns = 15, "b: expected shape [24, 16], got [24, 15]");
+  REFUSED(a.gemm.b.dtype = FFN_FLOAT32, "b: expected the input's dtype");
+  REFUSED(a.gemm.c.columns = 1, "c: expected shape [4, 24]");
+  REFUSED(a.gemm.c.data = NULL, "c: expected data, got NULL");
+  REFUSED(a.gemm.transpose = 4, "transpose");
+  problem_free(&subject);
+}
+
+TEST(arguments, pointers_and_overlap, ON_BOTH) {
+  begin(OP_MLP);
+  REFUSED(a.mlp.gate = NULL, "gate: expected a pointer, got NULL");
+  REFUSED(a.mlp.x.data = NULL, "x: expected data, got NULL");
+  REFUSED(a.weights[DOWN].data = subject.buffers[DOWN].data + 1, "down: expected data aligned to 2 bytes");
+  REFUSED(a.mlp.out.row_stride = 15, "out: expected a row stride of at least 16");
+  REFUSED(a.mlp.x.data = a.mlp.out.data, "out: expected memory of its own, but it overlaps x");
+  REFUSED(a.weights[DOWN_ADDEND].data = subject.buffers[OUT].data + 64,
+          "out: expected memory of its own, but it overlaps down_bias");
+  if (test_context.device == FFN_DEVICE_GPU)
+    REFUSED(a.weights[UP].data = subject.buffers[UP].host, "up: expected memory that GPU 0 can reach");
+  problem_free(&subject);
+
+  begin(OP_GEMM);
+  REFUSED((a.gemm.c = a.gemm.out, a.gemm.c.row_stride = 0), "out: expected memory of its own, but it overlaps c");
+  problem_free(&subject);
+}
+
+TEST(arguments, column_slices_of_one_buffer_do_not_overlap, ON_BOTH) {
+  begin(OP_LINEAR);
+  restore();
+  buffer wide = buffer_new(context.device, (size_t)4 * 40 * 2);
+  a.linear.x = (ffn_matrix){wide.data, FFN_BFLOAT16, 0, 4, 16, 40};
+  a.linear.out = (ffn_matrix){wide.data + 32, FFN_BFLOAT16, 0, 4, 24, 40};
+  EXPECT_OK(ffn_linear(&context, &a.linear));
+  a.linear.out.data = wide.data + 30;
+  EXPECT(ffn_linear(&context, &a.linear) == FFN_INVALID_ARGUMENT);
+  buffer_free(&wide);
+  problem_free(&subject);
+}
+
+TEST(arguments, contexts_and_workspaces, ON_BOTH) {
+  begin(OP_MLP);
+  buffer workspace = buffer_new(test_context.device, problem_workspace(&subject, &test_context));
+  REFUSED_AS(FFN_WORKSPACE_TOO_SMALL,
+             (context.workspace = workspace.data, context.workspace_bytes = workspace.bytes - 1),
+             "context.workspace_bytes: expected at least");
+  REFUSED((context.workspace = a.mlp.x.data, context.workspace_bytes = workspace.bytes),
+          "context.workspace: expected memory of its own");
+  REFUSED(context.workspace_bytes = 1, "context.workspace: expected a pointer");
+  REFUSED(context.device = 7, "context.device");
+  REFUSED(context.threads = -1, "context.threads");
+  REFUSED(context.max_tier = context.device == FFN_DEVICE_GPU ? FFN_TIER_AVX2 : FFN_TIER_SM80, "context.max_tier");
+  REFUSED_AS(FFN_UNSUPPORTED, context.flags = 1U << 31, "context.flags");
+  REFUSED_AS(context.device == FFN_DEVICE_GPU ? FFN_NO_DEVICE : FFN_INVALID_ARGUMENT, context.device_index = 99,
+             "context.device_index");
+  EXPECT(ffn_mlp(&test_context, NULL) == FFN_INVALID_ARGUMENT);
+  EXPECT(ffn_mlp_workspace(&test_context, &a.mlp, NULL) == FFN_INVALID_ARGUMENT);
+  buffer_free(&workspace);
+  problem_free(&subject);
+}
+
+TEST(arguments, struct_sizes, ON_BOTH) {
+  begin(OP_LINEAR);
+  REFUSED(a.linear.size = 0, "args.size");
+  REFUSED(a.weights[GATE].size -= 8, "weight.size");
+  REFUSED(context.size = 0, "context.size");
+  REFUSED_AS(FFN_UNSUPPORTED, a.linear.x.reserved = 1, "x.reserved");
+
+  restore();
+  struct {
+    ffn_linear_args known;
+    int64_t added;
+  } newer = {a.linear, 1};
+  newer.known.size = sizeof newer;
+  EXPECT(ffn_linear(&context, &newer.known) == FFN_UNSUPPORTED);
+  newer.added = 0;
+  if (EXPECT_OK(ffn_linear(&context, &newer.known))) expect_right(&subject);
+  problem_free(&subject);
+}

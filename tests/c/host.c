@@ -1,0 +1,103 @@
+// What does not depend on a tier.
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cpu/quota.h"
+#include "tests/c/test.h"
+
+// This comes first: the library asks Linux only once, and no earlier test has let it.
+TEST(host, amx_is_done_without_when_linux_refuses_it, ONCE) {
+  const pid_t child = fork();
+  if (child == 0) {
+    static char too_small_for_tiles[8192];
+    const stack_t signal_stack = {.ss_sp = too_small_for_tiles, .ss_size = sizeof too_small_for_tiles};
+    ffn_device_info info = {.size = sizeof info};
+    const problem p =
+        problem_new(FFN_DEVICE_CPU, (problem_spec){.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 40, .n = 64, .k = 64});
+    _exit(sigaltstack(&signal_stack, NULL) || ffn_describe_device(NULL, &info) || info.tier == FFN_TIER_AMX ||
+          problem_run(&p, NULL) || problem_check(&p, 1e7));
+  }
+  int status = -1;
+  EXPECT(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static const char *path_in(const char *root, const char *name) {
+  static char path[256];
+  snprintf(path, sizeof path, "%s/%s", root, name);
+  return path;
+}
+
+static void write_file(const char *root, const char *name, const char *text) {
+  FILE *file = fopen(path_in(root, name), "w");
+  if (!file || fputs(text, file) < 0 || fclose(file)) die("could not write %s", path_in(root, name));
+}
+
+static int quota_under(const char *root) { return ffn_cpu_quota(path_in(root, "membership"), root); }
+
+TEST(host, cgroup_quotas, ONCE) {
+  char root[] = "/tmp/ffnkit-cgroup-XXXXXX";
+  if (!EXPECT(mkdtemp(root))) return;
+  FOR_EACH(int, i, 0, 1, 2) EXPECT(mkdir(path_in(root, (const char *[]){"pod", "pod/app", "cpu"}[i]), 0700) == 0);
+  EXPECT(quota_under(root) == 0);
+
+  write_file(root, "membership", "0::/pod/app\n");
+  write_file(root, "pod/app/cpu.max", "max 100000\n");
+  EXPECT(quota_under(root) == 0);
+  write_file(root, "pod/app/cpu.max", "450000 100000\n");
+  EXPECT(quota_under(root) == 4);
+  write_file(root, "pod/cpu.max", "50000 100000\n");
+  EXPECT(quota_under(root) == 1);
+
+  // Version 1 in a container, where the group's own folder is mounted as the root.
+  write_file(root, "membership", "4:cpuset:/pod\n3:cpu,cpuacct:/docker/abc\n");
+  write_file(root, "cpu/cpu.cfs_period_us", "100000\n");
+  write_file(root, "cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT(quota_under(root) == 0);
+  write_file(root, "cpu/cpu.cfs_quota_us", "300000\n");
+  EXPECT(quota_under(root) == 3);
+
+  const char *made[] = {"membership",
+                        "pod/app/cpu.max",
+                        "pod/cpu.max",
+                        "cpu/cpu.cfs_period_us",
+                        "cpu/cpu.cfs_quota_us",
+                        "pod/app",
+                        "pod",
+                        "cpu",
+                        ""};
+  for (int i = 0; i < COUNT(made); i++) EXPECT(remove(path_in(root, made[i])) == 0);
+}
+
+TEST(host, a_null_context_is_the_cpu, ONCE) {
+  problem p = problem_new(FFN_DEVICE_CPU, (problem_spec){.op = OP_MLP, .dtype = FFN_FLOAT16, .m = 2, .n = 50, .k = 30});
+  if (EXPECT_OK(problem_run(&p, NULL))) expect_right(&p);
+  problem_free(&p);
+  ffn_device_info info = {.size = sizeof info};
+  EXPECT_OK(ffn_describe_device(NULL, &info));
+  EXPECT(info.cores >= 1 && info.cores <= sysconf(_SC_NPROCESSORS_ONLN) && info.tier < FFN_TIER_PORTABLE);
+}
+
+TEST(host, an_absent_gpu_says_why, ONCE) {
+  const ffn_context context = {.size = sizeof context, .device = FFN_DEVICE_GPU, .device_index = 63};
+  ffn_device_info info = {.size = sizeof info};
+  EXPECT(ffn_describe_device(&context, &info) == FFN_NO_DEVICE);
+  EXPECT(strstr(ffn_last_error(), "63"));
+}
+
+static void *fail_on_another_thread(void *unused) {
+  ffn_linear(&(ffn_context){0}, NULL);
+  return unused;
+}
+
+TEST(host, each_thread_has_its_own_last_error, ONCE) {
+  pthread_t other = 0;
+  EXPECT(ffn_linear(NULL, NULL) == FFN_INVALID_ARGUMENT);
+  EXPECT(pthread_create(&other, NULL, fail_on_another_thread, NULL) == 0 && pthread_join(other, NULL) == 0);
+  EXPECT(strcmp(ffn_last_error(), "args: expected a pointer, got NULL") == 0);
+}

@@ -1,0 +1,13 @@
+#include "tests/c/late_writer.h"
+
+static __global__ void copy_late(char *to, const char *from, size_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  for (int i = 0; i < 10; i++) __nanosleep(200000);
+  for (size_t i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
+}
+
+void queue_late_copy(void *stream, char *to, const char *from, size_t bytes) {
+  copy_late<<<1, 256, 0, (cudaStream_t)stream>>>(to, from, bytes);
+}

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C"
+#endif
+    // Queues a kernel that lets the next one start at once, sleeps, and only then copies `from` to `to`.
+    void
+    queue_late_copy(void *stream, char *to, const char *from, size_t bytes);

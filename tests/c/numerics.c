@@ -1,0 +1,137 @@
+// Range, special values and rounding.
+#include <math.h>
+
+#include "tests/c/test.h"
+
+static void set(const problem *p, role which, int64_t row, int64_t column, double value) {
+  write_element(p->tensors[which].dtype, problem_element(p, which, row, column), 0, value);
+}
+
+static double result(const problem *p, int64_t row, int64_t column) {
+  return read_element(p->spec.out_dtype, problem_element(p, OUT, row, column), 0);
+}
+
+static void fill_with(const problem *p, role which, double value) {
+  for (int64_t row = 0; row < p->tensors[which].rows; row++)
+    for (int64_t column = 0; column < p->tensors[which].columns; column++) set(p, which, row, column, value);
+}
+
+static void upload_and_run(const problem *p) {
+  for (role which = X; which < OUT; which++) buffer_upload(&p->buffers[which]);
+  EXPECT_OK(problem_run(p, &test_context));
+  buffer_download(&p->buffers[OUT]);
+}
+
+static double unit_in_last_place(ffn_dtype dtype, double value) {
+  const int exponent = value == 0 ? -1000 : ilogb(value);
+  return dtype == FFN_FLOAT16 ? fmax(ldexp(1, exponent - 10), 0x1p-24) : fmax(ldexp(1, exponent - 7), 0x1p-133);
+}
+
+// Zero products leave the biases, which so carry every bit pattern into the gate.
+TEST(numerics, every_16_bit_gate_is_within_one_unit, ON_BOTH) {
+  FOR_EACH(ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
+    problem p = problem_new(
+        test_context.device,
+        (problem_spec){.op = OP_GATED_LINEAR, .dtype = dtype, .m = 1, .n = 65536, .k = 8, .addend_dtype = dtype});
+    fill_with(&p, X, 0);
+    fill_with(&p, UP_ADDEND, 1);
+    for (int bits = 0; bits < 65536; bits++) *(uint16_t *)problem_element(&p, GATE_ADDEND, bits, 0) = (uint16_t)bits;
+    for (int32_t function = FFN_SILU; function <= FFN_SWIGLU_OAI; function++) {
+      p.spec.activation.function = function;
+      upload_and_run(&p);
+      for (int bits = 0; bits < 65536; bits++) {
+        const double g = read_element(dtype, p.buffers[GATE_ADDEND].host, bits), got = result(&p, 0, bits);
+        const double expected = function == FFN_SWIGLU_OAI
+                                    ? 2 * reference_activation(FFN_SILU, 1.702F * (g > 7 ? 7 : g)) / 1.702F
+                                    : reference_activation(function, g);
+        const bool right = isnan(expected)   ? isnan(got)
+                           : isinf(expected) ? got == expected
+                                             : fabs(got - expected) <= unit_in_last_place(dtype, expected);
+        EXPECT_THAT(right, "%s activation %d of %.9g is %.9g, expected %.9g", dtype_name(dtype), function, g, got,
+                    expected);
+      }
+    }
+    problem_free(&p);
+  }
+}
+
+TEST(numerics, float32_results_round_to_nearest_even, ON_BOTH) {
+  FOR_EACH(ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
+    // Each finite value's midpoint with the next, and the floats on either side of it.
+    const int count = dtype == FFN_FLOAT16 ? 0x7c00 : 0x7f80;
+    problem p = problem_new(
+        test_context.device,
+        (problem_spec){
+            .op = OP_LINEAR, .dtype = dtype, .m = 1, .n = 3 * (int64_t)count + 1, .addend_dtype = FFN_FLOAT32});
+    float *bias = problem_element(&p, GATE_ADDEND, 0, 0);
+    for (int i = 0; i < 3 * count; i++) {
+      const double value = read_element(dtype, &(uint16_t){(uint16_t)(i / 3)}, 0);
+      const float tie = (float)(value + unit_in_last_place(dtype, value) / 2) * (i % 2 ? -1.0F : 1.0F);
+      bias[i] = i % 3 == 0 ? tie : nextafterf(tie, i % 3 == 1 ? INFINITY : -INFINITY);
+    }
+    ((uint32_t *)bias)[p.spec.n - 1] = 0x7fffffff;  // a NaN that adding a rounding constant would turn into zero
+    upload_and_run(&p);
+    for (int i = 0; i < p.spec.n; i++)
+      EXPECT_THAT(interval_contains(exactly(round_to(dtype, bias[i])), result(&p, 0, i)), "%.9g became %.9g", bias[i],
+                  result(&p, 0, i));
+    problem_free(&p);
+  }
+}
+
+TEST(numerics, float16_products_do_not_overflow, ON_BOTH) {
+  FOR_EACH(int64_t, m, 1, 40) {
+    problem p = problem_new(test_context.device,
+                            (problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = m, .n = 8, .k = 64});
+    fill_with(&p, X, 256);
+    for (int64_t i = 0; i < p.spec.n * p.spec.k; i++) set(&p, GATE, i / 64, i % 64, i % 64 < 32 ? 256 : -256);
+    upload_and_run(&p);
+    for (int64_t i = 0; i < m * 8; i++) EXPECT(result(&p, i / 8, i % 8) == 0);
+    problem_free(&p);
+  }
+}
+
+TEST(numerics, float32_inputs_keep_every_bit, ON_BOTH) {
+  FOR_EACH(int64_t, m, 1, 40) {
+    problem p = problem_new(test_context.device,
+                            (problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = m, .n = 8, .k = 64});
+    fill_with(&p, X, 1 + 0x1p-23);
+    for (int64_t i = 0; i < p.spec.n * p.spec.k; i++) set(&p, GATE, i / 64, i % 64, i % 64 == 9);
+    upload_and_run(&p);
+    for (int64_t i = 0; i < m * 8; i++) EXPECT(result(&p, i / 8, i % 8) == 1 + 0x1p-23);
+    problem_free(&p);
+  }
+}
+
+// Kernels pad with zeros and repeated rows, and Inf · 0 must not leak out of the padding.
+TEST(numerics, infinities_stay_in_their_own_row_and_column, ON_BOTH) {
+  FOR_EACH_DTYPE(dtype)
+  FOR_EACH(int64_t, m, 3, 13, 40)
+  FOR_EACH(weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED) {
+    problem p =
+        problem_new(test_context.device,
+                    (problem_spec){.op = OP_LINEAR, .dtype = dtype, .m = m, .n = 40, .k = 72, .layout = layout});
+    fill_with(&p, X, 1);
+    fill_with(&p, GATE, 1);
+    set(&p, X, m - 1, 71, INFINITY);
+    set(&p, GATE, 39, 71, INFINITY);
+    upload_and_run(&p);
+    for (int64_t i = 0; i < m * 40; i++)
+      EXPECT(result(&p, i / 40, i % 40) == (i / 40 == m - 1 || i % 40 == 39 ? INFINITY : 72));
+    problem_free(&p);
+  }
+}
+
+TEST(numerics, the_check_notices_wrong_results, ONCE) {
+  problem p = problem_new(FFN_DEVICE_CPU,
+                          (problem_spec){.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 2, .n = 64, .k = 64, .padding = 1});
+  EXPECT(problem_check(&p, 1e9));  // unwritten
+  upload_and_run(&p);
+  EXPECT(!problem_check(&p, 1e9));
+  uint16_t *element = problem_element(&p, OUT, 1, 5);
+  *element += 2;
+  EXPECT(problem_check(&p, 1e9));
+  *element -= 2;
+  set(&p, OUT, 0, 64, 0);  // in a gap
+  EXPECT(problem_check(&p, 1e9));
+  problem_free(&p);
+}

@@ -1,0 +1,182 @@
+// The matrix operations against float64, over shapes, strides and alignments.
+#include "harness/random.h"
+#include "tests/c/test.h"
+
+#define PICK(state, ...) ((int64_t[]){__VA_ARGS__})[random_between(state, 0, COUNT(((int64_t[]){__VA_ARGS__})) - 1)]
+
+// Spread over the orders of magnitude, and often on or beside a tile's edge.
+static int64_t random_size(uint64_t *state, int64_t max) {
+  const int64_t size = random_between(state, 1, 1 + (max >> random_between(state, 0, 4)));
+  return random_bits(state) % 2 ? size : (size + 15) / 16 * 16 + random_between(state, -1, 1);
+}
+
+static ffn_activation random_activation(uint64_t *state) {
+  ffn_activation a = {.function = (int32_t)random_between(state, FFN_SILU, FFN_SWIGLU_OAI)};
+  if (random_bits(state) % 4) return a;
+  a.alpha = a.function == FFN_SILU ? (float)PICK(state, 0, 3) / 2 : 0;
+  a.gate_limit = (float)PICK(state, 0, 1);
+  a.activated_limit = (float)PICK(state, 0, 3) / 4;
+  a.up_limit = (float)PICK(state, 0, 1);
+  a.up_offset = (float)PICK(state, 0, 1, -2);
+  return a;
+}
+
+static problem_spec random_spec(uint64_t *state) {
+  problem_spec s = {.op = (operation)random_between(state, 0, OP_COUNT - 1),
+                    .dtype = (ffn_dtype)PICK(state, FFN_BFLOAT16, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)};
+  s.m = random_bits(state) % 2 ? random_between(state, 1, 18) : random_size(state, test_quick ? 140 : 300);
+  s.n = random_size(state, 300);
+  s.k = random_size(state, test_quick ? 300 : 700);
+  s.down_rows = random_size(state, 150);
+  s.layout = (weight_layout)random_between(state, 0, LAYOUT_COUNT - 1);
+  s.activation = random_activation(state);
+  s.rounding = random_bits(state) % 4 == 0;
+  s.integers = random_bits(state) % 4 == 0;
+  s.addend_dtype = (ffn_dtype)PICK(state, 0, 0, s.dtype, FFN_FLOAT32);
+  if (s.op == OP_LINEAR || s.op == OP_GEMM)
+    s.out_dtype = (ffn_dtype)PICK(state, 0, 0, FFN_FLOAT32, FFN_FLOAT16, FFN_BFLOAT16);
+  if (s.op == OP_GEMM) {
+    s.layout = (weight_layout)PICK(state, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED);
+    s.transpose_a = random_bits(state) % 2;
+    s.alpha = (float)PICK(state, 2, 2, -4, 1) / 2;
+    s.beta = s.addend_dtype ? (float)PICK(state, 2, -3) / 2 : 0;
+    s.in_place = s.addend_dtype && random_bits(state) % 2;
+  }
+  if (random_bits(state) % 3 == 0) {
+    s.padding = random_between(state, 0, 5);
+    s.misalignment = random_between(state, 0, 3);
+  } else {  // what the fastest kernels need
+    s.padding = PICK(state, 0, 8);
+    s.k = (s.k + 7) / 8 * 8;
+    if (s.transpose_a) s.m = (s.m + 7) / 8 * 8;
+    if (random_bits(state) % 4) s.n = (s.n + 7) / 8 * 8, s.down_rows = (s.down_rows + 7) / 8 * 8;
+  }
+  return s;
+}
+
+TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
+  uint64_t state = 1;
+  for (int i = 0; i < (test_quick ? 200 : 800); i++) test_problem(random_spec(&state));
+  ffn_tier tier = 0;
+  for (int i = 0; ffn_kernel_name(i, &tier); i++)
+    if (tier == test_context.max_tier)
+      EXPECT_THAT(test_reached(ffn_kernel_name(i, NULL)), "%s was never reached", ffn_kernel_name(i, NULL));
+}
+
+// Every count up to past the last change of kernel, then both sides of each edge of a tile, block or pass.
+TEST(products, token_counts, ON_BOTH) {
+  FOR_EACH(weight_layout, layout, LAYOUT_STACKED, LAYOUT_TRANSPOSED) {
+    problem_spec spec = {
+        .op = OP_MLP, .n = 72, .k = 40, .layout = layout, .activation.function = FFN_RELU, .integers = true};
+    FOR_EACH_DTYPE(dtype) {
+      spec.dtype = dtype;
+      for (spec.m = 1; spec.m <= 34; spec.m++) test_problem(spec);
+      FOR_EACH(int64_t, edge, 48, 64, 128, 192, 256, 512, 1024)
+      for (spec.m = edge - 1; spec.m <= edge + 1; spec.m++) test_problem(spec);
+      if (test_quick) break;
+    }
+  }
+}
+
+// Sizes that are not multiples of 8 in rows that are aligned all the same, as in a slice of a wider tensor.
+TEST(products, ragged_sizes_in_aligned_rows, ON_BOTH) {
+  FOR_EACH(int64_t, excess, 1, 3, 7)
+  FOR_EACH(int64_t, m, 8, 136)
+  for (int layouts = 0; layouts < 4; layouts++)
+    test_problem((problem_spec){.op = OP_GEMM,
+                                .dtype = FFN_BFLOAT16,
+                                .m = m + excess,
+                                .n = 128 + excess,
+                                .k = 192 + excess,
+                                .layout = layouts % 2 ? LAYOUT_TRANSPOSED : LAYOUT_SEPARATE,
+                                .transpose_a = layouts / 2,
+                                .padding = 8 - excess,
+                                .alpha = 1,
+                                .integers = true});
+}
+
+// Long rows against few outputs, where k is split or a ring goes round many times.
+TEST(products, long_rows, ON_BOTH) {
+  FOR_EACH(int64_t, m, 1, 9, 16, 40, 130)
+  FOR_EACH(weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED)
+  FOR_EACH(operation, op, OP_LINEAR, OP_GATED_LINEAR)
+  test_problem((problem_spec){.op = op,
+                              .dtype = FFN_BFLOAT16,
+                              .m = m,
+                              .n = 136,
+                              .k = test_quick ? 2056 : 20008,
+                              .layout = layout,
+                              .addend_dtype = m % 2 ? FFN_FLOAT32 : 0,
+                              .activation.function = FFN_RELU,
+                              .integers = true});
+}
+
+// Many outputs, so that each thread or multiprocessor has several tiles, of every width.
+TEST(products, many_outputs, ON_BOTH) {
+  FOR_EACH(int64_t, m, 3, 16, 70, 260)
+  for (int64_t n = 2120; n < (test_quick ? 10000 : 40000); n += 3704)
+    FOR_EACH(operation, op, OP_LINEAR, OP_GATED_LINEAR)
+  test_problem((problem_spec){
+      .op = op, .dtype = FFN_FLOAT16, .m = m, .n = n, .k = 72, .activation.function = FFN_RELU, .integers = true});
+}
+
+TEST(products, empty_sizes, ON_BOTH) {
+  for (operation op = 0; op < OP_COUNT; op++)
+    for (int zeros = 1; zeros < 8; zeros++) FOR_EACH(ffn_dtype, addend, 0, FFN_FLOAT32)
+  test_problem((problem_spec){.op = op,
+                              .dtype = FFN_BFLOAT16,
+                              .m = zeros & 1 ? 0 : 40,
+                              .n = zeros & 2 ? 0 : 24,
+                              .k = zeros & 4 ? 0 : 16,
+                              .down_rows = 8,
+                              .addend_dtype = addend,
+                              .alpha = 2,
+                              .beta = addend ? 3 : 0});
+}
+
+TEST(products, gemm_reads_nothing_that_a_zero_multiplies, ON_BOTH) {
+  FOR_EACH(bool, zero_alpha, false, true) {
+    problem p = problem_new(test_context.device, (problem_spec){.op = OP_GEMM,
+                                                                .dtype = FFN_FLOAT16,
+                                                                .m = 33,
+                                                                .n = 40,
+                                                                .k = 24,
+                                                                .addend_dtype = FFN_FLOAT16,
+                                                                .alpha = zero_alpha ? 0 : 2,
+                                                                .beta = zero_alpha ? 2 : 0});
+    problem_arguments arguments;
+    problem_fill_arguments(&p, &arguments);
+    if (zero_alpha)
+      arguments.gemm.a.data = arguments.gemm.b.data = NULL;
+    else
+      arguments.gemm.c = arguments.gemm.out;  // full of NaN
+    if (EXPECT_OK(ffn_gemm(&test_context, &arguments.gemm))) expect_right(&p);
+    problem_free(&p);
+  }
+}
+
+TEST(products, expanded_operands, ON_BOTH) {
+  FOR_EACH(int64_t, m, 5, 70)
+  FOR_EACH(role, repeated, X, GATE, UP, GATE_ADDEND) {
+    problem p = problem_new(
+        test_context.device,
+        (problem_spec){
+            .op = OP_GATED_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = 48, .k = 64, .addend_dtype = FFN_BFLOAT16});
+    *(repeated == UP ? &p.tensors[UP].column_stride : &p.tensors[repeated].row_stride) = 0;
+    if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+    problem_free(&p);
+  }
+}
+
+TEST(products, workspace_serves_fewer_tokens_and_grows_linearly, ON_BOTH) {
+  const ffn_weight up = ffn_dense_weight(NULL, FFN_BFLOAT16, 1536, 576),
+                   down = ffn_dense_weight(NULL, FFN_BFLOAT16, 576, 1536);
+  static size_t bytes[3000];
+  for (int m = 1; m < COUNT(bytes); m++) {
+    const ffn_matrix rows = ffn_dense_matrix(NULL, FFN_BFLOAT16, m, 576);
+    const ffn_mlp_args args = {.size = sizeof args, .x = rows, .gate = &up, .up = &up, .down = &down, .out = rows};
+    EXPECT_OK(ffn_mlp_workspace(&test_context, &args, &bytes[m]));
+    EXPECT(bytes[m] >= bytes[m - 1]);
+    if (m % 10 == 0) EXPECT(bytes[m] <= 10 * bytes[m / 10]);
+  }
+}

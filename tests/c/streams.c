@@ -1,0 +1,132 @@
+// GPU streams, graphs and overlapping launches.
+#include <pthread.h>
+#include <string.h>
+
+#include "tests/c/test.h"
+
+#if HAS_CUDA
+#include "tests/c/late_writer.h"
+
+static problem_spec layer(int64_t tokens, uint64_t seed) {
+  return (problem_spec){
+      .op = OP_MLP, .dtype = FFN_BFLOAT16, .m = tokens, .n = 512, .k = 256, .addend_dtype = FFN_BFLOAT16, .seed = seed};
+}
+
+static ffn_context on_new_stream(void) {
+  ffn_context context = test_context;
+  cuda_or_die(cudaStreamCreateWithFlags((cudaStream_t *)&context.stream, cudaStreamNonBlocking));
+  return context;
+}
+
+static cudaGraph_t capture(const problem *p, const ffn_context *context) {
+  cudaGraph_t graph = NULL;
+  cuda_or_die(cudaStreamBeginCapture(context->stream, cudaStreamCaptureModeGlobal));
+  EXPECT_OK(problem_run(p, context));
+  cuda_or_die(cudaStreamEndCapture(context->stream, &graph));
+  return graph;
+}
+
+// This comes first, so that when the suite runs alone nothing has been warmed up.
+static void test_graphs(void) {
+  FOR_EACH(int64_t, m, 4, 100) {
+    const ffn_context context = on_new_stream();
+    problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1)), other = problem_new(FFN_DEVICE_GPU, layer(3 * m, 2));
+    cudaGraph_t graph = capture(&p, &context);
+    cudaGraphExec_t replay = NULL;
+    cuda_or_die(cudaGraphInstantiate(&replay, graph, 0));
+    for (size_t round = 0; round < 2; round++) {
+      memcpy(p.buffers[X].host, other.buffers[X].host + round * p.buffers[X].bytes, p.buffers[X].bytes);
+      buffer_upload(&p.buffers[X]);
+      EXPECT_OK(problem_run(&other, &context));
+      cuda_or_die(cudaGraphLaunch(replay, context.stream));
+      expect_right(&p);
+      expect_right(&other);
+    }
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+    cudaStreamDestroy(context.stream);
+    problem_free(&p);
+    problem_free(&other);
+  }
+}
+
+static void test_launch_counts(void) {
+  FOR_EACH(int64_t, m, 1, 16, 100)
+  FOR_EACH(operation, op, OP_GATED_LINEAR, OP_MLP) {
+    problem_spec spec = layer(m, 1);
+    spec.op = op;
+    ffn_context context = on_new_stream();
+    problem p = problem_new(FFN_DEVICE_GPU, spec);
+    buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context));
+    context.workspace = workspace.data;
+    context.workspace_bytes = workspace.bytes;
+    cudaGraph_t graph = capture(&p, &context);
+    size_t nodes = 0;  // an allocation would be one too
+    cuda_or_die(cudaGraphGetNodes(graph, NULL, &nodes));
+    EXPECT(nodes == (op == OP_MLP ? 2 : 1));
+    cudaGraphDestroy(graph);
+    cudaStreamDestroy(context.stream);
+    buffer_free(&workspace);
+    problem_free(&p);
+  }
+}
+
+static void test_late_writes(void) {
+  FOR_EACH(int64_t, m, 4, 100)
+  for (role late = X; late <= OUT; late++) {
+    if (!test_next_case()) continue;
+    ffn_context context = on_new_stream();
+    if (late == X || late == OUT) context.flags = FFN_CONSTANT_WEIGHTS;
+    problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1));
+    buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context)),
+           values = buffer_clone(&p.buffers[late]);
+    context.workspace = workspace.data;
+    context.workspace_bytes = workspace.bytes;
+    EXPECT_OK(problem_run(&p, &context));  // loads the kernels, which would otherwise wait for the writer
+    cuda_or_die(cudaStreamSynchronize(context.stream));
+    cuda_or_die(cudaMemsetAsync(p.buffers[late].data, POISON, values.bytes, context.stream));
+    queue_late_copy(context.stream, p.buffers[late].data, values.data, values.bytes);
+    EXPECT_OK(problem_run(&p, &context));
+    expect_right(&p);
+    cudaStreamDestroy(context.stream);
+    buffer_free(&values);
+    buffer_free(&workspace);
+    problem_free(&p);
+  }
+}
+
+// A new thread has no CUDA context until the library finds it one.
+static void *call_repeatedly(void *p) {
+  ffn_context context = test_context;
+  context.stream = cudaStreamPerThread;
+  for (int i = 0; i < 20; i++)
+    if (problem_run(p, &context)) return p;
+  return cudaStreamSynchronize(cudaStreamPerThread) ? p : NULL;
+}
+
+static void test_concurrent_streams(void) {
+  problem problems[4];
+  pthread_t callers[COUNT(problems)];
+  for (int i = 0; i < COUNT(problems); i++)
+    problems[i] = problem_new(FFN_DEVICE_GPU, layer(i % 2 ? 8 : 200, (uint64_t)i));
+  for (int i = 0; i < COUNT(problems); i++)
+    EXPECT(pthread_create(&callers[i], NULL, call_repeatedly, &problems[i]) == 0);
+  for (int i = 0; i < COUNT(problems); i++) {
+    void *failed = NULL;
+    EXPECT(pthread_join(callers[i], &failed) == 0 && !failed);
+    expect_right(&problems[i]);
+    problem_free(&problems[i]);
+  }
+}
+#define GPU_TEST(name, body) \
+  TEST(streams, name, ON_GPU) { body(); }
+#else
+// Registered all the same, so that they are counted as skipped.
+#define GPU_TEST(name, body) \
+  TEST(streams, name, ON_GPU) {}
+#endif
+
+GPU_TEST(graphs_need_no_warm_up_and_follow_new_input, test_graphs)
+GPU_TEST(a_gate_is_one_launch_and_an_mlp_two, test_launch_counts)
+GPU_TEST(operands_written_late_by_the_previous_kernel, test_late_writes)
+GPU_TEST(threads_with_their_own_streams, test_concurrent_streams)

@@ -1,0 +1,39 @@
+// The test harness. A test runs once for each tier, with `test_context` set to reach that tier's kernels.
+#pragma once
+
+#include "harness/problem.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+// Iterates `item` over a list of values.
+#define FOR_EACH(type, item, ...)                                                       \
+  for (type item##_list[] = {__VA_ARGS__}, *item##_at = item##_list, item = *item##_at; \
+       item##_at < item##_list + COUNT(item##_list) && ((item) = *item##_at, true); item##_at++)
+#define FOR_EACH_DTYPE(item) FOR_EACH(ffn_dtype, item, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
+
+typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4 } test_scope;  // ONCE runs with the scalar tier
+
+void test_register(const char *suite, const char *name, test_scope scope, void (*body)(void));
+
+#define TEST(suite, name, scope)                                                                                \
+  static void name(void);                                                                                       \
+  __attribute__((constructor)) static void register_##name(void) { test_register(#suite, #name, scope, name); } \
+  static void name(void)
+
+extern ffn_context test_context;
+extern bool test_quick;  // fewer and smaller cases, for emulators and sanitizers
+
+bool test_expect(bool holds, const char *file, int line, const char *format, ...) __attribute__((format(printf, 4, 5)));
+#define EXPECT(condition) test_expect(condition, __FILE__, __LINE__, "%s", #condition)
+#define EXPECT_THAT(condition, ...) test_expect(condition, __FILE__, __LINE__, __VA_ARGS__)
+#define EXPECT_OK(call) EXPECT_THAT((call) == FFN_OK, "%s: %s", #call, ffn_last_error())
+
+// Counts one case of a test. False if the command line asked to replay another.
+bool test_next_case(void);
+
+// Whether any call through test_context has used this kernel since the test began.
+bool test_reached(const char *kernel);
+
+// Runs a problem with a poisoned workspace of exactly the size that it asks for, and checks it. One case.
+void test_problem(problem_spec spec);
+void expect_right(const problem *p);

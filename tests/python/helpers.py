@@ -1,0 +1,25 @@
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+
+
+def layer(device="cpu", dtype=torch.float32, tokens=(3,), hidden=64, intermediate=96):
+    """x, gate, up and down."""
+    shapes = [(intermediate, hidden), (intermediate, hidden), (hidden, intermediate)]
+    weights = [(torch.randn(shape, device=device) / shape[1] ** 0.5).to(dtype) for shape in shapes]
+    return torch.randn(*tokens, hidden, device=device).to(dtype), *weights
+
+
+def integers(*shape, device="cpu", dtype=torch.float32):
+    """-1, 0 and 1, whose sums are exact."""
+    return torch.randint(-1, 2, shape, device=device, dtype=dtype)
+
+
+def assert_rounded(actual, exact, roundings=1):
+    """Each element is within so many roundings of a float64 result, on the scale of its own size plus the mean."""
+    unit = 2e-6 if actual.dtype == torch.float32 else torch.finfo(actual.dtype).eps / 2
+    assert actual.shape == exact.shape
+    assert ((actual.double() - exact).abs() <= roundings * unit * (exact.abs() + exact.abs().mean())).all()
