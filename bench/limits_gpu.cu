@@ -23,20 +23,23 @@ __device__ float sink;  // keeps results alive
 
 static __global__ void read_all(const uint4 *data) {
   uint4 values[LOADS];
-  UNROLL for (int i = 0; i < LOADS; i++) values[i] =
-      __ldg(data + ((size_t)blockIdx.x * LOADS + i) * THREADS + threadIdx.x);
+  UNROLL
+  for (int i = 0; i < LOADS; i++) values[i] = __ldg(data + ((size_t)blockIdx.x * LOADS + i) * THREADS + threadIdx.x);
   uint32_t sum = 0;
-  UNROLL for (int i = 0; i < LOADS; i++) sum += values[i].x + values[i].y + values[i].z + values[i].w;
+  UNROLL
+  for (int i = 0; i < LOADS; i++) sum += values[i].x + values[i].y + values[i].z + values[i].w;
   if (sum == 1) sink = 1;
 }
 
 static __global__ void fma_loop(float factor) {
   float sums[CHAINS], total = 0;
-  UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = threadIdx.x + i;
+  UNROLL
+  for (int i = 0; i < CHAINS; i++) sums[i] = threadIdx.x + i;
 #pragma unroll 16
-  for (int round = 0; round < ROUNDS; round++)
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = fmaf(sums[i], factor, 1);
-  UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
+  for (int round = 0; round < ROUNDS; round++) UNROLL
+  for (int i = 0; i < CHAINS; i++) sums[i] = fmaf(sums[i], factor, 1);
+  UNROLL
+  for (int i = 0; i < CHAINS; i++) total += sums[i];
   if (total == 1) sink = 1;
 }
 
@@ -45,10 +48,12 @@ static __global__ void mma_loop() {
   const uint32_t seed = 4 * threadIdx.x;
   const uint4 operand = {scrambled(seed), scrambled(seed + 1), scrambled(seed + 2), scrambled(seed + 3)};
   float sums[CHAINS][4] = {}, total = 0;
-  UNROLL for (int i = 0; i < CHAINS; i++) sums[i][0] = i;
-  for (int round = 0; round < ROUNDS; round++)
-    UNROLL for (int i = 0; i < CHAINS; i++) multiply_16x8<FFN_FLOAT16>(sums[i], operand, operand.y, operand.z);
-  UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i][0];
+  UNROLL
+  for (int i = 0; i < CHAINS; i++) sums[i][0] = i;
+  for (int round = 0; round < ROUNDS; round++) UNROLL
+  for (int i = 0; i < CHAINS; i++) multiply_16x8<FFN_FLOAT16>(sums[i], operand, operand.y, operand.z);
+  UNROLL
+  for (int i = 0; i < CHAINS; i++) total += sums[i][0];
   if (total == 1) sink = 1;
 #endif
 }
@@ -63,7 +68,8 @@ static __global__ void __launch_bounds__(THREADS) wgmma_loop() {
   float sums[128] = {};
   for (int round = 0; round < ROUNDS; round += 4) {
     wgmma_begin();
-    UNROLL for (int i = 0; i < 4; i++) wgmma<FFN_FLOAT16, 256, false, false>(sums, lines + 2 * i, lines + 2 * i, 1);
+    UNROLL
+    for (int i = 0; i < 4; i++) wgmma<FFN_FLOAT16, 256, false, false>(sums, lines + 2 * i, lines + 2 * i, 1);
     wgmma_commit();
     wgmma_wait<1>();
   }

@@ -1,5 +1,4 @@
 #include "cpu/choice.h"
-#include <stdlib.h>
 
 #define ENTRY(kernel, isa, epilogue, tier, need, token_counts) \
   { #isa "_" #kernel, tier, need, token_counts, &ffn_cpu_##kernel##_##isa, ffn_cpu_epilogue_##epilogue }
@@ -45,10 +44,7 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
 
 const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product) {
   const ffn_cpu_entry *entry = entries;
-  const char *force = getenv("FORCE");
-  if (force)
-    for (const ffn_cpu_entry *e = entries;; e++)
-      if (!__builtin_strcmp(e->name, force)) return e;
+
   // On chips with AMX, the bfloat16 dot product is slower than widening.
   while (entry->tier > tier || (entry->tier == FFN_TIER_AVX512_BF16 && tier == FFN_TIER_AMX) ||
          !meets(product, entry->need) || !(entry->token_counts >> ffn_min(product->m, 31) & 1))

@@ -1,6 +1,5 @@
 #include "gpu/choice.h"
 
-#include <stdlib.h>
 #include "gpu/plans.h"
 
 typedef struct {

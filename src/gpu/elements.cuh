@@ -57,13 +57,16 @@ DEVICE four load_aligned_four(ffn_dtype dtype, const void *p) {
 DEVICE four load_four(ffn_dtype dtype, const void *p, int64_t stride, int64_t count) {
   if (count >= 4 && stride == 1 && holds_aligned_four(dtype, p)) return load_aligned_four(dtype, p);
   four values;
-  UNROLL for (int i = 0; i < 4; i++) values.at[i] = i < count ? load_element(dtype, p, i * stride) : 0;
+  UNROLL
+  for (int i = 0; i < 4; i++) values.at[i] = i < count ? load_element(dtype, p, i * stride) : 0;
   return values;
 }
 
 DEVICE void store_four(ffn_dtype dtype, void *p, four values, int64_t count) {
   if (count < 4 || !holds_aligned_four(dtype, p)) {
-    UNROLL for (int i = 0; i < 4; i++) if (i < count) store_element(dtype, p, i, values.at[i]);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      if (i < count) store_element(dtype, p, i, values.at[i]);
   } else if (dtype == FFN_FLOAT32) {
     *(four *)p = values;
   } else {

@@ -30,12 +30,14 @@ DEVICE void finish_one(const ffn_product &p, int64_t token, int64_t column, floa
 
 DEVICE four scale_and_add(const ffn_product &p, int slot, int64_t token, int64_t column, four sums) {
   const ffn_addend &addend = p.addend[slot];
-  UNROLL for (int i = 0; i < 4; i++) sums.at[i] *= p.alpha;
+  UNROLL
+  for (int i = 0; i < 4; i++) sums.at[i] *= p.alpha;
   if (!addend.data) return sums;
   const void *source =
       ffn_element(addend.data, addend.dtype, token * addend.row_stride + column * addend.column_stride);
   const four extra = load_four(addend.dtype, source, addend.column_stride, p.n - column);
-  UNROLL for (int i = 0; i < 4; i++) sums.at[i] = fmaf(extra.at[i], p.beta, sums.at[i]);
+  UNROLL
+  for (int i = 0; i < 4; i++) sums.at[i] = fmaf(extra.at[i], p.beta, sums.at[i]);
   return sums;
 }
 
@@ -43,11 +45,13 @@ DEVICE four scale_and_add(const ffn_product &p, int slot, int64_t token, int64_t
 DEVICE void finish_halves(const ffn_product &p, int64_t token, int64_t column, int half_width, four first,
                           four second) {
   if (token >= p.m) return;
-  ROLLED for (int half = 0; half < (p.gated ? 1 : 2) && column < p.n; half++, column += half_width, first = second) {
+  ROLLED
+  for (int half = 0; half < (p.gated ? 1 : 2) && column < p.n; half++, column += half_width, first = second) {
     four values = scale_and_add(p, 0, token, column, first);
     if (p.gated) {
       const four up = scale_and_add(p, 1, token, column, second);
-      UNROLL for (int i = 0; i < 4; i++) values.at[i] = apply_gate(p.dtype, p.gate, values.at[i], up.at[i]);
+      UNROLL
+      for (int i = 0; i < 4; i++) values.at[i] = apply_gate(p.dtype, p.gate, values.at[i], up.at[i]);
     }
     store_four(p.out_dtype, ffn_element(p.out, p.out_dtype, token * p.out_stride + column), values, p.n - column);
   }

@@ -8,7 +8,8 @@
 // half starts at `half_width`. Interleaved columns are sorted into the two halves.
 DEVICE void stage_fragment(float *rows, int pitch, int half_width, bool interleaved, int octet, const float *sums) {
   const int lane = threadIdx.x % WARP;
-  UNROLL for (int i = 0; i < 2; i++) {
+  UNROLL
+  for (int i = 0; i < 2; i++) {
     float *row = rows + (lane / 4 + 8 * i) * pitch;
     if (interleaved) {
       row[4 * octet + lane % 4] = sums[2 * i];

@@ -31,7 +31,8 @@ DEVICE float normal_cdf(float g) {
   constexpr float exponent[] = FFN_GELU_TAIL_POLYNOMIAL;
   const float distance = fminf(fabsf(g), FFN_GELU_REACH);
   float half_p = exponent[0] / 2;
-  UNROLL for (int i = 1; i < FFN_COUNT(exponent); i++) half_p = fmaf(half_p, distance, exponent[i] / 2);
+  UNROLL
+  for (int i = 1; i < FFN_COUNT(exponent); i++) half_p = fmaf(half_p, distance, exponent[i] / 2);
   const float root = fast_exp2(-half_p);
   return g < 0 ? root * root : fmaf(-root, root, 1);
 }

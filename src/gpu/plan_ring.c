@@ -7,9 +7,10 @@ enum {
   ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
   MIN_STAGES = 3,
   SYSTEM_SHARED_BYTES = 1024,  // that CUDA keeps for each block
+
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
-  PREFETCH_BYTES = 32 << 10,
+  PREFETCH_BYTES = 40 << 10,
 };
 
 static bool has_aligned_rows(const ffn_operand *matrix) {
@@ -21,8 +22,6 @@ bool ffn_ring_accepts(const ffn_product *p) {
          p->n <= MAX_SIZE && has_aligned_rows(&p->x) && has_aligned_rows(&p->weight[0]) &&
          has_aligned_rows(&p->weight[ffn_weight_count(p) - 1]);
 }
-
-static int row_pitch(int64_t segment, bool padded) { return 2 * (int)segment + (padded ? ROW_PADDING : 0); }
 
 static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_bytes, bool hopper) {
   // Every block gets the same number of tiles, and tiles differ by at most one column.
@@ -38,10 +37,10 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   const int64_t longest = (ring_bytes / MIN_STAGES / (weight_rows + p->m) - ROW_PADDING) / 2 / 64 * 64;
   plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
   // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
-  plan.weight_pitch = row_pitch(plan.segment, !hopper);
-  plan.x_pitch = row_pitch(plan.segment, true);
-  plan.x_offset = weight_rows * plan.weight_pitch;
-  plan.stage_bytes = (int)ffn_round_up(plan.x_offset + p->m * plan.x_pitch, 128);
+  plan.pitch = 2 * plan.segment + (hopper ? 0 : ROW_PADDING);
+  plan.x_offset = weight_rows * plan.pitch;
+  plan.stage_bytes = (weight_rows + (int)p->m) * plan.pitch;
+  plan.prefetch_bytes = hopper ? (int)ffn_round_up(PREFETCH_BYTES / weight_rows, 128) : 0;
   plan.stages = (int)ffn_min(ring_bytes / plan.stage_bytes, FFN_RING_MAX_STAGES);
   return plan;
 }
@@ -57,8 +56,8 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
       hopper && product->n * product->k * ffn_weight_count(product) * 2 / blocks <= SHORT_KERNEL_BYTES;
   const int shared_bytes = is_short ? (gpu->shared_bytes - SYSTEM_SHARED_BYTES) / 2 : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
-  if (hopper && !(is_short && product->constant_weights))
-    plan.prefetch = (int)ffn_ceil_div(PREFETCH_BYTES, plan.x_offset);
+  if (is_short && product->constant_weights)
+    plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads
   const ffn_gpu_launch launch = {
       .name = name,
       .kernel = (hopper ? ffn_ring_kernel_sm90 : ffn_ring_kernel_sm80)(product->dtype, product->m),

@@ -82,11 +82,11 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
   const ffn_wgmma_chip chip = chip_of(context);
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
   const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&chip, product, layout);
-  if (!shape.width) return FFN_UNSUPPORTED;
+
   ffn_wgmma_plan plan = {.layout = layout,
                          .stores_boxes = shape.splits == 1 && can_store_boxes(product, layout),
                          .weights_read_once = shape.unit_rows == 1,
-                         .sharing = shape.sharing,
+                         .pair = shape.pair,
                          .warpgroups = shape.warpgroups,
                          .splits = shape.splits,
                          .stages = shape.stages,
@@ -94,7 +94,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                          .unit_rows = (int)shape.unit_rows,
                          .unit_columns = (int)shape.unit_columns,
 
-                         .band = BAND_TILES / (shape.sharing == FFN_SHARE_WEIGHTS ? 2 : 1)};
+                         .band = BAND_TILES / shape.pair};
   if (!map_operands(product, shape.width, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 
@@ -104,7 +104,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
       .kernel = (product->dtype == FFN_BFLOAT16 ? ffn_wgmma_kernel_bfloat16 : ffn_wgmma_kernel_float16)(shape.width),
       .blocks = clusters * shape.cluster,
       .threads = ffn_wgmma_threads(shape.width),
-      .shared_bytes = shape.shared_bytes,
+      .shared_bytes = chip.shared_bytes,
       .cluster = shape.cluster,
       .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});

@@ -1,13 +1,8 @@
 // The host side of each product kernel: what it accepts, and how it is laid out and launched.
 #pragma once
 
-#include <stdlib.h>
 #include "core/product.h"
 #include "gpu/kernels/tiles.h"
-static inline int KNOB(const char *n, int d) {
-  const char *s = getenv(n);
-  return s ? atoi(s) : d;
-}
 
 typedef ffn_status ffn_gpu_runner(const ffn_context *context, const char *name, const ffn_product *product);
 ffn_gpu_runner ffn_run_ring, ffn_run_wgmma, ffn_run_mma, ffn_run_portable_dot, ffn_run_portable_tile;

@@ -21,22 +21,23 @@ DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
 
 // ---- The copy engine. A load adds its bytes to a barrier as they land. ----
 
-// What the L2 cache should do with the lines that a copy reads.
-DEVICE uint64_t cache_policy(bool read_once) {
+// For lines that only one block wants, once. Lines that many blocks want get no policy at all: with one, even
+// evict_normal, they arrive about a third more slowly.
+DEVICE uint64_t evict_first_policy() {
   uint64_t policy;
-  if (read_once)
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
-DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(target),
-      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t barrier, bool read_once) {
+#define LOAD_BULK(modifiers, operands)                                                       \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+               " [%0], [%1], %2, [%3]" operands ";" ::"r"(target),                           \
+               "l"(source), "r"(bytes), "r"(barrier), "l"(evict_first_policy())              \
+               : "memory")
+  if (read_once) LOAD_BULK(".L2::cache_hint", ", %4");
+  if (!read_once) LOAD_BULK("", "");
+#undef LOAD_BULK
 }
 
 DEVICE void prefetch_bulk(const void *source, int bytes) {
@@ -45,22 +46,19 @@ DEVICE void prefetch_bulk(const void *source, int bytes) {
 
 DEVICE void prefetch_tensor_map(const void *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
-DEVICE void load_box(uint32_t target, const void *map, int inner, int outer, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(map), "r"(inner), "r"(outer), "r"(barrier), "l"(policy)
-      : "memory");
-}
-
-// Lands at the same offsets in every block of the cluster whose bit is set in `blocks`.
-DEVICE void multicast_box(uint32_t target, const void *map, int inner, int outer, uint32_t barrier, uint16_t blocks,
-                          uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
-      "l"(map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks), "l"(policy)
-      : "memory");
+// With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster.
+DEVICE void load_box(uint32_t target, const void *map, int inner, int outer, uint32_t barrier, uint16_t blocks,
+                     bool read_once) {
+#define LOAD_BOX(modifiers, operands)                                                                  \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+               " [%0], [%1, {%2, %3}], [%4]" operands ";" ::"r"(target),                               \
+               "l"(map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks), "l"(evict_first_policy())  \
+               : "memory")
+  if (blocks && read_once) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
+  if (blocks && !read_once) LOAD_BOX(".multicast::cluster", ", %5");
+  if (!blocks && read_once) LOAD_BOX(".L2::cache_hint", ", %6");
+  if (!blocks && !read_once) LOAD_BOX("", "");
+#undef LOAD_BOX
 }
 
 DEVICE void store_box(const void *map, int inner, int outer, uint32_t source) {

@@ -26,7 +26,8 @@ DEVICE void wgmma_wait() {
 // Keeps the compiler from moving any use of the sums across this point.
 template <int COUNT>
 DEVICE void pin_registers(float (&sums)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+  UNROLL
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // Describes an operand in lines of 128 swizzled bytes. Groups of 8 lines are 1 KB apart, and the 64 × 64 squares of a

@@ -11,10 +11,9 @@ typedef struct {
 } ffn_wgmma_chip;
 
 typedef struct {
-  int warpgroups, width, splits;
-  ffn_sharing sharing;
+  int warpgroups, width, pair, splits;
   // These follow from the above.
-  int cluster, stages, shared_bytes;
+  int cluster, stages;
   int64_t unit_rows, unit_columns;
 } ffn_wgmma_shape;
 

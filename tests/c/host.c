@@ -43,7 +43,7 @@ static int quota_under(const char *root) { return ffn_cpu_quota(path_in(root, "m
 TEST(host, cgroup_quotas, ONCE) {
   char root[] = "/tmp/ffnkit-cgroup-XXXXXX";
   if (!EXPECT(mkdtemp(root))) return;
-  FOR_EACH(int, i, 0, 1, 2) EXPECT(mkdir(path_in(root, (const char *[]){"pod", "pod/app", "cpu"}[i]), 0700) == 0);
+  FOR_EACH (int, i, 0, 1, 2) EXPECT(mkdir(path_in(root, (const char *[]){"pod", "pod/app", "cpu"}[i]), 0700) == 0);
   EXPECT(quota_under(root) == 0);
 
   write_file(root, "membership", "0::/pod/app\n");

@@ -30,7 +30,7 @@ static void expect_exact_and_repeatable(problem_spec spec, int repeats) {
 TEST(large, exact_integers_at_model_size, ON_BOTH) {
   const bool slow = test_quick || test_context.max_tier == FFN_TIER_SCALAR;
   const int64_t hidden = slow ? 576 : on_gpu() ? 4096 : 2048, intermediate = slow ? 1536 : on_gpu() ? 14336 : 8192;
-  FOR_EACH(int64_t, m, 1, 16, 100) {
+  FOR_EACH (int64_t, m, 1, 16, 100) {
     const int repeats = slow ? 1 : on_gpu() ? 100 : 3;
     expect_exact_and_repeatable(
         (problem_spec){.op = OP_GATED_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = intermediate, .k = hidden}, repeats);
@@ -41,13 +41,13 @@ TEST(large, exact_integers_at_model_size, ON_BOTH) {
 
 TEST(large, more_than_65535_tiles_along_a_dimension, ON_BOTH) {
   const int64_t many = test_quick || !on_gpu() ? 70000 : 65536 * 128 + 8;
-  FOR_EACH(int, dimension, 0, 1, 2)
-  expect_exact_and_repeatable((problem_spec){.op = OP_LINEAR,
-                                             .dtype = FFN_BFLOAT16,
-                                             .m = dimension == 0 ? many : 1,
-                                             .n = dimension == 1 ? many : 8,
-                                             .k = dimension == 2 ? many : 8},
-                              0);
+  FOR_EACH (int, dimension, 0, 1, 2)
+    expect_exact_and_repeatable((problem_spec){.op = OP_LINEAR,
+                                               .dtype = FFN_BFLOAT16,
+                                               .m = dimension == 0 ? many : 1,
+                                               .n = dimension == 1 ? many : 8,
+                                               .k = dimension == 2 ? many : 8},
+                                0);
 }
 
 // Address space of which only a little is ever touched.
@@ -87,31 +87,31 @@ static void copy_rows(const buffer *dense, char *spread, int64_t rows, size_t pi
 TEST(large, offsets_beyond_32_bits, ON_BOTH) {
   const size_t span = (size_t)5 << 30;
   char *far = reserve(span);
-  FOR_EACH(int64_t, m, 3, 40)
-  FOR_EACH(weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
-  for (int operand = 0; operand < 4; operand++) {
-    problem p = problem_new(test_context.device, (problem_spec){.op = OP_GEMM,
-                                                                .dtype = FFN_BFLOAT16,
-                                                                .m = m,
-                                                                .n = 24,
-                                                                .k = 32,
-                                                                .layout = layout,
-                                                                .addend_dtype = FFN_BFLOAT16,
-                                                                .alpha = 1,
-                                                                .beta = operand == 2});
-    problem_arguments arguments;
-    problem_fill_arguments(&p, &arguments);
-    ffn_matrix *matrix =
-        (ffn_matrix *[]){&arguments.gemm.a, &arguments.gemm.b, &arguments.gemm.c, &arguments.gemm.out}[operand];
-    const buffer *dense = &p.buffers[(role[]){X, GATE, GATE_ADDEND, OUT}[operand]];
-    const size_t pitch = (span - 4096) / (size_t)(matrix->rows - 1) / 16 * 16;
-    copy_rows(dense, far, matrix->rows, pitch, true);
-    matrix->data = far;
-    matrix->row_stride = (int64_t)pitch / 2;
-    EXPECT_OK(ffn_gemm(&test_context, &arguments.gemm));
-    copy_rows(dense, far, matrix->rows, pitch, false);
-    expect_right(&p);
-    problem_free(&p);
-  }
+  FOR_EACH (int64_t, m, 3, 40)
+    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
+      for (int operand = 0; operand < 4; operand++) {
+        problem p = problem_new(test_context.device, (problem_spec){.op = OP_GEMM,
+                                                                    .dtype = FFN_BFLOAT16,
+                                                                    .m = m,
+                                                                    .n = 24,
+                                                                    .k = 32,
+                                                                    .layout = layout,
+                                                                    .addend_dtype = FFN_BFLOAT16,
+                                                                    .alpha = 1,
+                                                                    .beta = operand == 2});
+        problem_arguments arguments;
+        problem_fill_arguments(&p, &arguments);
+        ffn_matrix *matrix =
+            (ffn_matrix *[]){&arguments.gemm.a, &arguments.gemm.b, &arguments.gemm.c, &arguments.gemm.out}[operand];
+        const buffer *dense = &p.buffers[(role[]){X, GATE, GATE_ADDEND, OUT}[operand]];
+        const size_t pitch = (span - 4096) / (size_t)(matrix->rows - 1) / 16 * 16;
+        copy_rows(dense, far, matrix->rows, pitch, true);
+        matrix->data = far;
+        matrix->row_stride = (int64_t)pitch / 2;
+        EXPECT_OK(ffn_gemm(&test_context, &arguments.gemm));
+        copy_rows(dense, far, matrix->rows, pitch, false);
+        expect_right(&p);
+        problem_free(&p);
+      }
   unreserve(far, span);
 }

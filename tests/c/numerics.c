@@ -29,7 +29,7 @@ static double unit_in_last_place(ffn_dtype dtype, double value) {
 
 // Zero products leave the biases, which so carry every bit pattern into the gate.
 TEST(numerics, every_16_bit_gate_is_within_one_unit, ON_BOTH) {
-  FOR_EACH(ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
+  FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
     problem p = problem_new(
         test_context.device,
         (problem_spec){.op = OP_GATED_LINEAR, .dtype = dtype, .m = 1, .n = 65536, .k = 8, .addend_dtype = dtype});
@@ -56,7 +56,7 @@ TEST(numerics, every_16_bit_gate_is_within_one_unit, ON_BOTH) {
 }
 
 TEST(numerics, float32_results_round_to_nearest_even, ON_BOTH) {
-  FOR_EACH(ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
+  FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
     // Each finite value's midpoint with the next, and the floats on either side of it.
     const int count = dtype == FFN_FLOAT16 ? 0x7c00 : 0x7f80;
     problem p = problem_new(
@@ -79,7 +79,7 @@ TEST(numerics, float32_results_round_to_nearest_even, ON_BOTH) {
 }
 
 TEST(numerics, float16_products_do_not_overflow, ON_BOTH) {
-  FOR_EACH(int64_t, m, 1, 40) {
+  FOR_EACH (int64_t, m, 1, 40) {
     problem p = problem_new(test_context.device,
                             (problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = m, .n = 8, .k = 64});
     fill_with(&p, X, 256);
@@ -91,7 +91,7 @@ TEST(numerics, float16_products_do_not_overflow, ON_BOTH) {
 }
 
 TEST(numerics, float32_inputs_keep_every_bit, ON_BOTH) {
-  FOR_EACH(int64_t, m, 1, 40) {
+  FOR_EACH (int64_t, m, 1, 40) {
     problem p = problem_new(test_context.device,
                             (problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = m, .n = 8, .k = 64});
     fill_with(&p, X, 1 + 0x1p-23);
@@ -104,21 +104,21 @@ TEST(numerics, float32_inputs_keep_every_bit, ON_BOTH) {
 
 // Kernels pad with zeros and repeated rows, and Inf · 0 must not leak out of the padding.
 TEST(numerics, infinities_stay_in_their_own_row_and_column, ON_BOTH) {
-  FOR_EACH_DTYPE(dtype)
-  FOR_EACH(int64_t, m, 3, 13, 40)
-  FOR_EACH(weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED) {
-    problem p =
-        problem_new(test_context.device,
-                    (problem_spec){.op = OP_LINEAR, .dtype = dtype, .m = m, .n = 40, .k = 72, .layout = layout});
-    fill_with(&p, X, 1);
-    fill_with(&p, GATE, 1);
-    set(&p, X, m - 1, 71, INFINITY);
-    set(&p, GATE, 39, 71, INFINITY);
-    upload_and_run(&p);
-    for (int64_t i = 0; i < m * 40; i++)
-      EXPECT(result(&p, i / 40, i % 40) == (i / 40 == m - 1 || i % 40 == 39 ? INFINITY : 72));
-    problem_free(&p);
-  }
+  FOR_EACH_DTYPE (dtype)
+    FOR_EACH (int64_t, m, 3, 13, 40)
+      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED) {
+        problem p =
+            problem_new(test_context.device,
+                        (problem_spec){.op = OP_LINEAR, .dtype = dtype, .m = m, .n = 40, .k = 72, .layout = layout});
+        fill_with(&p, X, 1);
+        fill_with(&p, GATE, 1);
+        set(&p, X, m - 1, 71, INFINITY);
+        set(&p, GATE, 39, 71, INFINITY);
+        upload_and_run(&p);
+        for (int64_t i = 0; i < m * 40; i++)
+          EXPECT(result(&p, i / 40, i % 40) == (i / 40 == m - 1 || i % 40 == 39 ? INFINITY : 72));
+        problem_free(&p);
+      }
 }
 
 TEST(numerics, the_check_notices_wrong_results, ONCE) {

@@ -65,14 +65,14 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
 
 // Every count up to past the last change of kernel, then both sides of each edge of a tile, block or pass.
 TEST(products, token_counts, ON_BOTH) {
-  FOR_EACH(weight_layout, layout, LAYOUT_STACKED, LAYOUT_TRANSPOSED) {
+  FOR_EACH (weight_layout, layout, LAYOUT_STACKED, LAYOUT_TRANSPOSED) {
     problem_spec spec = {
         .op = OP_MLP, .n = 72, .k = 40, .layout = layout, .activation.function = FFN_RELU, .integers = true};
-    FOR_EACH_DTYPE(dtype) {
+    FOR_EACH_DTYPE (dtype) {
       spec.dtype = dtype;
       for (spec.m = 1; spec.m <= 34; spec.m++) test_problem(spec);
-      FOR_EACH(int64_t, edge, 48, 64, 128, 192, 256, 512, 1024)
-      for (spec.m = edge - 1; spec.m <= edge + 1; spec.m++) test_problem(spec);
+      FOR_EACH (int64_t, edge, 48, 64, 128, 192, 256, 512, 1024)
+        for (spec.m = edge - 1; spec.m <= edge + 1; spec.m++) test_problem(spec);
       if (test_quick) break;
     }
   }
@@ -80,62 +80,68 @@ TEST(products, token_counts, ON_BOTH) {
 
 // Sizes that are not multiples of 8 in rows that are aligned all the same, as in a slice of a wider tensor.
 TEST(products, ragged_sizes_in_aligned_rows, ON_BOTH) {
-  FOR_EACH(int64_t, excess, 1, 3, 7)
-  FOR_EACH(int64_t, m, 8, 136)
-  for (int layouts = 0; layouts < 4; layouts++)
-    test_problem((problem_spec){.op = OP_GEMM,
-                                .dtype = FFN_BFLOAT16,
-                                .m = m + excess,
-                                .n = 128 + excess,
-                                .k = 192 + excess,
-                                .layout = layouts % 2 ? LAYOUT_TRANSPOSED : LAYOUT_SEPARATE,
-                                .transpose_a = layouts / 2,
-                                .padding = 8 - excess,
-                                .alpha = 1,
-                                .integers = true});
+  FOR_EACH (int64_t, excess, 1, 3, 7)
+    FOR_EACH (int64_t, m, 8, 136)
+      for (int layouts = 0; layouts < 4; layouts++)
+        test_problem((problem_spec){.op = OP_GEMM,
+                                    .dtype = FFN_BFLOAT16,
+                                    .m = m + excess,
+                                    .n = 128 + excess,
+                                    .k = 192 + excess,
+                                    .layout = layouts % 2 ? LAYOUT_TRANSPOSED : LAYOUT_SEPARATE,
+                                    .transpose_a = layouts / 2,
+                                    .padding = 8 - excess,
+                                    .alpha = 1,
+                                    .integers = true});
 }
 
 // Long rows against few outputs, where k is split or a ring goes round many times.
 TEST(products, long_rows, ON_BOTH) {
-  FOR_EACH(int64_t, m, 1, 9, 16, 40, 130)
-  FOR_EACH(weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED)
-  FOR_EACH(operation, op, OP_LINEAR, OP_GATED_LINEAR)
-  test_problem((problem_spec){.op = op,
-                              .dtype = FFN_BFLOAT16,
-                              .m = m,
-                              .n = 136,
-                              .k = test_quick ? 2056 : 20008,
-                              .layout = layout,
-                              .addend_dtype = m % 2 ? FFN_FLOAT32 : 0,
-                              .activation.function = FFN_RELU,
-                              .integers = true});
+  FOR_EACH (int64_t, m, 1, 9, 16, 40, 130)
+    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED)
+      FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR)
+        test_problem((problem_spec){.op = op,
+                                    .dtype = FFN_BFLOAT16,
+                                    .m = m,
+                                    .n = 136,
+                                    .k = test_quick ? 2056 : 20008,
+                                    .layout = layout,
+                                    .addend_dtype = m % 2 ? FFN_FLOAT32 : 0,
+                                    .activation.function = FFN_RELU,
+                                    .integers = true});
 }
 
 // Many outputs, so that each thread or multiprocessor has several tiles, of every width.
 TEST(products, many_outputs, ON_BOTH) {
-  FOR_EACH(int64_t, m, 3, 16, 70, 260)
-  for (int64_t n = 2120; n < (test_quick ? 10000 : 40000); n += 3704)
-    FOR_EACH(operation, op, OP_LINEAR, OP_GATED_LINEAR)
-  test_problem((problem_spec){
-      .op = op, .dtype = FFN_FLOAT16, .m = m, .n = n, .k = 72, .activation.function = FFN_RELU, .integers = true});
+  FOR_EACH (int64_t, m, 3, 16, 70, 260)
+    for (int64_t n = 2120; n < (test_quick ? 10000 : 40000); n += 3704)
+      FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR)
+        test_problem((problem_spec){.op = op,
+                                    .dtype = FFN_FLOAT16,
+                                    .m = m,
+                                    .n = n,
+                                    .k = 72,
+                                    .activation.function = FFN_RELU,
+                                    .integers = true});
 }
 
 TEST(products, empty_sizes, ON_BOTH) {
   for (operation op = 0; op < OP_COUNT; op++)
-    for (int zeros = 1; zeros < 8; zeros++) FOR_EACH(ffn_dtype, addend, 0, FFN_FLOAT32)
-  test_problem((problem_spec){.op = op,
-                              .dtype = FFN_BFLOAT16,
-                              .m = zeros & 1 ? 0 : 40,
-                              .n = zeros & 2 ? 0 : 24,
-                              .k = zeros & 4 ? 0 : 16,
-                              .down_rows = 8,
-                              .addend_dtype = addend,
-                              .alpha = 2,
-                              .beta = addend ? 3 : 0});
+    for (int zeros = 1; zeros < 8; zeros++)
+      FOR_EACH (ffn_dtype, addend, 0, FFN_FLOAT32)
+        test_problem((problem_spec){.op = op,
+                                    .dtype = FFN_BFLOAT16,
+                                    .m = zeros & 1 ? 0 : 40,
+                                    .n = zeros & 2 ? 0 : 24,
+                                    .k = zeros & 4 ? 0 : 16,
+                                    .down_rows = 8,
+                                    .addend_dtype = addend,
+                                    .alpha = 2,
+                                    .beta = addend ? 3 : 0});
 }
 
 TEST(products, gemm_reads_nothing_that_a_zero_multiplies, ON_BOTH) {
-  FOR_EACH(bool, zero_alpha, false, true) {
+  FOR_EACH (bool, zero_alpha, false, true) {
     problem p = problem_new(test_context.device, (problem_spec){.op = OP_GEMM,
                                                                 .dtype = FFN_FLOAT16,
                                                                 .m = 33,
@@ -156,16 +162,16 @@ TEST(products, gemm_reads_nothing_that_a_zero_multiplies, ON_BOTH) {
 }
 
 TEST(products, expanded_operands, ON_BOTH) {
-  FOR_EACH(int64_t, m, 5, 70)
-  FOR_EACH(role, repeated, X, GATE, UP, GATE_ADDEND) {
-    problem p = problem_new(
-        test_context.device,
-        (problem_spec){
-            .op = OP_GATED_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = 48, .k = 64, .addend_dtype = FFN_BFLOAT16});
-    *(repeated == UP ? &p.tensors[UP].column_stride : &p.tensors[repeated].row_stride) = 0;
-    if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
-    problem_free(&p);
-  }
+  FOR_EACH (int64_t, m, 5, 70)
+    FOR_EACH (role, repeated, X, GATE, UP, GATE_ADDEND) {
+      problem p = problem_new(
+          test_context.device,
+          (problem_spec){
+              .op = OP_GATED_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = 48, .k = 64, .addend_dtype = FFN_BFLOAT16});
+      *(repeated == UP ? &p.tensors[UP].column_stride : &p.tensors[repeated].row_stride) = 0;
+      if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+      problem_free(&p);
+    }
 }
 
 TEST(products, workspace_serves_fewer_tokens_and_grows_linearly, ON_BOTH) {

@@ -28,7 +28,7 @@ static cudaGraph_t capture(const problem *p, const ffn_context *context) {
 
 // This comes first, so that when the suite runs alone nothing has been warmed up.
 static void test_graphs(void) {
-  FOR_EACH(int64_t, m, 4, 100) {
+  FOR_EACH (int64_t, m, 4, 100) {
     const ffn_context context = on_new_stream();
     problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1)), other = problem_new(FFN_DEVICE_GPU, layer(3 * m, 2));
     cudaGraph_t graph = capture(&p, &context);
@@ -51,48 +51,48 @@ static void test_graphs(void) {
 }
 
 static void test_launch_counts(void) {
-  FOR_EACH(int64_t, m, 1, 16, 100)
-  FOR_EACH(operation, op, OP_GATED_LINEAR, OP_MLP) {
-    problem_spec spec = layer(m, 1);
-    spec.op = op;
-    ffn_context context = on_new_stream();
-    problem p = problem_new(FFN_DEVICE_GPU, spec);
-    buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context));
-    context.workspace = workspace.data;
-    context.workspace_bytes = workspace.bytes;
-    cudaGraph_t graph = capture(&p, &context);
-    size_t nodes = 0;  // an allocation would be one too
-    cuda_or_die(cudaGraphGetNodes(graph, NULL, &nodes));
-    EXPECT(nodes == (op == OP_MLP ? 2 : 1));
-    cudaGraphDestroy(graph);
-    cudaStreamDestroy(context.stream);
-    buffer_free(&workspace);
-    problem_free(&p);
-  }
+  FOR_EACH (int64_t, m, 1, 16, 100)
+    FOR_EACH (operation, op, OP_GATED_LINEAR, OP_MLP) {
+      problem_spec spec = layer(m, 1);
+      spec.op = op;
+      ffn_context context = on_new_stream();
+      problem p = problem_new(FFN_DEVICE_GPU, spec);
+      buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context));
+      context.workspace = workspace.data;
+      context.workspace_bytes = workspace.bytes;
+      cudaGraph_t graph = capture(&p, &context);
+      size_t nodes = 0;  // an allocation would be one too
+      cuda_or_die(cudaGraphGetNodes(graph, NULL, &nodes));
+      EXPECT(nodes == (op == OP_MLP ? 2 : 1));
+      cudaGraphDestroy(graph);
+      cudaStreamDestroy(context.stream);
+      buffer_free(&workspace);
+      problem_free(&p);
+    }
 }
 
 static void test_late_writes(void) {
-  FOR_EACH(int64_t, m, 4, 100)
-  for (role late = X; late <= OUT; late++) {
-    if (!test_next_case()) continue;
-    ffn_context context = on_new_stream();
-    if (late == X || late == OUT) context.flags = FFN_CONSTANT_WEIGHTS;
-    problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1));
-    buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context)),
-           values = buffer_clone(&p.buffers[late]);
-    context.workspace = workspace.data;
-    context.workspace_bytes = workspace.bytes;
-    EXPECT_OK(problem_run(&p, &context));  // loads the kernels, which would otherwise wait for the writer
-    cuda_or_die(cudaStreamSynchronize(context.stream));
-    cuda_or_die(cudaMemsetAsync(p.buffers[late].data, POISON, values.bytes, context.stream));
-    queue_late_copy(context.stream, p.buffers[late].data, values.data, values.bytes);
-    EXPECT_OK(problem_run(&p, &context));
-    expect_right(&p);
-    cudaStreamDestroy(context.stream);
-    buffer_free(&values);
-    buffer_free(&workspace);
-    problem_free(&p);
-  }
+  FOR_EACH (int64_t, m, 4, 100)
+    for (role late = X; late <= OUT; late++) {
+      if (!test_next_case()) continue;
+      ffn_context context = on_new_stream();
+      if (late == X || late == OUT) context.flags = FFN_CONSTANT_WEIGHTS;
+      problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1));
+      buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context)),
+             values = buffer_clone(&p.buffers[late]);
+      context.workspace = workspace.data;
+      context.workspace_bytes = workspace.bytes;
+      EXPECT_OK(problem_run(&p, &context));  // loads the kernels, which would otherwise wait for the writer
+      cuda_or_die(cudaStreamSynchronize(context.stream));
+      cuda_or_die(cudaMemsetAsync(p.buffers[late].data, POISON, values.bytes, context.stream));
+      queue_late_copy(context.stream, p.buffers[late].data, values.data, values.bytes);
+      EXPECT_OK(problem_run(&p, &context));
+      expect_right(&p);
+      cudaStreamDestroy(context.stream);
+      buffer_free(&values);
+      buffer_free(&workspace);
+      problem_free(&p);
+    }
 }
 
 // A new thread has no CUDA context until the library finds it one.

@@ -9,7 +9,7 @@
 #define FOR_EACH(type, item, ...)                                                       \
   for (type item##_list[] = {__VA_ARGS__}, *item##_at = item##_list, item = *item##_at; \
        item##_at < item##_list + COUNT(item##_list) && ((item) = *item##_at, true); item##_at++)
-#define FOR_EACH_DTYPE(item) FOR_EACH(ffn_dtype, item, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
+#define FOR_EACH_DTYPE(item) FOR_EACH (ffn_dtype, item, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
 
 typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4 } test_scope;  // ONCE runs with the scalar tier
 

@@ -15,36 +15,36 @@ static void run_tasks_backwards(void *calls, int64_t count, ffn_task task, void 
 }
 
 TEST(threads, same_bits_at_any_count_and_through_a_hook, ON_CPU) {
-  FOR_EACH(int64_t, m, 1, 5, 16, 50, 270)
-  FOR_EACH(weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED_INTERLEAVED) {
-    if (!test_next_case() || (test_quick && m > 50)) continue;
-    problem_spec spec = LAYER;
-    spec.m = m;
-    spec.layout = layout;
-    // A float32 result shows every difference in the order of a sum.
-    if (layout == LAYOUT_SEPARATE)
-      spec.op = OP_LINEAR, spec.out_dtype = FFN_FLOAT32;
-    else
-      spec.dtype = FFN_FLOAT32;
-    problem p = problem_new(FFN_DEVICE_CPU, spec);
-    const buffer *out = &p.buffers[OUT];
-    char *first = allocate_or_die(out->bytes);
-    int hook_calls = 0;
-    FOR_EACH(int, threads, 1, 2, 3, 7, 64) {
-      ffn_context context = test_context;
-      context.threads = threads;
-      context.user_data = &hook_calls;
-      context.parallel_for = threads == 64 ? run_tasks_backwards : NULL;
-      problem_reset_output(&p);
-      EXPECT_OK(problem_run(&p, &context));
-      if (threads == 1) memcpy(first, out->host, out->bytes);
-      EXPECT_THAT(memcmp(first, out->host, out->bytes) == 0, "%d threads differ from 1", threads);
+  FOR_EACH (int64_t, m, 1, 5, 16, 50, 270)
+    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED_INTERLEAVED) {
+      if (!test_next_case() || (test_quick && m > 50)) continue;
+      problem_spec spec = LAYER;
+      spec.m = m;
+      spec.layout = layout;
+      // A float32 result shows every difference in the order of a sum.
+      if (layout == LAYOUT_SEPARATE)
+        spec.op = OP_LINEAR, spec.out_dtype = FFN_FLOAT32;
+      else
+        spec.dtype = FFN_FLOAT32;
+      problem p = problem_new(FFN_DEVICE_CPU, spec);
+      const buffer *out = &p.buffers[OUT];
+      char *first = allocate_or_die(out->bytes);
+      int hook_calls = 0;
+      FOR_EACH (int, threads, 1, 2, 3, 7, 64) {
+        ffn_context context = test_context;
+        context.threads = threads;
+        context.user_data = &hook_calls;
+        context.parallel_for = threads == 64 ? run_tasks_backwards : NULL;
+        problem_reset_output(&p);
+        EXPECT_OK(problem_run(&p, &context));
+        if (threads == 1) memcpy(first, out->host, out->bytes);
+        EXPECT_THAT(memcmp(first, out->host, out->bytes) == 0, "%d threads differ from 1", threads);
+      }
+      EXPECT(hook_calls > 0);
+      expect_right(&p);
+      free(first);
+      problem_free(&p);
     }
-    EXPECT(hook_calls > 0);
-    expect_right(&p);
-    free(first);
-    problem_free(&p);
-  }
 }
 
 TEST(threads, a_forked_child_does_not_hang, ON_CPU) {

@@ -16,20 +16,23 @@ static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int6
 FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, int depth, int64_t column, int64_t row,
                          int64_t rows) {
   vec weights[DEPTH][VECTORS];
-  UNROLL for (int d = 0; d < depth; d++) {
+  UNROLL
+  for (int d = 0; d < depth; d++) {
     const int64_t index = (column + d) * block->weight.column_stride + row;
     prefetch_to_l2(ffn_element(block->weight.data, dtype, index + AHEAD * block->weight.column_stride));
-    UNROLL for (int v = 0; v < VECTORS; v++) weights[d][v] =
-        vec_gather(dtype, ffn_element(block->weight.data, dtype, index + v * LANES), 1, rows - v * LANES);
+    UNROLL
+    for (int v = 0; v < VECTORS; v++)
+      weights[d][v] = vec_gather(dtype, ffn_element(block->weight.data, dtype, index + v * LANES), 1, rows - v * LANES);
   }
   const float *x = (const float *)block->packed_x + column;
   float *sums = block->sums + row;
-  for (int64_t t = 0; t < block->tokens; t++, x += ffn_round_up(block->k, LANES), sums += block->sums_stride)
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      vec sum = vec_load_floats(sums + v * LANES);
-      UNROLL for (int d = 0; d < depth; d++) sum = vec_fma(weights[d][v], vec_splat(x[d]), sum);
-      vec_store_floats(sums + v * LANES, sum);
-    }
+  for (int64_t t = 0; t < block->tokens; t++, x += ffn_round_up(block->k, LANES), sums += block->sums_stride) UNROLL
+  for (int v = 0; v < VECTORS; v++) {
+    vec sum = vec_load_floats(sums + v * LANES);
+    UNROLL
+    for (int d = 0; d < depth; d++) sum = vec_fma(weights[d][v], vec_splat(x[d]), sum);
+    vec_store_floats(sums + v * LANES, sum);
+  }
 }
 
 FFN_INLINE void add_columns(ffn_dtype dtype, const ffn_cpu_block *block, int depth, int64_t column) {

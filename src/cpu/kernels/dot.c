@@ -53,19 +53,26 @@ typedef struct {
 FFN_INLINE void multiply_step(ffn_dtype dtype, int height, int width, const char *const *rows, int64_t offset,
                               const float *x, vec sums[][TALL_ROWS]) {
   // The shorter side of the tile waits in registers while the longer side passes through one.
-  UNROLL for (int half = 0; half < 2; half++) {
+  UNROLL
+  for (int half = 0; half < 2; half++) {
     vec held[WIDE_TOKENS];
     if (width <= height) {
-      UNROLL for (int t = 0; t < width; t++) held[t] = vec_load_floats(x + t * STEP + half * LANES);
-      UNROLL for (int r = 0; r < height; r++) {
+      UNROLL
+      for (int t = 0; t < width; t++) held[t] = vec_load_floats(x + t * STEP + half * LANES);
+      UNROLL
+      for (int r = 0; r < height; r++) {
         const vec weights = vec_load_half(dtype, rows[r] + offset, half);
-        UNROLL for (int t = 0; t < width; t++) vec_accumulate(&sums[t][r], weights, held[t]);
+        UNROLL
+        for (int t = 0; t < width; t++) vec_accumulate(&sums[t][r], weights, held[t]);
       }
     } else {
-      UNROLL for (int r = 0; r < height; r++) held[r] = vec_load_half(dtype, rows[r] + offset, half);
-      UNROLL for (int t = 0; t < width; t++) {
+      UNROLL
+      for (int r = 0; r < height; r++) held[r] = vec_load_half(dtype, rows[r] + offset, half);
+      UNROLL
+      for (int t = 0; t < width; t++) {
         const vec inputs = vec_load_floats(x + t * STEP + half * LANES);
-        UNROLL for (int r = 0; r < height; r++) vec_accumulate(&sums[t][r], held[r], inputs);
+        UNROLL
+        for (int r = 0; r < height; r++) vec_accumulate(&sums[t][r], held[r], inputs);
       }
     }
   }
@@ -78,18 +85,23 @@ FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const stri
   const float *x = s->x + token * STEP;
   vec *parked = s->sums + token * height, sums[WIDE_TOKENS][TALL_ROWS];
   const char *rows[TALL_ROWS];
-  UNROLL for (int r = 0; r < height; r++) rows[r] = s->rows[r];
-  UNROLL for (int i = 0; i < width * height; i++) sums[i / height][i % height] = parked[i];
+  UNROLL
+  for (int r = 0; r < height; r++) rows[r] = s->rows[r];
+  UNROLL
+  for (int i = 0; i < width * height; i++) sums[i / height][i % height] = parked[i];
   const int64_t end = s->steps * step_bytes, round_bytes = LANES == 1 ? step_bytes : ffn_max(step_bytes, CACHE_LINE);
   int64_t offset = 0;
   for (; offset + round_bytes <= end; offset += round_bytes, ahead += pace * (round_bytes / step_bytes)) {
-    UNROLL for (int r = 0; r < height; r++) UNROLL for (int64_t line = 0; line < round_bytes; line += CACHE_LINE)
-        prefetch_to_l2(rows[r] + ahead + line);
-    UNROLL for (int64_t i = 0; i < round_bytes / step_bytes; i++, x += x_step)
-        multiply_step(dtype, height, width, rows, offset + i * step_bytes, x, sums);
+    UNROLL
+    for (int r = 0; r < height; r++) UNROLL
+    for (int64_t line = 0; line < round_bytes; line += CACHE_LINE) prefetch_to_l2(rows[r] + ahead + line);
+    UNROLL
+    for (int64_t i = 0; i < round_bytes / step_bytes; i++, x += x_step)
+      multiply_step(dtype, height, width, rows, offset + i * step_bytes, x, sums);
   }
   for (; offset < end; offset += step_bytes, x += x_step) multiply_step(dtype, height, width, rows, offset, x, sums);
-  UNROLL for (int i = 0; i < width * height; i++) parked[i] = sums[i / height][i % height];
+  UNROLL
+  for (int i = 0; i < width * height; i++) parked[i] = sums[i / height][i % height];
 }
 
 FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
@@ -103,8 +115,9 @@ FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
   for (int tile = 0, token = 0; tile < tiles; tile++) {
     const int width = ((int)s->tokens - token) / (tiles - tile);
     const int64_t ahead = s->ahead + tile * s->steps * pace;
-    UNROLL for (int known = 2; known <= WIDE_TOKENS; known++) if (width == known)
-        multiply_tile(dtype, WIDE_ROWS, known, s, token, ahead, pace);
+    UNROLL
+    for (int known = 2; known <= WIDE_TOKENS; known++)
+      if (width == known) multiply_tile(dtype, WIDE_ROWS, known, s, token, ahead, pace);
     token += width;
   }
 }

@@ -8,7 +8,8 @@
 
 FFN_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
   vec sum = vec_splat(coefficients[0]);
-  UNROLL for (int i = 1; i < count; i++) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
+  UNROLL
+  for (int i = 1; i < count; i++) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
   return sum;
 }
 

@@ -21,31 +21,35 @@ static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int6
   const int64_t padded = ffn_round_up(tokens, LANES);
   for (int64_t column = begin; column < end; column += CHUNK) {
     const int64_t depth = ffn_min(CHUNK, k - column);
-    for (int64_t token = 0; token < tokens; token += PANEL)
-      SIMD(ffn_cpu_widen)
-      (dtype, operand_transposed(operand_at(dtype, x, token, column)), depth, ffn_min(PANEL, tokens - token),
-       (float *)packed + column * padded + token * depth, ffn_min(PANEL, padded - token));
+    for (int64_t token = 0; token < tokens; token += PANEL) SIMD(ffn_cpu_widen)
+    (dtype, operand_transposed(operand_at(dtype, x, token, column)), depth, ffn_min(PANEL, tokens - token),
+     (float *)packed + column * padded + token * depth, ffn_min(PANEL, padded - token));
   }
 }
 
 FFN_INLINE void multiply_step(int vectors, const float *weights, const float *x, vec sums[][VECTORS]) {
-  UNROLL for (int r = 0; r < HEIGHT; r++) UNROLL for (int v = 0; v < vectors; v++)
-      vec_accumulate(&sums[r][v], vec_splat(weights[r * ROW_STRIDE]), vec_load_floats(x + v * LANES));
+  UNROLL
+  for (int r = 0; r < HEIGHT; r++) UNROLL
+  for (int v = 0; v < vectors; v++)
+    vec_accumulate(&sums[r][v], vec_splat(weights[r * ROW_STRIDE]), vec_load_floats(x + v * LANES));
 }
 
 FFN_INLINE void multiply_tile(int vectors, const float *weights, const float *x, int64_t depth, float *totals,
                               int64_t totals_stride, prefetcher *ahead) {
   enum { UNROLLED = LANES == 16 ? 2 : 4 };  // for each prefetch
   vec sums[HEIGHT][VECTORS];
-  UNROLL for (int i = 0; i < HEIGHT * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
+  UNROLL
+  for (int i = 0; i < HEIGHT * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
   int64_t column = 0;
   for (; column + UNROLLED <= depth; column += UNROLLED) {
     prefetch_next(ahead);
-    UNROLL for (int i = 0; i < UNROLLED; i++)
-        multiply_step(vectors, weights + column + i, x + (column + i) * vectors * LANES, sums);
+    UNROLL
+    for (int i = 0; i < UNROLLED; i++)
+      multiply_step(vectors, weights + column + i, x + (column + i) * vectors * LANES, sums);
   }
   for (; column < depth; column++) multiply_step(vectors, weights + column, x + column * vectors * LANES, sums);
-  UNROLL for (int i = 0; i < HEIGHT * vectors; i++) {
+  UNROLL
+  for (int i = 0; i < HEIGHT * vectors; i++) {
     float *total = totals + i / vectors * totals_stride + i % vectors * LANES;
     vec_store_floats(total, vec_load_floats(total) + sums[i / vectors][i % vectors]);
   }

@@ -25,9 +25,11 @@ FFN_INLINE void widen_along_columns(ffn_dtype dtype, ffn_operand from, int64_t r
       float *target = to + row * to_stride + column;
       if (from.row_stride == 1 && row + LANES <= rows && column + LANES <= columns) {
         vec square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = vec_load(dtype, operand_at(dtype, corner, 0, i).data);
+        UNROLL
+        for (int i = 0; i < LANES; i++) square[i] = vec_load(dtype, operand_at(dtype, corner, 0, i).data);
         vec_transpose(square);
-        UNROLL for (int i = 0; i < LANES; i++) vec_store_floats(target + i * to_stride, square[i]);
+        UNROLL
+        for (int i = 0; i < LANES; i++) vec_store_floats(target + i * to_stride, square[i]);
       } else {
         vec edge[LANES];
         for (int i = 0; i < LANES; i++)

@@ -81,7 +81,8 @@ FFN_INLINE float vec_sum(vec v) {
 
 FFN_INLINE void vec_transpose(vec v[LANES]) {
   vec quads[LANES];
-  UNROLL for (int i = 0; i < LANES; i += 4) {
+  UNROLL
+  for (int i = 0; i < LANES; i += 4) {
     const vec low01 = _mm256_unpacklo_ps(v[i], v[i + 1]), low23 = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
     const vec high01 = _mm256_unpackhi_ps(v[i], v[i + 1]), high23 = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
     quads[i] = _mm256_shuffle_ps(low01, low23, 0x44);
@@ -89,7 +90,8 @@ FFN_INLINE void vec_transpose(vec v[LANES]) {
     quads[i + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
     quads[i + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
   }
-  UNROLL for (int i = 0; i < 4; i++) {
+  UNROLL
+  for (int i = 0; i < 4; i++) {
     v[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
     v[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
   }

@@ -75,7 +75,8 @@ FFN_INLINE float vec_sum(vec v) { return _mm512_reduce_add_ps(v); }
 // Transposes each 4 × 4 square within the 128-bit lanes, and then the squares.
 FFN_INLINE void vec_transpose(vec v[LANES]) {
   vec quads[LANES];
-  UNROLL for (int i = 0; i < LANES; i += 4) {
+  UNROLL
+  for (int i = 0; i < LANES; i += 4) {
     const vec low01 = _mm512_unpacklo_ps(v[i], v[i + 1]), low23 = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
     const vec high01 = _mm512_unpackhi_ps(v[i], v[i + 1]), high23 = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
     quads[i] = _mm512_shuffle_ps(low01, low23, 0x44);
@@ -83,7 +84,8 @@ FFN_INLINE void vec_transpose(vec v[LANES]) {
     quads[i + 2] = _mm512_shuffle_ps(high01, high23, 0x44);
     quads[i + 3] = _mm512_shuffle_ps(high01, high23, 0xee);
   }
-  UNROLL for (int i = 0; i < 4; i++) {
+  UNROLL
+  for (int i = 0; i < 4; i++) {
     const vec even01 = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0x88),
               even23 = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0x88);
     const vec odd01 = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0xdd),

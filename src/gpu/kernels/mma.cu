@@ -40,9 +40,10 @@ struct half_loader {
   __device__ void load_next(uint32_t stage, int inputs_left) {
     inputs_left -= own_input();
     const int bytes = 2 * max(min(TRANSPOSED ? rows_left : inputs_left, 8), 0);
-    UNROLL for (int line = 0; line < (TRANSPOSED ? FFN_TILE_DEPTH : HALF); line += LINES)
-        copy_async(stage + target + line * ROW_BYTES, source + line * line_bytes,
-                   line < (TRANSPOSED ? inputs_left : rows_left) ? bytes : 0);
+    UNROLL
+    for (int line = 0; line < (TRANSPOSED ? FFN_TILE_DEPTH : HALF); line += LINES)
+      copy_async(stage + target + line * ROW_BYTES, source + line * line_bytes,
+                 line < (TRANSPOSED ? inputs_left : rows_left) ? bytes : 0);
     source += TRANSPOSED ? FFN_TILE_DEPTH * line_bytes : ROW_BYTES;
   }
 };
@@ -75,7 +76,8 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
   weight_loader weight_loaders[2] = {weight_half(0), weight_half(1)};
   const auto stage_at = [&](int stage) { return shared_address(shared) + stage * 2 * OPERAND_BYTES; };
   const auto load_stage = [&](int stage, int inputs_left) {
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
       x_loaders[half].load_next(stage_at(stage), inputs_left);
       weight_loaders[half].load_next(stage_at(stage) + OPERAND_BYTES, inputs_left);
     }
@@ -85,21 +87,24 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
   const int own_token = threadIdx.x / WARP / 2 * HALF, own_row = threadIdx.x / WARP % 2 * HALF;
   uint4 x[2][BLOCKS], weights[2][BLOCKS];
   const auto load_step = [&](int stage, int step) {
-    UNROLL for (int i = 0; i < BLOCKS; i++) {
+    UNROLL
+    for (int i = 0; i < BLOCKS; i++) {
       x[step % 2][i] = load_fragments<X_TRANSPOSED, true>(stage_at(stage), own_token + 16 * i, 16 * step);
       weights[step % 2][i] =
           load_fragments<WEIGHT_TRANSPOSED, false>(stage_at(stage) + OPERAND_BYTES, own_row + 16 * i, 16 * step);
     }
   };
 
-  UNROLL for (int stage = 0; stage < FFN_MMA_STAGES; stage++) load_stage(stage, (int)p.k - stage * FFN_TILE_DEPTH);
+  UNROLL
+  for (int stage = 0; stage < FFN_MMA_STAGES; stage++) load_stage(stage, (int)p.k - stage * FFN_TILE_DEPTH);
   wait_for_copies<FFN_MMA_STAGES - 1>();
   __syncthreads();
   load_step(0, 0);
 
   float sums[BLOCKS][2 * BLOCKS][4] = {};
   for (int left = (int)p.k, stage = 0; left > 0; left -= FFN_TILE_DEPTH) {
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
       const int drained = stage;
       if (step == STEPS - 1) {  // the last step's fragments are in registers, so the stage is free
         wait_for_copies<FFN_MMA_STAGES - 2>();
@@ -108,7 +113,9 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
       }
       load_step(stage, (step + 1) % STEPS);
       if (step == STEPS - 1) load_stage(drained, left - FFN_MMA_STAGES * FFN_TILE_DEPTH);
-      UNROLL for (int i = 0; i < BLOCKS; i++) UNROLL for (int j = 0; j < BLOCKS; j++) {
+      UNROLL
+      for (int i = 0; i < BLOCKS; i++) UNROLL
+      for (int j = 0; j < BLOCKS; j++) {
         const uint4 w = weights[step % 2][j];
         multiply_16x8<DTYPE>(sums[i][2 * j], x[step % 2][i], w.x, w.y);
         multiply_16x8<DTYPE>(sums[i][2 * j + 1], x[step % 2][i], w.z, w.w);
@@ -120,10 +127,13 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
 
   constexpr int PITCH = SIDE + 8, FOURS = HALF / 4;
   float *staged = (float *)shared;
-  UNROLL for (int i = 0; i < BLOCKS; i++) UNROLL for (int j = 0; j < 2 * BLOCKS; j++) stage_fragment(
-      staged + (own_token + 16 * i) * PITCH, PITCH, HALF, layout.interleaved, own_row / 8 + j, sums[i][j]);
+  UNROLL
+  for (int i = 0; i < BLOCKS; i++) UNROLL
+  for (int j = 0; j < 2 * BLOCKS; j++)
+    stage_fragment(staged + (own_token + 16 * i) * PITCH, PITCH, HALF, layout.interleaved, own_row / 8 + j, sums[i][j]);
   __syncthreads();
-  ROLLED for (int item = threadIdx.x; item < SIDE * FOURS; item += FFN_MMA_THREADS) {
+  ROLLED
+  for (int item = threadIdx.x; item < SIDE * FOURS; item += FFN_MMA_THREADS) {
     const four *first = (const four *)(staged + item / FOURS * PITCH) + item % FOURS;
     finish_halves(p, token + item / FOURS, column + item % FOURS * 4, HALF, first[0], first[FOURS]);
   }

@@ -15,12 +15,14 @@ struct square {
 template <ffn_dtype DTYPE, bool TRANSPOSED, bool ALIGNED>
 DEVICE square load_square(const ffn_operand &weight, int64_t row, int64_t rows, int64_t input, int64_t inputs) {
   square result;
-  UNROLL for (int i = 0; i < 4; i++) {
+  UNROLL
+  for (int i = 0; i < 4; i++) {
     const void *p = TRANSPOSED ? address_in(DTYPE, weight, row, input + i) : address_in(DTYPE, weight, row + i, input);
     const four run = ALIGNED      ? load_aligned_four(DTYPE, p)
                      : TRANSPOSED ? load_four(DTYPE, p, weight.row_stride, i < inputs ? rows : 0)
                                   : load_four(DTYPE, p, weight.column_stride, i < rows ? inputs : 0);
-    UNROLL for (int j = 0; j < 4; j++)(TRANSPOSED ? result.at[j][i] : result.at[i][j]) = run.at[j];
+    UNROLL
+    for (int j = 0; j < 4; j++) (TRANSPOSED ? result.at[j][i] : result.at[i][j]) = run.at[j];
   }
   return result;
 }
@@ -31,11 +33,13 @@ DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t 
 #pragma unroll(ALIGNED ? (TOKENS == 1 ? 4 : 2) : 1)
   for (int64_t input = 4 * slice; input < p.k; input += 4 * SLICES) {
     const square w = load_square<DTYPE, TRANSPOSED, ALIGNED>(weight, row, p.n - row, input, p.k - input);
-    UNROLL for (int t = 0; t < TOKENS; t++) {
+    UNROLL
+    for (int t = 0; t < TOKENS; t++) {
       const void *source = address_in(DTYPE, p.x, ffn_min(token + t, p.m - 1), input);
       const four x =
           ALIGNED ? load_aligned_four(DTYPE, source) : load_four(DTYPE, source, p.x.column_stride, p.k - input);
-      UNROLL for (int i = 0; i < 16; i++) sums[t][i % 4] = fmaf(w.at[i % 4][i / 4], x.at[i / 4], sums[t][i % 4]);
+      UNROLL
+      for (int i = 0; i < 16; i++) sums[t][i % 4] = fmaf(w.at[i % 4][i / 4], x.at[i / 4], sums[t][i % 4]);
     }
   }
 }
@@ -62,8 +66,8 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_dot(c
   if (!transposed && aligned) accumulate<DTYPE, TOKENS, false, true>(p, weight, row, token, slice, sums);
   if (!transposed && !aligned) accumulate<DTYPE, TOKENS, false, false>(p, weight, row, token, slice, sums);
 
-  UNROLL for (int i = 0; i < TOKENS * 4; i++) partial[i / 4 * FFN_DOT_ROWS + group * 4 + i % 4][slice] =
-      sums[i / 4][i % 4];
+  UNROLL
+  for (int i = 0; i < TOKENS * 4; i++) partial[i / 4 * FFN_DOT_ROWS + group * 4 + i % 4][slice] = sums[i / 4][i % 4];
   __syncthreads();
   const int t = threadIdx.x / FFN_DOT_ROWS, output = threadIdx.x % FFN_DOT_ROWS;
   if (t >= TOKENS || token + t >= p.m || output >= outputs || column + output >= p.n) return;

@@ -44,7 +44,8 @@ struct slab_loader {
     if (transposed)
       *(four *)(slab + target) = values;
     else
-      UNROLL for (int i = 0; i < 4; i++) slab[target + i * PITCH] = values.at[i];
+      UNROLL
+    for (int i = 0; i < 4; i++) slab[target + i * PITCH] = values.at[i];
   }
 };
 
@@ -77,18 +78,23 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
     __syncthreads();
     x_next = x_loader.next(left - DEPTH);
     weight_next = weight_loader.next(left - DEPTH);
-    UNROLL for (int input = 0; input < DEPTH; input++) {
+    UNROLL
+    for (int input = 0; input < DEPTH; input++) {
       four x[2], w[2];
-      UNROLL for (int h = 0; h < 2; h++) {
+      UNROLL
+      for (int h = 0; h < 2; h++) {
         x[h] = *(const four *)&x_slabs[buffer][input * PITCH + h * HALF + own_token];
         w[h] = *(const four *)&weight_slabs[buffer][input * PITCH + h * HALF + own_column];
       }
-      UNROLL for (int t = 0; t < 8; t++) UNROLL for (int c = 0; c < 8; c++) sums[t][c / 4].at[c % 4] =
-          fmaf(x[t / 4].at[t % 4], w[c / 4].at[c % 4], sums[t][c / 4].at[c % 4]);
+      UNROLL
+      for (int t = 0; t < 8; t++) UNROLL
+      for (int c = 0; c < 8; c++)
+        sums[t][c / 4].at[c % 4] = fmaf(x[t / 4].at[t % 4], w[c / 4].at[c % 4], sums[t][c / 4].at[c % 4]);
     }
   }
-  UNROLL for (int t = 0; t < 8; t++)
-      finish(p, token + t / 4 * HALF + own_token + t % 4, column + own_column, sums[t][0], sums[t][1]);
+  UNROLL
+  for (int t = 0; t < 8; t++)
+    finish(p, token + t / 4 * HALF + own_token + t % 4, column + own_column, sums[t][0], sums[t][1]);
 }
 
 const void *ffn_portable_tile_kernel(ffn_dtype dtype) {

@@ -10,7 +10,7 @@
 // Each lane reads 8 neighbouring inputs at once, which is not the order of mma's fragments. That only permutes k, and
 // in the same way for both operands.
 //
-// `Loader` brings the weights: lane_loader below, or bulk_loader in ring_sm90.cu.
+// `Loader` brings the rows: see ring_sm80.cu and ring_sm90.cu.
 #pragma once
 
 #include "gpu/epilogue.cuh"
@@ -49,51 +49,29 @@ DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, bool
   }
 }
 
-// Copies 16 bytes a lane, the producer warps taking turns at the rows. On Hopper too this brings x: every block wants
-// the same lines at once, and the copy engine is far slower at that.
-struct lane_loader {
-  static constexpr int ARRIVALS_PER_WARP = WARP;
-
-  DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full) {
-    for (int row = warp; row < rows; row += FFN_RING_LOADERS) {
-      const char *source = (const char *)__shfl_sync(~0U, (uintptr_t)own_row, row);
-      for (int offset = threadIdx.x % WARP * 16; offset < bytes; offset += WARP * 16)
-        copy_async(target + row * pitch + offset, source + offset, 16);
-    }
-    barrier_arrive_after_copies(full);
-  }
-
-  DEVICE void prefetch(const char *, int) {}  // before Hopper, kernels do not overlap
-  DEVICE void publish_barriers() {}
-  DEVICE void finish_reading() {}
-};
-
 template <class Loader>
 DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, pipeline ring, uint32_t stages, int warp,
                     bool loads_x) {
-  const int pitch = loads_x ? plan.x_pitch : plan.weight_pitch;
   if (loads_x) stages += plan.x_offset;
   for_each_stage(p, plan, loads_x, [&](const char *own_row, int rows, int bytes) {
     ring.wait_until_empty();
-    Loader::load(warp, stages + ring.stage * plan.stage_bytes, pitch, own_row, rows, bytes, ring.full());
+    Loader::load(warp, stages + ring.stage * plan.stage_bytes, plan.pitch, own_row, rows, bytes, ring.full(), !loads_x);
     ring.advance();
     return true;
   });
-  commit_copies();
-  wait_for_copies<0>();  // a thread must outlive its copies
+  Loader::finish_loading();
 }
 
-// Keeps memory busy while the previous kernel ends. It is safe for weights that are still being written, too, because
-// writes go through the same L2 cache.
+// Keeps memory busy while the previous kernel ends, with the first stage that cannot be loaded yet. It is safe for
+// weights that are still being written, too, because writes go through the same L2 cache.
 template <class Loader>
 DEVICE void prefetch(const ffn_product &p, const ffn_ring_plan &plan, int warp) {
-  const int first = p.constant_weights ? plan.stages : 0;
-  int stage = 0;
+  int loadable = p.constant_weights ? plan.stages : 0;
   for_each_stage(p, plan, false, [&](const char *own_row, int rows, int bytes) {
-    if (stage == first + plan.prefetch) return false;
+    if (loadable-- > 0) return true;
     const int lane = threadIdx.x % WARP;
-    if (stage++ >= first && lane < rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(own_row, bytes);
-    return true;
+    if (lane < rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(own_row, min(bytes, plan.prefetch_bytes));
+    return false;
   });
 }
 
@@ -104,15 +82,18 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
   // Rows and tokens that do not exist repeat the last that does; their sums are dropped.
   const int own_input = lane % 4 * 8;
   uint32_t x_offset[OCTETS];
-  UNROLL for (int i = 0; i < OCTETS; i++) x_offset[i] =
-      plan.x_offset + min(8 * i + lane / 4, tokens - 1) * plan.x_pitch + 2 * own_input;
+  UNROLL
+  for (int i = 0; i < OCTETS; i++)
+    x_offset[i] = plan.x_offset + min(8 * i + lane / 4, tokens - 1) * plan.pitch + 2 * own_input;
 
   for (int index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
     const ring_tile tile(p, plan, index);
     const int halves = tile.rows > tile.half_width ? 2 : 1;
     uint32_t weight_offset[4];
-    UNROLL for (int i = 0; i < 4; i++) weight_offset[i] =
-        min(i / 2 * tile.half_width + i % 2 * 8 + lane / 4, tile.rows - 1) * plan.weight_pitch + 2 * own_input;
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      weight_offset[i] =
+          min(i / 2 * tile.half_width + i % 2 * 8 + lane / 4, tile.rows - 1) * plan.pitch + 2 * own_input;
 
     float sums[2][OCTETS][4] = {};
     for (int input = 0; input < k; input += plan.segment, ring.advance()) {
@@ -121,11 +102,14 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
       const auto multiply = [&](int step, bool exists) {
         const auto load = [&](uint32_t offset) { return exists ? load_shared(stage + offset + 2 * step) : uint4{}; };
         uint4 x[OCTETS];
-        UNROLL for (int i = 0; i < OCTETS; i++) x[i] = load(x_offset[i]);
-        UNROLL for (int h = 0; h < 2; h++) {
+        UNROLL
+        for (int i = 0; i < OCTETS; i++) x[i] = load(x_offset[i]);
+        UNROLL
+        for (int h = 0; h < 2; h++) {
           if (h == halves) break;
           const uint4 low = load(weight_offset[2 * h]), high = load(weight_offset[2 * h + 1]);
-          UNROLL for (int i = 0; i < OCTETS; i++) {
+          UNROLL
+          for (int i = 0; i < OCTETS; i++) {
             multiply_16x8<DTYPE>(sums[h][i], {low.x, high.x, low.y, high.y}, x[i].x, x[i].y);
             multiply_16x8<DTYPE>(sums[h][i], {low.z, high.z, low.w, high.w}, x[i].z, x[i].w);
           }
@@ -142,7 +126,8 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
     }
 
     if (index != blockIdx.x) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
-    UNROLL for (int i = 0; i < 2 * OCTETS * 4; i++) {
+    UNROLL
+    for (int i = 0; i < 2 * OCTETS * 4; i++) {
       const int h = i / (4 * OCTETS), octet = i / 4 % OCTETS, token = octet * 8 + lane % 4 * 2 + i % 2;
       const int row = h * FFN_RING_HALF + i / 2 % 2 * 8 + lane / 4;
       if (token < tokens) partial[(warp * tokens + token) * FFN_RING_PARTIAL_PITCH + row] = sums[h][octet][i % 4];
@@ -152,7 +137,8 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
     const int span = tile.width > FFN_RING_HALF ? 2 * FFN_RING_HALF : FFN_RING_HALF, output = threadIdx.x & (span - 1);
     for (int token = threadIdx.x / span; token < tokens && output < tile.width; token += CONSUMER_THREADS / span) {
       float sum = 0, up = 0;
-      UNROLL for (int w = 0; w < FFN_RING_CONSUMERS; w++) {
+      UNROLL
+      for (int w = 0; w < FFN_RING_CONSUMERS; w++) {
         const float *row = partial + (w * tokens + token) * FFN_RING_PARTIAL_PITCH + output;
         sum += row[0];
         if (p.gated) up += row[FFN_RING_HALF];
@@ -169,21 +155,19 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
   extern __shared__ __align__(128) char shared[];
   const pipeline ring = {shared_address(shared), plan.stages};
   const uint32_t stages = shared_address(shared + plan.ring_offset);
-  ring.init((Loader::ARRIVALS_PER_WARP + lane_loader::ARRIVALS_PER_WARP) * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
+  ring.init(Loader::ARRIVALS_PER_WARP * 2 * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
   Loader::publish_barriers();
   __syncthreads();
 
   const int warp = warp_index(), producer = warp - FFN_RING_CONSUMERS;
   const bool loads_x = producer >= FFN_RING_LOADERS;
-  if (producer < 0) prefetch<Loader>(p, plan, warp);
+  if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, warp);
   let_next_kernel_start(p.constant_weights);
   if (producer < 0 || loads_x) wait_for_earlier_kernels();
   if (producer < 0)
     consume<DTYPE, OCTETS, Loader>(p, plan, ring, stages, (float *)(shared + FFN_RING_BARRIER_BYTES), warp);
-  else if (loads_x)
-    produce<lane_loader>(p, plan, ring, stages, producer - FFN_RING_LOADERS, true);
   else
-    produce<Loader>(p, plan, ring, stages, producer, false);
+    produce<Loader>(p, plan, ring, stages, producer % FFN_RING_LOADERS, loads_x);
 }
 
 template <class Loader>

@@ -18,10 +18,11 @@ typedef struct {
   int tiles;
   int narrow_width, wide_tiles;  // the first wide_tiles have one output column more than the rest
   int segment;                   // inputs in a stage, a multiple of 64
-  int stages, prefetch;          // stages in the ring, and further ones to bring into the L2 cache at the start
+  int stages;
 
   // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers and the partial sums.
-  int weight_pitch, x_pitch, x_offset, stage_bytes, ring_offset;
+  int pitch, x_offset, stage_bytes, ring_offset;
+  int prefetch_bytes;  // of each row of one further stage, into the L2 cache
 } ffn_ring_plan;
 
 FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int64_t tokens);

@@ -5,14 +5,16 @@
 struct bulk_loader {
   static constexpr int ARRIVALS_PER_WARP = 1;
 
-  DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full) {
+  DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full,
+                   bool read_once) {
     const int lane = threadIdx.x % WARP;
     const bool copies = lane < rows && lane % FFN_RING_LOADERS == warp;
     const int copied_rows = __popc(__ballot_sync(~0U, copies));
     if (lane == 0) barrier_arrive_expecting(full, copied_rows * bytes);
     __syncwarp();
-    if (copies) load_bulk(target + lane * pitch, own_row, bytes, full, cache_policy(true));
+    if (copies) load_bulk(target + lane * pitch, own_row, bytes, full, read_once);
   }
+  DEVICE void finish_loading() {}
   DEVICE void prefetch(const char *source, int bytes) { prefetch_bulk(source, bytes); }
 
   DEVICE void publish_barriers() { fence_barrier_init(); }

@@ -24,9 +24,6 @@ typedef struct {
   bool interleaved;                      // see ffn_columns_interleaved; gate and up then load as one weight
 } ffn_tile_layout;
 
-// What the two blocks of a pair have in common. Each loads half of it for both.
-typedef enum { FFN_SHARE_NOTHING, FFN_SHARE_WEIGHTS, FFN_SHARE_X } ffn_sharing;
-
 // `last` has smaller boxes, for the rows that are left after the whole tiles. A transposed operand does not use it.
 typedef struct {
   CUtensorMap whole, last;
@@ -39,7 +36,7 @@ typedef struct {
   ffn_tile_layout layout;
   bool stores_boxes;  // the output needs no addend or special gate, and `out` describes it
   bool weights_read_once;
-  ffn_sharing sharing;
+  int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
   int warpgroups, splits, stages;
   int unit_rows, unit_columns, band;  // the grid of units of work, each a tile or a pair of tiles
 } ffn_wgmma_plan;

@@ -35,17 +35,17 @@ struct wgmma_memory {
 // Rows that do not exist are left out, because the copy engine is slow at supplying zeros; their sums are dropped
 // anyway.
 //
-// Where a pair shares the operand, its two blocks take turns at the boxes. One thread cannot issue narrow stages as
+// Where a pair shares the weights, its two blocks take turns at the boxes. One thread cannot issue narrow stages as
 // fast as they are used, so two take turns at the stages.
 template <int WIDTH, bool LOADS_X>
 DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory<WIDTH> &memory, pipeline ring,
                     dense_schedule tiles, bool has_turn) {
   const bool transposed = LOADS_X ? plan.layout.x_transposed : plan.layout.weight_transposed;
-  const bool shared = plan.sharing == (LOADS_X ? FFN_SHARE_X : FFN_SHARE_WEIGHTS);
+  const bool shared = !LOADS_X && plan.pair == 2;
   const int parts = !LOADS_X && p.gated && !plan.layout.interleaved ? 2 : 1,
             rows_per_output = plan.layout.interleaved ? 2 : 1;
   const int part_rows = LOADS_X ? plan.warpgroups * FFN_WGMMA_ROWS : WIDTH / parts;
-  const uint64_t policy = cache_policy(!LOADS_X && plan.weights_read_once);
+  const uint16_t blocks = shared ? 3 << tiles.pair_rank() : 0;
 
   while (tiles.next()) {
     const int first_row = LOADS_X ? tiles.token : rows_per_output * tiles.column;
@@ -58,17 +58,16 @@ DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
       ring.wait_until_empty();
       barrier_arrive_expecting(ring.full(), parts * rows * LINE_BYTES);
       int turn = step + tiles.member;
-      ROLLED for (int part = 0; part < parts; part++)
-          ROLLED for (int offset = 0; offset < rows; offset += box_rows, turn++) {
+      ROLLED
+      for (int part = 0; part < parts; part++) ROLLED
+      for (int offset = 0; offset < rows; offset += box_rows, turn++) {
         const CUtensorMap *map = transposed || rows == part_rows ? &maps[part].whole : &maps[part].last;
         const int row = first_row + offset, input = step * FFN_TILE_DEPTH;
         const int inner = transposed ? row : input, outer = transposed ? input : row;
         const uint32_t target =
             memory.stage(ring.stage) + (LOADS_X ? 0 : memory.x_bytes) + (part * part_rows + offset) * LINE_BYTES;
-        if (!shared)
-          load_box(target, map, inner, outer, ring.full(), policy);
-        else if (turn % 2)
-          multicast_box(target, map, inner, outer, ring.full(), 3 << tiles.pair_rank(), policy);
+        if (!shared || turn % 2)
+          load_box(target, map, inner, outer, ring.full(), blocks, !LOADS_X && plan.weights_read_once);
       }
     }
   }
@@ -86,13 +85,16 @@ DEVICE void multiply_tile(float (&sums)[WIDTH / 2], const wgmma_memory<WIDTH> &m
   // From one 16 inputs to the next, in a descriptor's units of 16 bytes.
   constexpr int X_ADVANCE = X_TRANSPOSED ? LINE_BYTES : 2, WEIGHT_ADVANCE = WEIGHT_TRANSPOSED ? LINE_BYTES : 2;
   uint32_t in_use = 0;
-  ROLLED for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance()) {
+  ROLLED
+  for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance()) {
     const uint64_t x = wgmma_descriptor(memory.stage(ring.stage) + warpgroup * SQUARE_BYTES);
     const uint64_t weights = wgmma_descriptor(memory.stage(ring.stage) + memory.x_bytes);
     ring.wait_until_full();
     wgmma_begin();
-    UNROLL for (int i = 0; i < FFN_TILE_DEPTH / 16; i++) wgmma<DTYPE, WIDTH, X_TRANSPOSED, WEIGHT_TRANSPOSED>(
-        sums, x + i * X_ADVANCE, weights + i * WEIGHT_ADVANCE, i > 0 || step > tiles.first_step);
+    UNROLL
+    for (int i = 0; i < FFN_TILE_DEPTH / 16; i++)
+      wgmma<DTYPE, WIDTH, X_TRANSPOSED, WEIGHT_TRANSPOSED>(sums, x + i * X_ADVANCE, weights + i * WEIGHT_ADVANCE,
+                                                           i > 0 || step > tiles.first_step);
     wgmma_commit();
     wgmma_wait<1>();
     if (step > tiles.first_step) release_stage(in_use, tiles);

@@ -19,24 +19,28 @@ DEVICE void store_boxes(const ffn_product &p, const CUtensorMap *out, const floa
   };
   const auto pair = [&](int i) { return narrow_pair(DTYPE, result(i), result(i + 1)); };
 
-  UNROLL for (int first = 0; first < OUTPUTS; first += ROUND) {
+  UNROLL
+  for (int first = 0; first < OUTPUTS; first += ROUND) {
     uint4 rounded[ROUND / 16];
-    UNROLL for (int c = 0; c < ROUND && first + c < OUTPUTS; c += 16) {
+    UNROLL
+    for (int c = 0; c < ROUND && first + c < OUTPUTS; c += 16) {
       const int i = (first + c) / 2;
       rounded[c / 16] = {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)};
     }
     buffer ^= FFN_WGMMA_WARP_STAGING / 2;
     if (elect_one_lane()) wait_for_stores_to_read<1>();
     __syncwarp();
-    UNROLL for (int c = 0; c < ROUND && first + c < OUTPUTS; c += 16) {
+    UNROLL
+    for (int c = 0; c < ROUND && first + c < OUTPUTS; c += 16) {
       const uint32_t offset = 2 * ((c / box * 16 + lane % 16) * box + c % box + lane / 16 * 8);
       store_matrices(staging + buffer + (offset ^ (offset >> 7 & (box / 8 - 1)) << 4), rounded[c / 16]);
     }
     fence_before_async_use();
     __syncwarp();
     if (elect_one_lane()) {
-      UNROLL for (int c = 0; c < ROUND && first + c < OUTPUTS; c += box)
-          store_box(out, column + first + c, token, staging + buffer + 2 * 16 * c);
+      UNROLL
+      for (int c = 0; c < ROUND && first + c < OUTPUTS; c += box)
+        store_box(out, column + first + c, token, staging + buffer + 2 * 16 * c);
       commit_stores();
     }
   }
@@ -47,10 +51,13 @@ template <int WIDTH>
 DEVICE void finish_by_warp(const ffn_product &p, bool interleaved, const float (&sums)[WIDTH / 2], int token,
                            int column, float *staging) {
   constexpr int PIECE = 16, PITCH = 2 * PIECE + 8, PIECES = WIDTH / 2 / PIECE;
-  ROLLED for (int piece = 0; piece < PIECES; piece++) {
-    UNROLL for (int known = 0; known < PIECES; known++) {  // registers cannot be indexed
+  ROLLED
+  for (int piece = 0; piece < PIECES; piece++) {
+    UNROLL
+    for (int known = 0; known < PIECES; known++) {  // registers cannot be indexed
       if (known != piece) continue;
-      UNROLL for (int octet = 0; octet < 4; octet++) {
+      UNROLL
+      for (int octet = 0; octet < 4; octet++) {
         if (interleaved)
           stage_fragment(staging, PITCH, PIECE, true, octet, &sums[4 * (4 * known + octet)]);
         else
@@ -59,7 +66,8 @@ DEVICE void finish_by_warp(const ffn_product &p, bool interleaved, const float (
       }
     }
     __syncwarp();
-    ROLLED for (int item = threadIdx.x % WARP; item < 16 * PIECE / 4; item += WARP) {
+    ROLLED
+    for (int item = threadIdx.x % WARP; item < 16 * PIECE / 4; item += WARP) {
       const four *first = (const four *)(staging + item / 4 * PITCH) + item % 4;
       finish_halves(p, token + item / 4, column + piece * PIECE + item % 4 * 4, WIDTH / 2, first[0], first[PIECE / 4]);
     }
@@ -70,8 +78,9 @@ DEVICE void finish_by_warp(const ffn_product &p, bool interleaved, const float (
 // With k split, each block leaves its sums in its own, now idle, ring...
 template <int WIDTH>
 DEVICE void publish_split(bool interleaved, const float (&sums)[WIDTH / 2], float *rows) {
-  UNROLL for (int octet = 0; octet < WIDTH / 8; octet++)
-      stage_fragment(rows, WIDTH + FFN_WGMMA_SUMS_PADDING, WIDTH / 2, interleaved, octet, &sums[4 * octet]);
+  UNROLL
+  for (int octet = 0; octet < WIDTH / 8; octet++)
+    stage_fragment(rows, WIDTH + FFN_WGMMA_SUMS_PADDING, WIDTH / 2, interleaved, octet, &sums[4 * octet]);
 }
 
 // ...and then adds up a share of the tile from all of them, in order of split. Split s is block first_rank +
@@ -81,14 +90,19 @@ DEVICE void finish_splits(const ffn_product &p, uint32_t rows, int token, int to
                           int first_rank, int rank_step, int thread, int threads) {
   constexpr int FOURS = WIDTH / 2 / 4, PITCH = WIDTH + FFN_WGMMA_SUMS_PADDING;
   const int items = tokens * FOURS;
-  ROLLED for (int item = items * split / splits + thread; item < items * (split + 1) / splits; item += threads) {
+  ROLLED
+  for (int item = items * split / splits + thread; item < items * (split + 1) / splits; item += threads) {
     const uint32_t address = rows + (item / FOURS * PITCH + item % FOURS * 4) * sizeof(float);
     four parts[FFN_WGMMA_MAX_SPLITS][2], total[2] = {};
-    UNROLL for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) if (i / 2 < splits) parts[i / 2][i % 2] =
-        load_four_from_block(address + i % 2 * FOURS * sizeof(four), first_rank + i / 2 * rank_step);
-    UNROLL for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) UNROLL for (int j = 0; j < 4; j++) if (i / 2 < splits)
-        total[i % 2]
-            .at[j] += parts[i / 2][i % 2].at[j];
+    UNROLL
+    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++)
+      if (i / 2 < splits)
+        parts[i / 2][i % 2] =
+            load_four_from_block(address + i % 2 * FOURS * sizeof(four), first_rank + i / 2 * rank_step);
+    UNROLL
+    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) UNROLL
+    for (int j = 0; j < 4; j++)
+      if (i / 2 < splits) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
     finish_halves(p, token + item / FOURS, column + item % FOURS * 4, WIDTH / 2, total[0], total[1]);
   }
 }

@@ -6,14 +6,14 @@
 #include "gpu/tile_order.cuh"
 
 struct dense_schedule {
-  int pair;           // blocks that share an operand: 1 or 2
+  int pair;           // blocks that share their weights: 1 or 2
   int member, split;  // this block's place in its pair, and its pair's in the cluster
   int first_step, end_step;
   int token, column;  // where the current tile starts
 
   __device__ dense_schedule(const ffn_product &p, const ffn_wgmma_plan &plan, int width)
       : plan(plan), outputs(width / ffn_weight_count(&p)) {
-    pair = plan.sharing == FFN_SHARE_NOTHING ? 1 : 2;
+    pair = plan.pair;
     const uint32_t cluster = pair * plan.splits, steps = (uint32_t)ffn_ceil_div(p.k, FFN_TILE_DEPTH);
     member = blockIdx.x & (pair - 1);
     split = blockIdx.x % cluster >> (pair - 1);
@@ -26,10 +26,8 @@ struct dense_schedule {
   // Moves on to the next tile. The second of a pair may lie outside the output; it still loads its share.
   __device__ bool next() {
     if (unit >= plan.unit_rows * plan.unit_columns) return false;
-    tile_position tile = tile_at(unit, plan.unit_rows, plan.unit_columns, plan.band);
-    if (plan.sharing == FFN_SHARE_WEIGHTS) tile.row = 2 * tile.row + member;
-    if (plan.sharing == FFN_SHARE_X) tile.column = 2 * tile.column + member;
-    token = tile.row * plan.warpgroups * FFN_WGMMA_ROWS;
+    const tile_position tile = tile_at(unit, plan.unit_rows, plan.unit_columns, plan.band);
+    token = (tile.row * pair + member) * plan.warpgroups * FFN_WGMMA_ROWS;
     column = tile.column * outputs;
     unit += clusters;
     return true;

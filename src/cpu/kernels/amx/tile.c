@@ -7,10 +7,6 @@
 //
 // Each sum adds its products in order of k. The instruction treats subnormal numbers as zero.
 #include "cpu/kernels/walk.h"
-static long T(const char *n, long d) {
-  const char *s = getenv(n);
-  return s ? atol(s) : d;
-}
 
 enum {
   SIDE = 16,
@@ -18,6 +14,8 @@ enum {
   LINE_BYTES = 64,
   TILE_FLOATS = SIDE * SIDE,
   HEIGHT = 2 * SIDE,
+  CHUNK = 256,
+  X_SPAN_BYTES = 256 << 10,
 };
 
 // The tile intrinsics do not tell the compiler which memory they use.
@@ -45,15 +43,18 @@ FFN_INLINE void copy_tile(ffn_operand from, int64_t rows, int64_t columns, bool 
   const bool reads_columns = llabs(from.column_stride) > llabs(from.row_stride);
   vec lines[SIDE];
   if (reads_columns) {
-    UNROLL for (int64_t i = 0; i < SIDE; i++) {
+    UNROLL
+    for (int64_t i = 0; i < SIDE; i++) {
       const __m512i odd = _mm512_slli_epi32(load_column(from, 2 * i + 1, rows, columns), 16);
       lines[i] = _mm512_castsi512_ps(_mm512_or_si512(load_column(from, 2 * i, rows, columns), odd));
     }
   } else {
-    UNROLL for (int64_t i = 0; i < SIDE; i++) lines[i] = load_row(from, i, rows, columns);
+    UNROLL
+    for (int64_t i = 0; i < SIDE; i++) lines[i] = load_row(from, i, rows, columns);
   }
   if (reads_columns != pairs_first) vec_transpose(lines);
-  UNROLL for (int64_t i = 0; i < SIDE; i++) vec_store_floats(tile + i * SIDE, lines[i]);
+  UNROLL
+  for (int64_t i = 0; i < SIDE; i++) vec_store_floats(tile + i * SIDE, lines[i]);
 }
 
 // Copies a matrix into tiles, `steps` of them for each 16 rows, up to `padded_rows`.
@@ -88,8 +89,8 @@ typedef struct {
 } tile_source;
 
 // Tiles 0 to 3 hold sums, 4 and 5 weights, and 6 and 7 x.
-FFN_INLINE void multiply_tiles(bool stream, bool two_panels, tile_source w, const float *x, int64_t x_panel,
-                               int64_t steps, float *totals, int64_t tokens, prefetcher *ahead, int64_t prefetches) {
+FFN_INLINE void multiply_tiles(bool two_panels, tile_source w, const float *x, int64_t x_panel, int64_t steps,
+                               float *totals, int64_t tokens, prefetcher *ahead, int64_t prefetches) {
   const int64_t pitch = tokens * (int64_t)sizeof(float);
   float *lower = totals + SIDE * tokens;
   _tile_loadd(0, totals, pitch);
@@ -98,17 +99,9 @@ FFN_INLINE void multiply_tiles(bool stream, bool two_panels, tile_source w, cons
   if (two_panels) _tile_loadd(3, lower + SIDE, pitch);
   for (int64_t step = 0; step < steps; step++, w.data += w.next_step, x += TILE_FLOATS) {
     _tile_loadd(4, w.data, w.line);
-    if (stream)
-      _tile_stream_loadd(6, x, LINE_BYTES);
-    else
-      _tile_loadd(6, x, LINE_BYTES);
+    _tile_loadd(6, x, LINE_BYTES);
     _tile_dpbf16ps(0, 4, 6);
-    if (two_panels) {
-      if (stream)
-        _tile_stream_loadd(7, x + x_panel, LINE_BYTES);
-      else
-        _tile_loadd(7, x + x_panel, LINE_BYTES);
-    }
+    if (two_panels) _tile_loadd(7, x + x_panel, LINE_BYTES);
     if (two_panels) _tile_dpbf16ps(1, 4, 7);
     _tile_loadd(5, w.data + w.next_tile, w.line);
     _tile_dpbf16ps(2, 5, 6);
@@ -127,39 +120,35 @@ static void multiply(const ffn_cpu_block *block) {
     uint16_t line_bytes[16];
     uint8_t lines[16];
   } whole_tiles = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  const int64_t CHUNK = T("CHUNK", 512), X_BYTES = T("AXB", 1 << 19), DIRECT = T("DIRECT", 32), PF = T("PF", 1),
-                ST = T("ST", 1), SKIP = T("SKIP", 0);
   const int64_t tokens = ffn_round_up(block->tokens, SIDE), padded_rows = ffn_round_up(block->rows, HEIGHT);
   const int64_t x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
-  const int64_t prefetches =
-      PF * ffn_ceil_div(HEIGHT + 2, ffn_ceil_div(tokens, HEIGHT));  // spread over a piece's steps
+  const int64_t prefetches = ffn_ceil_div(HEIGHT + 2, ffn_ceil_div(tokens, HEIGHT));  // spread over a piece's steps
   float *totals = block->scratch, *copied = totals + padded_rows * tokens;
   memset(totals, 0, (size_t)(padded_rows * tokens) * sizeof(float));
   _tile_loadconfig(&whole_tiles);
 
-  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_BYTES / (2 * tokens)), next; w.column < block->k; w = next) {
+  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (2 * tokens)), next; w.column < block->k; w = next) {
     const ffn_operand piece = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column);
     const int64_t steps = ffn_ceil_div(w.depth, STEP), tile_bytes = TILE_FLOATS * sizeof(float);
     // Weights that are used once load from where they lie. Reused there, rows a page apart would evict each other.
-    const bool in_place = tokens <= DIRECT && piece.column_stride == 1 && w.rows == HEIGHT && w.depth % STEP == 0;
+    const bool in_place = tokens <= HEIGHT && piece.column_stride == 1 && w.rows == HEIGHT && w.depth % STEP == 0;
     tile_source weights = in_place
                               ? (tile_source){piece.data, 2 * piece.row_stride, LINE_BYTES, 2 * piece.row_stride * SIDE}
                               : (tile_source){(const char *)copied, LINE_BYTES, tile_bytes, steps * tile_bytes};
-    if (!in_place && !(SKIP & 1))
-      copy_tiles(piece, w.rows, ffn_round_up(w.rows, HEIGHT), w.depth, false, copied, steps);
+    if (!in_place) copy_tiles(piece, w.rows, ffn_round_up(w.rows, HEIGHT), w.depth, false, copied, steps);
     compiler_barrier();
 
     next = walk_next(block, w);
     prefetcher ahead = prefetcher_for(block, next);
-    for (int64_t row = 0; row < w.rows && !(SKIP & 2); row += HEIGHT, weights.data += 2 * weights.next_tile)
+    for (int64_t row = 0; row < w.rows; row += HEIGHT, weights.data += 2 * weights.next_tile)
       for (int64_t token = 0; token < tokens; token += HEIGHT) {
         const float *x = (const float *)block->packed_x + token / SIDE * x_panel + w.column / STEP * TILE_FLOATS;
-        if (SKIP & 4) x = block->packed_x;
+
         float *sums = totals + (w.row + row) * tokens + token;
         if (token + SIDE < tokens)
-          multiply_tiles(ST, true, weights, x, x_panel, steps, sums, tokens, &ahead, prefetches);
+          multiply_tiles(true, weights, x, x_panel, steps, sums, tokens, &ahead, prefetches);
         else
-          multiply_tiles(ST, false, weights, x, x_panel, steps, sums, tokens, &ahead, prefetches);
+          multiply_tiles(false, weights, x, x_panel, steps, sums, tokens, &ahead, prefetches);
       }
     compiler_barrier();
   }
