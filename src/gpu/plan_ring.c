@@ -10,7 +10,7 @@ enum {
 
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
-  PREFETCH_BYTES = 40 << 10,
+  PREFETCH_BYTES = 32 << 10,
 };
 
 static bool has_aligned_rows(const ffn_operand *matrix) {

@@ -53,7 +53,7 @@ static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, con
       weight_bytes / 2.98e6 * (1 + 0.076 * (1 / busy - 1) + (rereads ? 0.2 : 0)),  // memory
   };
   // Idle multiprocessors let the neighbouring kernels overlap with this one.
-  const double start = 2.34 * busy + width * 1.5e-3 + (paired ? 0.7 : 0);
+  const double start = 2.34 * busy + width * 1.5e-3 + (paired ? (rereads ? 1.0 : 0.7) : 0) + (rereads ? 0 : waves - 1);
   const double end = shape->splits > 1 ? 2.1 + tokens * width * 0.19e-3
                      : p->gated        ? waves * shape->warpgroups * width * 3.1e-3
                                        : 0;

@@ -62,16 +62,16 @@ DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
   Loader::finish_loading();
 }
 
-// Keeps memory busy while the previous kernel ends, with the first stage that cannot be loaded yet. It is safe for
+// Keeps memory busy while the previous kernel ends, with the first weights that cannot be loaded yet. It is safe for
 // weights that are still being written, too, because writes go through the same L2 cache.
 template <class Loader>
 DEVICE void prefetch(const ffn_product &p, const ffn_ring_plan &plan, int warp) {
-  int loadable = p.constant_weights ? plan.stages : 0;
+  int loadable = p.constant_weights ? plan.stages : 0, left = plan.prefetch_bytes;
   for_each_stage(p, plan, false, [&](const char *own_row, int rows, int bytes) {
     if (loadable-- > 0) return true;
     const int lane = threadIdx.x % WARP;
-    if (lane < rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(own_row, min(bytes, plan.prefetch_bytes));
-    return false;
+    if (lane < rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(own_row, min(bytes, left));
+    return (left -= bytes) > 0;
   });
 }
 

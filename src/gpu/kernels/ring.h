@@ -22,7 +22,7 @@ typedef struct {
 
   // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers and the partial sums.
   int pitch, x_offset, stage_bytes, ring_offset;
-  int prefetch_bytes;  // of each row of one further stage, into the L2 cache
+  int prefetch_bytes;  // along the rows, beyond what the ring takes, into the L2 cache
 } ffn_ring_plan;
 
 FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int64_t tokens);
