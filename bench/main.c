@@ -50,7 +50,7 @@ static measurement measure(const problem_spec *spec, ffn_context context, double
 }
 
 static void print_row(const options *o, const device *d, const problem_spec *spec, const measurement *m) {
-  const double bytes = weight_bytes(spec) / m->microseconds * 1e6,
+  const double bytes = streamed_bytes(spec) / m->microseconds * 1e6,
                operations = operation_count(spec) / m->microseconds * 1e6;
   const double of_memory = bytes / d->read_limit, of_arithmetic = operations / d->arithmetic_limit;
   const char *bound = of_memory > of_arithmetic ? "memory" : "arithmetic";

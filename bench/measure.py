@@ -34,7 +34,7 @@ MODELS = _dense_models()
 
 
 def microseconds(call: Call, calls: int, device: str, seconds: float = 1) -> float:
-    """The median time of one call: on a GPU from replays of a graph of `calls` calls, on a CPU from `seconds` of them."""
+    """The median time of a call: on a GPU from replays of a graph of `calls`, on a CPU from `seconds` of them."""
     call(0)
     samples: list[float] = []
     if device == "cpu":

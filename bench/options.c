@@ -25,7 +25,7 @@ static _Noreturn void print_help(void) {
       "Usage: ffnkit-bench [OPERATION] [OPTIONS]\n\n"
       "Runs an operation with seeded weights on every device present, checks the result against float64, and\n"
       "compares its time with the device's limit, which it measures too.\n\n"
-      "OPERATION is mlp (the default), gated_linear, linear or gemm.\n\n"
+      "OPERATION is mlp (the default), gated_linear, linear, gemm or act_and_mul (N outputs a token).\n\n"
       "  --model NAME       take the shape and activation from a model below (default llama-3.2-1b)\n"
       "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden\n"
       "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"

@@ -94,10 +94,8 @@ def main() -> None:
             raise SystemExit(f"{shape}, {tokens} tokens: wrong result, relative error {error:.1e}")
         our_time, *times = (microseconds(call, calls, options.device, options.seconds) for call in (ours, *peers))
         rows.append((shape, tokens, round(our_time, 2), round(min(times), 2)))
-        print(
-            f"{shape:14} {tokens:5}  ffnkit {our_time:10.1f} us  torch {min(times):10.1f} us  {min(times) / our_time:5.2f}",
-            flush=True,
-        )
+        best = min(times)
+        print(f"{shape:14} {tokens:5}  ffnkit {our_time:10.1f} us  torch {best:10.1f} us  {best / our_time:5.2f}")
     if options.csv:
         with open(options.csv, "w", newline="") as file:
             csv.writer(file).writerows([("shape", "tokens", "ffnkit_us", "torch_us"), *rows])

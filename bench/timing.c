@@ -17,11 +17,17 @@ static double weight_count(const problem_spec *s) {
   return (double)s->n * (double)s->k * (s->op == OP_MLP ? 3 : s->op == OP_GATED_LINEAR ? 2 : 1);
 }
 
-double weight_bytes(const problem_spec *spec) { return weight_count(spec) * (double)element_bytes(spec->dtype); }
-double operation_count(const problem_spec *spec) { return 2 * (double)spec->m * weight_count(spec); }
+double streamed_bytes(const problem_spec *spec) {
+  const double elements = spec->op == OP_ACT_AND_MUL ? 3 * (double)spec->m * (double)spec->n : weight_count(spec);
+  return elements * (double)element_bytes(spec->dtype);
+}
+
+double operation_count(const problem_spec *spec) {
+  return spec->op == OP_ACT_AND_MUL ? 0 : 2 * (double)spec->m * weight_count(spec);
+}
 
 rotation rotation_new(const problem *p) {
-  rotation r = {.count = (int)fmin(COLD_BYTES / weight_bytes(&p->spec) + 1, MAX_COPIES)};
+  rotation r = {.count = (int)fmin(COLD_BYTES / streamed_bytes(&p->spec) + 1, MAX_COPIES)};
   r.copies = allocate_or_die((size_t)r.count * sizeof *r.copies);
   for (int i = 0; i < r.count; i++) {
     r.copies[i] = *p;

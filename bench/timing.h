@@ -15,6 +15,7 @@ void rotation_free(rotation *r);
 // The median time of one call: on a GPU from replays of a graph of calls, on a CPU from about `seconds` of them.
 double rotation_microseconds(const rotation *r, const ffn_context *context, double seconds);
 
-double weight_bytes(const problem_spec *spec);
+// The weights; for act_and_mul, its input and output.
+double streamed_bytes(const problem_spec *spec);
 double operation_count(const problem_spec *spec);
 double seconds_now(void);

@@ -24,6 +24,9 @@ file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/api/*.c src/cpu/*.c)
 ffn_add_objects(ffnkit_host ${host_sources})
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS src/cpu/kernels/*.c)
+# GCC leaves independent chains of instructions one after another unless it is asked to weave them together.
+set_source_files_properties(src/cpu/kernels/act_and_mul.c PROPERTIES COMPILE_OPTIONS
+                            "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 ffn_add_instruction_set(scalar scalar "${cpu_kernels}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
@@ -44,7 +47,8 @@ if(FFN_HAS_CUDA)
   set(kernels src/gpu/kernels)
   ffn_add_device_code(ffnkit_gpu sm90 ${kernels}/wgmma_bfloat16.cu ${kernels}/wgmma_float16.cu ${kernels}/ring_sm90.cu)
   ffn_add_device_code(ffnkit_gpu sm80 ${kernels}/mma.cu ${kernels}/ring_sm80.cu)
-  ffn_add_device_code(ffnkit_gpu portable ${kernels}/portable_dot.cu ${kernels}/portable_tile.cu)
+  ffn_add_device_code(ffnkit_gpu portable ${kernels}/portable_dot.cu ${kernels}/portable_tile.cu
+                      ${kernels}/act_and_mul.cu)
 else()
   ffn_add_objects(ffnkit_gpu src/gpu/absent.c)
 endif()

@@ -6,6 +6,8 @@
 
 #include "harness/problem.h"
 
+enum { ELEMENT_COST = 100 };  // of an epilogue in float64, in multiply-adds
+
 static _Thread_local char complaint[200];
 
 static double value_at(const problem *p, role which, int64_t row, int64_t column) {
@@ -25,6 +27,10 @@ static interval project(const problem *p, role weight, const interval *x, int64_
 }
 
 static interval gated(const problem *p, const interval *x, int64_t column) {
+  const bool interleaved = p->spec.layout == LAYOUT_INTERLEAVED;
+  if (p->spec.op == OP_ACT_AND_MUL)
+    return reference_gate(p->spec.dtype, p->spec.activation, p->spec.rounding, x[interleaved ? 2 * column : column],
+                          x[interleaved ? 2 * column + 1 : p->spec.n + column]);
   return reference_gate(p->spec.dtype, p->spec.activation, p->spec.rounding, project(p, GATE, x, 0, column),
                         project(p, UP, x, 0, column));
 }
@@ -38,9 +44,10 @@ static bool token_is_right(const problem *p, int64_t token, int64_t first, int64
   for (int64_t i = 0; s->op == OP_MLP && i < s->n; i++) hidden[i] = gated(p, x, i);
   for (int64_t column = 0; column < columns; column++) {
     if (column % step != first && column != columns - 1) continue;
-    const interval expected = interval_rounded(s->out_dtype, s->op == OP_GATED_LINEAR ? gated(p, x, column)
-                                                             : s->op == OP_MLP ? project(p, DOWN, hidden, token, column)
-                                                                               : project(p, GATE, x, token, column));
+    const interval expected =
+        interval_rounded(s->out_dtype, s->op == OP_GATED_LINEAR || s->op == OP_ACT_AND_MUL ? gated(p, x, column)
+                                       : s->op == OP_MLP ? project(p, DOWN, hidden, token, column)
+                                                         : project(p, GATE, x, token, column));
     if (interval_contains(expected, value_at(p, OUT, token, column))) continue;
     snprintf(complaint, sizeof complaint, "out[%" PRId64 "][%" PRId64 "] is %.9g, expected %.9g to %.9g", token, column,
              value_at(p, OUT, token, column), expected.low, expected.high);
@@ -51,7 +58,7 @@ static bool token_is_right(const problem *p, int64_t token, int64_t first, int64
 
 static bool values_are_right(const problem *p, double budget) {
   const problem_spec *s = &p->spec;
-  const double excess = (double)s->m * (double)s->n * (double)s->k *
+  const double excess = (double)s->m * (double)s->n * (double)((s->op == OP_ACT_AND_MUL ? 0 : s->k) + ELEMENT_COST) *
                         (s->op == OP_MLP            ? 3
                          : s->op == OP_GATED_LINEAR ? 2
                                                     : 1) /

@@ -9,7 +9,7 @@
 
 #include "harness/random.h"
 
-const char *const operation_names[OP_COUNT] = {"linear", "gated_linear", "mlp", "gemm"};
+const char *const operation_names[OP_COUNT] = {"linear", "gated_linear", "mlp", "gemm", "act_and_mul"};
 const char *const layout_names[LAYOUT_COUNT] = {
     "separate", "stacked", "interleaved", "transposed", "transposed-interleaved", "scattered", "reversed"};
 
@@ -100,6 +100,7 @@ static void add_addends(problem *p, ffn_device device) {
 }
 
 problem problem_new(ffn_device device, problem_spec spec) {
+  if (spec.op == OP_ACT_AND_MUL) spec.k = 2 * spec.n, spec.addend_dtype = 0;
   if (!spec.out_dtype) spec.out_dtype = spec.dtype;
   if (!spec.down_rows) spec.down_rows = spec.k;
   if (spec.in_place) spec.addend_dtype = spec.out_dtype;
@@ -108,7 +109,7 @@ problem problem_new(ffn_device device, problem_spec spec) {
              lay_out(&spec, X, spec.dtype, spec.m, spec.k, spec.transpose_a ? LAYOUT_TRANSPOSED : LAYOUT_SEPARATE));
   if (spec.op == OP_GATED_LINEAR || spec.op == OP_MLP)
     add_gate_and_up(&p, device);
-  else
+  else if (spec.op != OP_ACT_AND_MUL)
     add_tensor(&p, device, lay_out(&spec, GATE, spec.dtype, spec.n, spec.k, spec.layout));
   if (spec.op == OP_MLP) add_tensor(&p, device, lay_out(&spec, DOWN, spec.dtype, spec.down_rows, spec.n, spec.layout));
   if (spec.addend_dtype) add_addends(&p, device);
@@ -170,6 +171,8 @@ void problem_fill_arguments(const problem *p, problem_arguments *a) {
                                             w[UP_ADDEND],           s->activation, out};
   a->mlp = (ffn_mlp_args){sizeof a->mlp,  s->rounding,   x,  w[GATE], w[UP], w[DOWN], w[GATE_ADDEND], w[UP_ADDEND],
                           w[DOWN_ADDEND], s->activation, out};
+  a->act_and_mul = (ffn_act_and_mul_args){sizeof a->act_and_mul,           s->rounding, x,  s->activation,
+                                          s->layout == LAYOUT_INTERLEAVED, 0,           out};
   a->gemm = (ffn_gemm_args){.size = sizeof a->gemm,
                             .transpose = (s->transpose_a ? FFN_TRANSPOSE_A : 0) | (b_is_k_by_n ? 0 : FFN_TRANSPOSE_B),
                             .a = x,
@@ -187,6 +190,9 @@ ffn_status problem_invoke(const problem_arguments *a, const ffn_context *context
       return bytes ? ffn_gated_linear_workspace(context, &a->gated_linear, bytes)
                    : ffn_gated_linear(context, &a->gated_linear);
     case OP_MLP: return bytes ? ffn_mlp_workspace(context, &a->mlp, bytes) : ffn_mlp(context, &a->mlp);
+    case OP_ACT_AND_MUL:
+      return bytes ? ffn_act_and_mul_workspace(context, &a->act_and_mul, bytes)
+                   : ffn_act_and_mul(context, &a->act_and_mul);
     default: return bytes ? ffn_gemm_workspace(context, &a->gemm, bytes) : ffn_gemm(context, &a->gemm);
   }
 }

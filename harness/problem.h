@@ -4,10 +4,11 @@
 #include "harness/buffer.h"
 #include "reference/operations.h"
 
-typedef enum { OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GEMM, OP_COUNT } operation;
+typedef enum { OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GEMM, OP_ACT_AND_MUL, OP_COUNT } operation;
 extern const char *const operation_names[OP_COUNT];
 
 // How the weights are stored. GEMM's b is either transposed, as [K, N], or separate, as [N, K].
+// act_and_mul's input is interleaved, or else in halves.
 typedef enum {
   LAYOUT_SEPARATE,
   LAYOUT_STACKED,
@@ -23,7 +24,7 @@ extern const char *const layout_names[LAYOUT_COUNT];
 typedef struct {
   operation op;
   ffn_dtype dtype;
-  int64_t m, n, k;
+  int64_t m, n, k;    // act_and_mul has no k
   int64_t down_rows;  // of an MLP; 0 for k
   weight_layout layout;
   int64_t padding;         // poisoned elements between rows
@@ -67,6 +68,7 @@ typedef struct {
   ffn_gated_linear_args gated_linear;
   ffn_mlp_args mlp;
   ffn_gemm_args gemm;
+  ffn_act_and_mul_args act_and_mul;
 } problem_arguments;
 
 void problem_fill_arguments(const problem *p, problem_arguments *arguments);

@@ -220,6 +220,21 @@ typedef struct ffn_gemm_args {
 FFN_API ffn_status ffn_gemm(const ffn_context *context, const ffn_gemm_args *args);
 FFN_API ffn_status ffn_gemm_workspace(const ffn_context *context, const ffn_gemm_args *args, size_t *bytes);
 
+/* out = activation(gate) * up, for callers who keep their own matrix products. It needs no workspace today. */
+typedef struct ffn_act_and_mul_args {
+  uint32_t size;
+  ffn_rounding rounding;
+  ffn_matrix x; /* [M, 2N]: the gate half and then the up half */
+  ffn_activation activation;
+  int32_t interleaved; /* 1 if even columns are the gate and odd columns up */
+  int32_t reserved;    /* zero */
+  ffn_matrix out;      /* [M, N], of the type of x */
+} ffn_act_and_mul_args;
+
+FFN_API ffn_status ffn_act_and_mul(const ffn_context *context, const ffn_act_and_mul_args *args);
+FFN_API ffn_status ffn_act_and_mul_workspace(const ffn_context *context, const ffn_act_and_mul_args *args,
+                                             size_t *bytes);
+
 /* ---- What is present ---- */
 
 /* The version of the library that was loaded, to compare with FFN_VERSION. */

@@ -6,7 +6,7 @@ from ffnkit import compat
 from ffnkit._activation import Activation
 from ffnkit._info import Device, Info, info
 from ffnkit._native import version as __version__
-from ffnkit._operations import gated_linear, gemm, linear, mlp
+from ffnkit._operations import act_and_mul, gated_linear, gemm, linear, mlp
 from ffnkit._patch import PatchReport, patch, unpatch
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Info",
     "PatchReport",
     "__version__",
+    "act_and_mul",
     "compat",
     "gated_linear",
     "gemm",

@@ -1,12 +1,11 @@
 """The gate's activation, and its encoding for the extension."""
 
-import math
 from dataclasses import dataclass
 from numbers import Real
 
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_oai")  # in the order of ffnkit.h
 _ROUNDINGS = ("once", "stepwise")
-_FLOAT32_TINY = 2.0**-126
+_FLOAT32_TINY, _FLOAT32_MAX = 2.0**-126, 3.4e38
 
 
 def _expected(name: str, choices: tuple[str, ...], got: object) -> ValueError:
@@ -38,7 +37,7 @@ class Activation:
                 raise TypeError(f"{name}: expected a number, got {value!r}")
             if name != "up_offset" and not float(value) >= _FLOAT32_TINY:  # to the library, zero means the default
                 raise ValueError(f"{name}: expected a positive number, got {value!r}")
-            if not name.endswith("limit") and not math.isfinite(value):
+            if not name.endswith("limit") and not abs(float(value)) <= _FLOAT32_MAX:
                 raise ValueError(f"{name}: expected a finite number, got {value!r}")
         if self.alpha != 1 and self.function != "silu":
             raise ValueError(f"alpha: expected 1, since only silu takes it, got {self.alpha!r}")

@@ -84,7 +84,8 @@ class _TorchAdapter(_Adapter):
 
 def gradient_error(name: str) -> RuntimeError:
     return RuntimeError(
-        f"{name} requires a gradient, but this operation has no backward; call it under torch.no_grad() or torch.inference_mode()"
+        f"{name} requires a gradient, but this operation has no backward; "
+        "call it under torch.no_grad() or torch.inference_mode()"
     )
 
 

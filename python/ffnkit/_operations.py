@@ -56,7 +56,8 @@ def gated_linear(
     """``activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias)``, in one pass over both weights.
 
     ``activation`` is "silu", "gelu", "gelu_tanh", "relu", "swiglu_oai" or an `Activation`. ``rounding`` is "once", or
-    "stepwise" to round each projection, the activation and the product, as eager PyTorch does. See `linear` for the rest.
+    "stepwise" to round each projection, the activation and the product, as eager PyTorch does.
+    See `linear` for the rest.
     """
     gating = encode(activation, rounding)
     result: Tensor = _call("gated_linear", x, gate, up, gate_bias, up_bias, gating, constant_weights, out)
@@ -101,4 +102,20 @@ def gemm(
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
     result: Tensor = _call("gemm", a, b, c, alpha, beta, code, constant_weights, out)
+    return result
+
+
+def act_and_mul(
+    x: Tensor,
+    *,
+    activation: str | Activation = "silu",
+    interleaved: bool = False,
+    rounding: str = "once",
+    out: Tensor | None = None,
+) -> Tensor:
+    """``activation(gate) * up``, from ``[..., 2 * d]`` to ``[..., d]``.
+
+    The gate is the first half of ``x``, or its even columns if ``interleaved``. See `gated_linear` for the rest.
+    """
+    result: Tensor = _call("act_and_mul", x, encode(activation, rounding), interleaved, out)
     return result

@@ -36,10 +36,10 @@ def _without_numbers(name: str) -> str:
 
 
 def patch(model: "nn.Module", *, linears: bool = False) -> PatchReport:
-    """Makes a model's gated feed-forward layers run on ffnkit, in place. With ``linears``, its other nn.Linear layers too.
+    """Makes a model's gated feed-forward layers, and with ``linears`` its other nn.Linear layers, run on ffnkit.
 
-    Only layers whose forward is shown to be equivalent are taken. No weight is copied or moved. A patched layer uses its
-    original forward whenever it needs a gradient or has since been changed, as by a LoRA adapter or a hook.
+    Only layers whose forward is shown to be equivalent are taken. No weight is copied or moved. A patched layer uses
+    its original forward whenever it needs a gradient or has since been changed, as by a LoRA adapter or a hook.
     """
     from ffnkit._models.install import install
 

@@ -15,7 +15,7 @@ _ARGUMENT_NAMES: dict[str, tuple[str, ...]] = {}
 
 
 def _register(name: str, schema: str, describe_result: Callable[..., tuple[int, int]]) -> None:
-    """`schema` is the extension's arguments without `out`. `describe_result` gives the last size and the dtype's number."""
+    """`schema` is the extension's arguments without `out`. `describe_result` gives the last size and dtype code."""
     _ARGUMENT_NAMES[name] = tuple(argument.split()[1] for argument in schema.split(", "))
 
     def run(*arguments: Any) -> Any:
@@ -67,6 +67,7 @@ _register(
     "Tensor a, Tensor b, Tensor? c, float alpha, float beta, int out_dtype, bool constant_weights",
     lambda a, b, c, alpha, beta, out_dtype, _: (b.shape[-1], out_dtype),
 )
+_register("act_and_mul", "Tensor x, float[] activation, bool interleaved", lambda x, *_: (x.shape[-1] // 2, 0))
 
 
 def _check_tensor(label: str, value: object, first: Tensor) -> None:
@@ -76,7 +77,8 @@ def _check_tensor(label: str, value: object, first: Tensor) -> None:
         raise ValueError(f"{label}: expected device {first.device}, like the input, got {value.device}")
     if value.requires_grad and torch.is_grad_enabled():
         raise gradient_error(label)
-    if not torch.compiler.is_dynamo_compiling() and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+    forward_ad: Any = torch.autograd.forward_ad
+    if not torch.compiler.is_dynamo_compiling() and forward_ad.unpack_dual(value).tangent is not None:
         raise RuntimeError(f"{label} has a tangent, but this operation has no forward-mode derivative")
 
 

@@ -1,10 +1,20 @@
-"""Drop-in names for the kernels that ffnkit replaces, with their argument order and rounding but none of their limits."""
+"""Drop-in names for the kernels that ffnkit replaces, with their argument order and rounding but not their limits."""
 
 from typing import Any
 
-from ffnkit._operations import Tensor, gated_linear, gemm
+from ffnkit._operations import Tensor, act_and_mul, gated_linear, gemm
 
-__all__ = ["LLGemm_Silu", "bf16_swiglu", "hgemm"]
+__all__ = [
+    "LLGemm_Silu",
+    "bf16_swiglu",
+    "gelu_and_mul",
+    "gelu_and_mul_cpu",
+    "gelu_tanh_and_mul",
+    "gelu_tanh_and_mul_cpu",
+    "hgemm",
+    "silu_and_mul",
+    "silu_and_mul_cpu",
+]
 
 
 def bf16_swiglu(x: Tensor, up_weight: Tensor, gate_weight: Tensor) -> Tensor:
@@ -32,3 +42,23 @@ def hgemm(a: Tensor, b: Tensor, c: Any, alpha: float = 1.0, beta: float = 0.0) -
         raise TypeError(f"c: expected a torch tensor or a NumPy array, got {type(c).__name__}")
     result: Tensor = gemm(a, b, c, alpha=alpha, beta=beta, out_dtype=c.dtype, out=c)
     return result
+
+
+def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
+    """SGLang's ``silu(input[..., :d]) * input[..., d:]``, rounded once."""
+    return act_and_mul(input, activation="silu", out=out)
+
+
+def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
+    """SGLang's ``gelu(input[..., :d]) * input[..., d:]``, rounded once."""
+    return act_and_mul(input, activation="gelu", out=out)
+
+
+def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
+    """SGLang's ``gelu_tanh(input[..., :d]) * input[..., d:]``, rounded once."""
+    return act_and_mul(input, activation="gelu_tanh", out=out)
+
+
+silu_and_mul_cpu = silu_and_mul
+gelu_and_mul_cpu = gelu_and_mul
+gelu_tanh_and_mul_cpu = gelu_tanh_and_mul

@@ -14,10 +14,14 @@ static double number(call *c, const char *name, PyObject *object) {
   return 0;
 }
 
+static bool is_true(call *c, PyObject *object) {
+  const int truth = c->state ? 0 : PyObject_IsTrue(object);
+  if (truth < 0) c->state = FAILED;
+  return truth > 0;
+}
+
 static uint32_t flags_from(call *c, PyObject *constant_weights) {
-  const int constant = c->state ? 0 : PyObject_IsTrue(constant_weights);
-  if (constant < 0) c->state = FAILED;
-  return constant > 0 ? FFN_CONSTANT_WEIGHTS : 0;
+  return is_true(c, constant_weights) ? FFN_CONSTANT_WEIGHTS : 0;
 }
 
 // From the tuple that ffnkit._activation.encode makes.
@@ -39,6 +43,7 @@ DEFINE_RUNNER(linear)
 DEFINE_RUNNER(gated_linear)
 DEFINE_RUNNER(mlp)
 DEFINE_RUNNER(gemm)
+DEFINE_RUNNER(act_and_mul)
 
 static int64_t rows_of(const ffn_weight *weight) { return weight ? weight->rows : 0; }
 
@@ -88,8 +93,7 @@ static PyObject *mlp(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssiz
 
 // A transposed matrix is used where it lies, with `flag` set in the arguments.
 static ffn_matrix gemm_operand(call *c, const tensor *t, ffn_gemm_args *args, uint32_t flag) {
-  if (c->state || t->dimensions != 2 || t->strides[0] != 1 || t->strides[1] == 1 || t->shape[1] == 1)
-    return call_rows(c, t);
+  if (!t || t->dimensions != 2 || t->strides[0] != 1 || t->strides[1] == 1 || t->shape[1] == 1) return call_rows(c, t);
   args->transpose |= flag;
   return (ffn_matrix){t->data, t->dtype, 0, t->shape[1], t->shape[0], t->strides[1]};
 }
@@ -119,6 +123,18 @@ static PyObject *gemm(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssi
   return call_finish(&c, run_gemm, &args, flags_from(&c, argv[6]));
 }
 
+static PyObject *act_and_mul(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssize_t argc) {
+  if (!has_arguments(argc, 4)) return NULL;
+  call c;
+  call_begin(&c);
+  const tensor *x = call_tensor(&c, "x", argv[0], 0);
+  ffn_act_and_mul_args args = {.size = sizeof args, .x = call_rows(&c, x)};
+  read_gate(&c, argv[1], &args.activation, &args.rounding);
+  args.interleaved = is_true(&c, argv[2]);
+  args.out = call_output(&c, argv[3], x, args.x.columns / 2, 0, NULL);
+  return call_finish(&c, run_act_and_mul, &args, 0);
+}
+
 static PyObject *describe_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
   ffn_context context = {.size = sizeof context};
   ffn_device_info info = {.size = sizeof info};
@@ -130,11 +146,8 @@ static PyObject *describe_device(PyObject *Py_UNUSED(module), PyObject *argument
 #define FAST_METHOD(name) \
   { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
 static PyMethodDef methods[] = {
-    FAST_METHOD(linear),
-    FAST_METHOD(gated_linear),
-    FAST_METHOD(mlp),
-    FAST_METHOD(gemm),
-    {"describe_device", describe_device, METH_VARARGS, NULL},
+    FAST_METHOD(linear),   FAST_METHOD(gated_linear), FAST_METHOD(mlp),
+    FAST_METHOD(gemm),     FAST_METHOD(act_and_mul),  {"describe_device", describe_device, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

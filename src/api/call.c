@@ -63,7 +63,11 @@ void ffn_call_open(ffn_call *call, const ffn_context *context) {
 }
 
 static bool is_empty(const ffn_product *product) { return product->m == 0 || product->n == 0; }
-static bool has_no_result(const ffn_call *call) { return is_empty(&call->products[call->product_count - 1]); }
+
+static bool has_no_result(const ffn_call *call) {
+  return call->product_count ? is_empty(&call->products[call->product_count - 1])
+                             : call->gating.m == 0 || call->gating.n == 0;
+}
 
 // The bytes that hold the first product's result for the second.
 static int64_t hidden_bytes(const ffn_call *call) {
@@ -149,6 +153,7 @@ ffn_status ffn_call_run(ffn_call *call) {
   check_memory(call);
   if (!call->status && needed && !call->context.workspace)
     call->status = backend->allocate(&call->context, needed, &owned);
+  if (!call->status && call->product_count == 0) call->status = backend->gating(&call->context, &call->gating);
   if (!call->status) run_products(call, owned ? owned : call->context.workspace);
 
   if (owned) backend->release(&call->context, owned);

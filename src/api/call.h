@@ -16,6 +16,7 @@ typedef struct {
   // One product, or two where the second reads the first's result from the head of the workspace.
   int product_count;
   ffn_product products[2];
+  ffn_gating gating;  // the work of a call with no product
 } ffn_call;
 
 // The size of a struct that ends with `field`.

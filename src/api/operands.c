@@ -106,19 +106,23 @@ void ffn_set_bias(ffn_call *call, ffn_product *product, int slot, const char *na
   product->addend[slot] = (ffn_addend){operand.data, 0, operand.row_stride, copy.dtype};
 }
 
-void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out, ffn_dtype expected) {
+int64_t ffn_check_output(ffn_call *call, const ffn_matrix *out, int64_t rows, int64_t columns, ffn_dtype expected) {
   const int index = call->region_count;
   const ffn_operand operand = ffn_check_matrix(call, "out", out, true);
   if (call->region_count > index) call->regions[index].written = true;
   ffn_check_dtype(call, "out", out->dtype, expected);
-  ffn_check_shape(call, "out", out, product->m, product->n);
+  ffn_check_shape(call, "out", out, rows, columns);
   if (out->rows > 1 && llabs(operand.row_stride) < out->columns)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "out: expected a row stride of at least %" PRId64 ", so that rows do not overlap, got %" PRId64,
                   out->columns, out->row_stride);
+  return operand.row_stride;
+}
+
+void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out, ffn_dtype expected) {
   product->out = out->data;
   product->out_dtype = out->dtype;
-  product->out_stride = operand.row_stride;
+  product->out_stride = ffn_check_output(call, out, product->m, product->n, expected);
 }
 
 static float positive_or(ffn_call *call, const char *field, float value, float fallback) {

@@ -13,6 +13,9 @@ void ffn_check_reserved(ffn_call *call, const char *name, int64_t reserved);
 // Checks a matrix on its own, and records its memory if the call will read it.
 ffn_operand ffn_check_matrix(ffn_call *call, const char *name, const ffn_matrix *matrix, bool is_read);
 
+// Returns the row stride to use.
+int64_t ffn_check_output(ffn_call *call, const ffn_matrix *out, int64_t rows, int64_t columns, ffn_dtype expected);
+
 // Starts the call's next product, whose rows the caller then supplies.
 ffn_product *ffn_add_product(ffn_call *call, int64_t m, int64_t k, ffn_dtype dtype);
 ffn_product *ffn_add_product_of(ffn_call *call, const ffn_matrix *x);

@@ -1,6 +1,7 @@
 // What the API layer asks of a device. Contexts arrive checked and never NULL.
 #pragma once
 
+#include "core/gating.h"
 #include "core/product.h"
 
 enum { FFN_WORKSPACE_ALIGNMENT = 256 };
@@ -22,6 +23,7 @@ typedef struct {
   // Depends on sizes alone, and never shrinks as m grows. It may be called outside enter and leave.
   int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
+  ffn_status (*gating)(const ffn_context *context, const ffn_gating *gating);
 } ffn_backend;
 
 extern const ffn_backend ffn_cpu_backend, ffn_gpu_backend;

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "cpu/choice.h"
 #include "cpu/features.h"
+#include "cpu/gating.h"
 #include "cpu/product.h"
 #include "cpu/threads.h"
 
@@ -41,4 +42,5 @@ const ffn_backend ffn_cpu_backend = {
     .release = release,
     .product_workspace = ffn_cpu_product_workspace,
     .product = ffn_cpu_product,
+    .gating = ffn_cpu_gating,
 };

@@ -28,6 +28,22 @@ static const ffn_cpu_entry entries[] = {
     ENTRY(panel, scalar, scalar, FFN_TIER_SCALAR, FFN_ANY_PRODUCT, FROM(1)),
 };
 
+static const ffn_cpu_gating_entry gating_entries[] = {
+#if defined(__x86_64__)
+    {"avx512_act_and_mul", FFN_TIER_AVX512, ffn_cpu_act_and_mul_avx512},
+    {"avx2_act_and_mul", FFN_TIER_AVX2, ffn_cpu_act_and_mul_avx2},
+#elif defined(__aarch64__)
+    {"neon_act_and_mul", FFN_TIER_NEON, ffn_cpu_act_and_mul_neon},
+#endif
+    {"scalar_act_and_mul", FFN_TIER_SCALAR, ffn_cpu_act_and_mul_scalar},
+};
+
+const ffn_cpu_gating_entry *ffn_cpu_choose_gating(ffn_tier tier) {
+  const ffn_cpu_gating_entry *entry = gating_entries;
+  while (entry->tier > tier) entry++;
+  return entry;
+}
+
 static bool has_pairs(const ffn_operand *matrix) { return matrix->column_stride == 1 && matrix->row_stride % 2 == 0; }
 
 static bool meets(const ffn_product *p, ffn_cpu_need need) {
@@ -53,7 +69,8 @@ const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product) {
 }
 
 const char *ffn_cpu_kernel_name(int index, ffn_tier *tier) {
-  if (index >= FFN_COUNT(entries)) return NULL;
-  *tier = entries[index].tier;
-  return entries[index].name;
+  const int beyond = index - FFN_COUNT(entries);
+  if (beyond >= FFN_COUNT(gating_entries)) return NULL;
+  *tier = beyond < 0 ? entries[index].tier : gating_entries[beyond].tier;
+  return beyond < 0 ? entries[index].name : gating_entries[beyond].name;
 }

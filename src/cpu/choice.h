@@ -21,5 +21,12 @@ typedef struct {
   ffn_cpu_epilogue *epilogue;
 } ffn_cpu_entry;
 
+typedef struct {
+  const char *name;
+  ffn_tier tier;
+  ffn_cpu_gating_kernel *kernel;
+} ffn_cpu_gating_entry;
+
+const ffn_cpu_gating_entry *ffn_cpu_choose_gating(ffn_tier tier);
 const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product);
 const char *ffn_cpu_kernel_name(int index, ffn_tier *tier);

@@ -1,6 +1,7 @@
 // What the CPU back end asks of an instruction set. Kernels keep no state and compute any block that they are given.
 #pragma once
 
+#include "core/gating.h"
 #include "core/product.h"
 
 // The order in which a kernel adds up one sum may depend on k, but never on the block's position or its number of
@@ -40,8 +41,12 @@ typedef struct {
 
 typedef void ffn_cpu_epilogue(const ffn_product *product, const ffn_cpu_sums *block);
 
+// Computes `count` columns of one token.
+typedef void ffn_cpu_gating_kernel(const ffn_gating *job, int64_t token, int64_t column, int64_t count);
+
 #define FFN_CPU_DECLARE_KERNELS(isa)                                                      \
   extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_panel_##isa; \
+  ffn_cpu_gating_kernel ffn_cpu_act_and_mul_##isa;                                        \
   ffn_cpu_epilogue ffn_cpu_epilogue_##isa
 
 FFN_CPU_DECLARE_KERNELS(scalar);

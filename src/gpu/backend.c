@@ -55,4 +55,5 @@ const ffn_backend ffn_gpu_backend = {
     .release = release,
     .product_workspace = product_workspace,
     .product = ffn_gpu_product,
+    .gating = ffn_gpu_gating,
 };

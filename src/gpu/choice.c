@@ -29,8 +29,14 @@ ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *produc
   return choice->run(context, choice->name, product);
 }
 
+static const char GATING_KERNEL[] = "portable_act_and_mul";
+
+ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *gating) {
+  return ffn_run_act_and_mul(context, GATING_KERNEL, gating);
+}
+
 const char *ffn_gpu_kernel_name(int index, ffn_tier *tier) {
-  if (index >= FFN_COUNT(entries)) return NULL;
-  *tier = entries[index].tier;
-  return entries[index].name;
+  if (index > FFN_COUNT(entries)) return NULL;
+  *tier = index < FFN_COUNT(entries) ? entries[index].tier : FFN_TIER_PORTABLE;
+  return index < FFN_COUNT(entries) ? entries[index].name : GATING_KERNEL;
 }

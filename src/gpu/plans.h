@@ -1,11 +1,14 @@
-// The host side of each product kernel: what it accepts, and how it is laid out and launched.
+// The host side of each kernel: what it accepts, and how it is laid out and launched.
 #pragma once
 
+#include "core/gating.h"
 #include "core/product.h"
 #include "gpu/kernels/tiles.h"
 
 typedef ffn_status ffn_gpu_runner(const ffn_context *context, const char *name, const ffn_product *product);
 ffn_gpu_runner ffn_run_ring, ffn_run_wgmma, ffn_run_mma, ffn_run_portable_dot, ffn_run_portable_tile;
+
+ffn_status ffn_run_act_and_mul(const ffn_context *context, const char *name, const ffn_gating *job);
 
 bool ffn_ring_accepts(const ffn_product *product);
 bool ffn_tiles_accept(const ffn_product *product);  // the mma and wgmma kernels

@@ -1,7 +1,7 @@
 // Instructions of sm_80 and later, each wrapped once. Shared memory is addressed by 32-bit offsets.
 #pragma once
 
-#include "gpu/elements.cuh"
+#include "gpu/overlap.cuh"
 
 constexpr int WARP = 32;
 
@@ -21,23 +21,6 @@ DEVICE int warp_index() { return __shfl_sync(~0U, (int)threadIdx.x / WARP, 0); }
 
 // Like __syncthreads, among `threads` threads only.
 DEVICE void sync_some_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
-
-// ---- Overlap with the neighbouring kernels of the stream. Before sm_90 there is none. ----
-
-DEVICE void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Unless the weights are constant, the next kernel starts only once all work before this one has ended. An MLP's
-// second product relies on that to read its weights early.
-DEVICE void let_next_kernel_start(bool constant_weights) {
-  if (!constant_weights) wait_for_earlier_kernels();
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
 
 // ---- Barriers in shared memory ----
 

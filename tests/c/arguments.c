@@ -70,6 +70,14 @@ TEST(arguments, shapes_and_types, ON_BOTH) {
   REFUSED(a.gemm.c.data = NULL, "c: expected data, got NULL");
   REFUSED(a.gemm.transpose = 4, "transpose");
   problem_free(&subject);
+
+  begin(OP_ACT_AND_MUL);
+  REFUSED(a.act_and_mul.x.columns = 47, "x: expected an even last dimension");
+  REFUSED(a.act_and_mul.out.columns = 23, "out: expected shape [4, 24]");
+  REFUSED(a.act_and_mul.out.dtype = FFN_FLOAT16, "out: expected the input's dtype");
+  REFUSED(a.act_and_mul.out.data = a.act_and_mul.x.data, "out: expected memory of its own");
+  REFUSED(a.act_and_mul.interleaved = 2, "interleaved");
+  problem_free(&subject);
 }
 
 TEST(arguments, pointers_and_overlap, ON_BOTH) {

@@ -1,5 +1,6 @@
 // Range, special values and rounding.
 #include <math.h>
+#include <stdio.h>
 
 #include "tests/c/test.h"
 
@@ -27,31 +28,66 @@ static double unit_in_last_place(ffn_dtype dtype, double value) {
   return dtype == FFN_FLOAT16 ? fmax(ldexp(1, exponent - 10), 0x1p-24) : fmax(ldexp(1, exponent - 7), 0x1p-133);
 }
 
-// Zero products leave the biases, which so carry every bit pattern into the gate.
+// Every bit pattern reaches the gate, with an up value of 1: through the biases of zero products, or straight from x.
+static problem every_gate(operation op, ffn_dtype dtype) {
+  const bool fused = op == OP_GATED_LINEAR;
+  problem p = problem_new(test_context.device,
+                          (problem_spec){.op = op, .dtype = dtype, .m = 1, .n = 65536, .k = 8, .addend_dtype = dtype});
+  fill_with(&p, X, fused ? 0 : 1);
+  if (fused) fill_with(&p, UP_ADDEND, 1);
+  for (int bits = 0; bits < 65536; bits++) ((uint16_t *)p.buffers[fused ? GATE_ADDEND : X].host)[bits] = (uint16_t)bits;
+  return p;
+}
+
+// In units in the last place.
+static double gate_error(ffn_dtype dtype, int32_t function, double g, double got) {
+  const double expected = function == FFN_SWIGLU_OAI
+                              ? 2 * reference_activation(FFN_SILU, 1.702F * (g > 7 ? 7 : g)) / 1.702F
+                              : reference_activation(function, g);
+  if (!isfinite(expected)) return interval_contains(exactly(expected), got) ? 0 : INFINITY;
+  return fabs(got - expected) / unit_in_last_place(dtype, expected);
+}
+
 TEST(numerics, every_16_bit_gate_is_within_one_unit, ON_BOTH) {
-  FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
-    problem p = problem_new(
-        test_context.device,
-        (problem_spec){.op = OP_GATED_LINEAR, .dtype = dtype, .m = 1, .n = 65536, .k = 8, .addend_dtype = dtype});
-    fill_with(&p, X, 0);
-    fill_with(&p, UP_ADDEND, 1);
-    for (int bits = 0; bits < 65536; bits++) *(uint16_t *)problem_element(&p, GATE_ADDEND, bits, 0) = (uint16_t)bits;
-    for (int32_t function = FFN_SILU; function <= FFN_SWIGLU_OAI; function++) {
-      p.spec.activation.function = function;
-      upload_and_run(&p);
-      for (int bits = 0; bits < 65536; bits++) {
-        const double g = read_element(dtype, p.buffers[GATE_ADDEND].host, bits), got = result(&p, 0, bits);
-        const double expected = function == FFN_SWIGLU_OAI
-                                    ? 2 * reference_activation(FFN_SILU, 1.702F * (g > 7 ? 7 : g)) / 1.702F
-                                    : reference_activation(function, g);
-        const bool right = isnan(expected)   ? isnan(got)
-                           : isinf(expected) ? got == expected
-                                             : fabs(got - expected) <= unit_in_last_place(dtype, expected);
-        EXPECT_THAT(right, "%s activation %d of %.9g is %.9g, expected %.9g", dtype_name(dtype), function, g, got,
-                    expected);
+  double worst[FFN_SWIGLU_OAI + 1] = {0};
+  FOR_EACH (operation, op, OP_GATED_LINEAR, OP_ACT_AND_MUL)
+    FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
+      problem p = every_gate(op, dtype);
+      for (int32_t function = FFN_SILU; function <= FFN_SWIGLU_OAI; function++) {
+        p.spec.activation.function = function;
+        upload_and_run(&p);
+        for (int bits = 0; bits < 65536; bits++) {
+          const double g = read_element(dtype, &(uint16_t){(uint16_t)bits}, 0), got = result(&p, 0, bits);
+          const double error = gate_error(dtype, function, g, got);
+          EXPECT_THAT(error <= 1, "%s activation %d of %.9g is %.9g", dtype_name(dtype), function, g, got);
+          worst[function] = fmax(worst[function], error);
+        }
       }
+      problem_free(&p);
     }
-    problem_free(&p);
+  printf("worst units in the last place: silu %.3f, gelu %.3f, gelu_tanh %.3f, relu %.3f, swiglu_oai %.3f\n",
+         worst[FFN_SILU], worst[FFN_GELU], worst[FFN_GELU_TANH], worst[FFN_RELU], worst[FFN_SWIGLU_OAI]);
+}
+
+// Widths that end in the body and in the tail, and one that several threads share.
+TEST(numerics, a_gate_does_not_depend_on_its_column, ON_BOTH) {
+  for (int32_t function = FFN_SILU; function <= FFN_SWIGLU_OAI; function++) {
+    double first = NAN;
+    FOR_EACH (int64_t, n, 1, 64, 77, 20001)
+      FOR_EACH (weight_layout, layout, LAYOUT_STACKED, LAYOUT_INTERLEAVED) {
+        problem p = problem_new(test_context.device, (problem_spec){.op = OP_ACT_AND_MUL,
+                                                                    .dtype = FFN_FLOAT32,
+                                                                    .m = 2,
+                                                                    .n = n,
+                                                                    .layout = layout,
+                                                                    .activation.function = function});
+        fill_with(&p, X, -0.7123);
+        upload_and_run(&p);
+        expect_right(&p);
+        if (isnan(first)) first = result(&p, 0, 0);
+        for (int64_t i = 0; i < 2 * n; i++) EXPECT(result(&p, i / n, i % n) == first);
+        problem_free(&p);
+      }
   }
 }
 

@@ -35,6 +35,7 @@ static problem_spec random_spec(uint64_t *state) {
   s.addend_dtype = (ffn_dtype)PICK(state, 0, 0, s.dtype, FFN_FLOAT32);
   if (s.op == OP_LINEAR || s.op == OP_GEMM)
     s.out_dtype = (ffn_dtype)PICK(state, 0, 0, FFN_FLOAT32, FFN_FLOAT16, FFN_BFLOAT16);
+  if (s.op == OP_ACT_AND_MUL) s.layout = (weight_layout)PICK(state, LAYOUT_STACKED, LAYOUT_INTERLEAVED);
   if (s.op == OP_GEMM) {
     s.layout = (weight_layout)PICK(state, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED);
     s.transpose_a = random_bits(state) % 2;
@@ -56,7 +57,7 @@ static problem_spec random_spec(uint64_t *state) {
 
 TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
   uint64_t state = 1;
-  for (int i = 0; i < (test_quick ? 200 : 800); i++) test_problem(random_spec(&state));
+  for (int i = 0; i < (test_quick ? 250 : 1000); i++) test_problem(random_spec(&state));
   ffn_tier tier = 0;
   for (int i = 0; ffn_kernel_name(i, &tier); i++)
     if (tier == test_context.max_tier)

@@ -72,12 +72,14 @@ static void test_launch_counts(void) {
 }
 
 static void test_late_writes(void) {
-  FOR_EACH (int64_t, m, 4, 100)
+  FOR_EACH (int64_t, m, 4, 100, 9)
     for (role late = X; late <= OUT; late++) {
-      if (!test_next_case()) continue;
+      problem_spec spec = layer(m, 1);
+      if (m == 9) spec.op = OP_ACT_AND_MUL;
+      if (!test_next_case() || (spec.op == OP_ACT_AND_MUL && late != X && late != OUT)) continue;
       ffn_context context = on_new_stream();
       if (late == X || late == OUT) context.flags = FFN_CONSTANT_WEIGHTS;
-      problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1));
+      problem p = problem_new(FFN_DEVICE_GPU, spec);
       buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context)),
              values = buffer_clone(&p.buffers[late]);
       context.workspace = workspace.data;

@@ -60,7 +60,7 @@ bool test_reached(const char *kernel) { return only_case || reached[kernel_index
 
 void expect_right(const problem *p) {
   char description[300];
-  const char *fault = problem_check(p, test_quick ? 3e5 : 2e7);
+  const char *fault = problem_check(p, test_quick ? 3e5 : 6e6);
   problem_describe(&p->spec, description, sizeof description);
   EXPECT_THAT(!fault, "%s\n  %s", fault ? fault : "", description);
 }

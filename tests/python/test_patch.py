@@ -14,9 +14,18 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 SIZES = {
-    "vocab_size": 99, "hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "num_attention_heads": 2,
-    "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2, "initializer_range": 0.2,
-}  # fmt: skip
+    "vocab_size": 99,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+    "bos_token_id": 2,
+    "initializer_range": 0.2,
+}
 IDS = torch.arange(3, 15).view(2, 6)
 
 
@@ -47,10 +56,17 @@ def mlp_calls():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("llama", {}), ("llama", {"mlp_bias": True, "hidden_act": "gelu"}), ("llama", {"hidden_act": "relu"}), ("qwen2", {}),
-        ("qwen3", {}), ("mistral", {}), ("gemma", {}), ("gemma2", {}), ("phi3", {}),
+        ("llama", {}),
+        ("llama", {"mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"hidden_act": "relu"}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("mistral", {}),
+        ("gemma", {}),
+        ("gemma2", {}),
+        ("phi3", {}),
     ],
-)  # fmt: skip
+)
 def test_dense_families(device, kind, options, mlp_calls):
     model = tiny(kind, **options).to(device)
     stock = logits(model)

@@ -26,6 +26,7 @@ def everything(x, gate, up, down):
         out,
         ffnkit.mlp(x, gate, up, down, activation=CLAMPED, up_bias=up[:, 0]),
         ffnkit.gated_linear(x, gate, up, activation=Activation(gate_limit=1.0)),
+        ffnkit.act_and_mul(x, activation="gelu", interleaved=True),
         compat.bf16_swiglu(x, up, gate),
         ffnkit.linear(x, gate, out_dtype=torch.float32),
         ffnkit.gemm(x, down, out, alpha=2.0, beta=1.0),

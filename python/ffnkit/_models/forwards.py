@@ -98,9 +98,8 @@ class GatedForward(Forward):
                 gate_bias, up_bias = _halves(gate_bias, layout.gate_half)
         activation = activation_name(children[layout.activation]) or ""
 
-        result: Tensor
         if down.dtype == x.dtype:
-            result = mlp(
+            result: Tensor = mlp(
                 x, gate, up, down, activation=activation, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
             )
         else:

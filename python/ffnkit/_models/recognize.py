@@ -1,8 +1,8 @@
 """Shows that a module's forward is a gated MLP, whatever the module and its parts are called.
 
-The forward runs on symbols, cut off from its globals and from every attribute but the module's children. A symbol has no
-shape and no value, so a forward that depends on anything else raises, and is left alone. If it returns, the expression
-is everything that it does, for every input.
+The forward runs on symbols, cut off from its globals and from every attribute but the module's children. A symbol has
+no shape and no value, so a forward that depends on anything else raises, and is left alone. If it returns, the
+expression is everything that it does, for every input.
 """
 
 import types

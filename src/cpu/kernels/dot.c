@@ -90,13 +90,14 @@ FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const stri
   UNROLL
   for (int i = 0; i < width * height; i++) sums[i / height][i % height] = parked[i];
   const int64_t end = s->steps * step_bytes, round_bytes = LANES == 1 ? step_bytes : ffn_max(step_bytes, CACHE_LINE);
+  const int64_t round_steps = round_bytes / step_bytes;
   int64_t offset = 0;
-  for (; offset + round_bytes <= end; offset += round_bytes, ahead += pace * (round_bytes / step_bytes)) {
+  for (; offset + round_bytes <= end; offset += round_bytes, ahead += pace * round_steps) {
     UNROLL
     for (int r = 0; r < height; r++) UNROLL
     for (int64_t line = 0; line < round_bytes; line += CACHE_LINE) prefetch_to_l2(rows[r] + ahead + line);
     UNROLL
-    for (int64_t i = 0; i < round_bytes / step_bytes; i++, x += x_step)
+    for (int64_t i = 0; i < round_steps; i++, x += x_step)
       multiply_step(dtype, height, width, rows, offset + i * step_bytes, x, sums);
   }
   for (; offset < end; offset += step_bytes, x += x_step) multiply_step(dtype, height, width, rows, offset, x, sums);

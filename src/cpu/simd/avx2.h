@@ -73,6 +73,11 @@ FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23));
 }
 
+FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) {
+  const vec within_lanes = odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
+  return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(within_lanes), 0xd8));
+}
+
 FFN_INLINE float vec_sum(vec v) {
   const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
   const __m128 two = four + _mm_movehl_ps(four, four);

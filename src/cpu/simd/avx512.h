@@ -70,6 +70,11 @@ FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23));
 }
 
+FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) {
+  const __m512i even = _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
+  return _mm512_permutex2var_ps(a, _mm512_add_epi32(even, _mm512_set1_epi32(odd)), b);
+}
+
 FFN_INLINE float vec_sum(vec v) { return _mm512_reduce_add_ps(v); }
 
 // Transposes each 4 × 4 square within the 128-bit lanes, and then the squares.

@@ -51,6 +51,7 @@ FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return vbslq_f32(vcltzq_f3
 FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(v), 23));
 }
+FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) { return odd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b); }
 FFN_INLINE float vec_sum(vec v) { return vaddvq_f32(v); }
 
 FFN_INLINE void vec_transpose(vec v[LANES]) {

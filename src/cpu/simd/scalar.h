@@ -78,5 +78,6 @@ FFN_INLINE vec vec_max(vec limit, vec v) { return limit > v ? limit : v; }
 FFN_INLINE vec vec_abs(vec v) { return fabsf(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return v < 0 ? a : b; }
 FFN_INLINE vec vec_shift_into_exponent(vec v) { return float_of(bits_of(v) << 23); }
+FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) { return odd ? b : a; }
 FFN_INLINE float vec_sum(vec v) { return v; }
 FFN_INLINE void vec_transpose(const vec v[LANES]) { (void)v; }

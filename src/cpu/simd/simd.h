@@ -12,6 +12,7 @@
 //   vec_abs(v)
 //   vec_if_negative(v, a, b)      a where v < 0, else b; either for -0 and NaN
 //   vec_shift_into_exponent(v)    the bits of v, shifted left by 23
+//   vec_unzip(a, b, odd)          the even or the odd lanes of a, and then of b
 //   vec_sum(v)                    the sum of the lanes, in a fixed order
 //   vec_transpose(v[LANES])
 #pragma once

@@ -1,0 +1,65 @@
+// The gate on its own, over part of one row. Bound by memory. Tails go through the same arithmetic as the body.
+#include "cpu/kernels.h"
+#include "cpu/kernels/gate.h"
+
+enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024 };
+
+// Each row's gate, up and output.
+typedef struct {
+  const char *gate, *up;
+  char *out;
+} row;
+
+// The results from `column` on, of which there are `count`, or LANES if that is fewer.
+FFN_INLINE vec results(ffn_dtype dtype, int function, bool interleaved, const ffn_gate *gate, row r, int64_t column,
+                       int64_t count) {
+  const char *pairs = ffn_element(r.gate, dtype, 2 * column);
+  const vec a = interleaved ? vec_gather(dtype, pairs, 1, 2 * count)
+                            : vec_gather(dtype, ffn_element(r.gate, dtype, column), 1, count);
+  const vec b = interleaved ? vec_gather(dtype, ffn_element(pairs, dtype, LANES), 1, 2 * count - LANES)
+                            : vec_gather(dtype, ffn_element(r.up, dtype, column), 1, count);
+  const vec g = interleaved ? vec_unzip(a, b, false) : a, u = interleaved ? vec_unzip(a, b, true) : b;
+  if (function == ANY_GATE) return vec_gate(dtype, gate, g, u);
+  return vec_activate(function, g) * u;
+}
+
+// Whole rounds, with their vectors side by side, because one vector's chain of operations is too long to overlap
+// itself.
+FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, const ffn_gate *gate, row r,
+                            int64_t count) {
+  for (int64_t column = 0; column < count; column += ROUND) {
+    vec values[VECTORS];
+    UNROLL
+    for (int i = 0; i < VECTORS; i++)
+      values[i] = results(dtype, function, interleaved, gate, r, column + i * LANES, LANES);
+    UNROLL
+    for (int i = 0; i < VECTORS; i++) vec_store(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i]);
+    if (interleaved) continue;
+    for (int64_t line = 0; line < ROUND * ffn_dtype_bytes(dtype); line += CACHE_LINE) {
+      prefetch_to_l2(ffn_element(r.gate, dtype, column) + AHEAD_BYTES + line);
+      prefetch_to_l2(ffn_element(r.up, dtype, column) + AHEAD_BYTES + line);
+    }
+  }
+}
+
+FFN_INLINE void gate_row(ffn_dtype dtype, bool interleaved, const ffn_gate *gate, row r, int64_t count) {
+  const int64_t whole = gate->plain ? count / ROUND * ROUND : 0;
+  UNROLL
+  for (int function = FFN_SILU; function <= FFN_RELU; function++)
+    if (gate->function == function) gate_rounds(dtype, function, interleaved, gate, r, whole);
+  for (int64_t column = whole; column < count; column += LANES)
+    vec_store_first(dtype, ffn_element(r.out, dtype, column),
+                    results(dtype, ANY_GATE, interleaved, gate, r, column, count - column), count - column);
+}
+
+void SIMD(ffn_cpu_act_and_mul)(const ffn_gating *job, int64_t token, int64_t column, int64_t count) {
+  const ffn_gate gate = job->gate;
+  const int64_t first = token * job->x_stride + column;
+  const row r = {ffn_element(job->x, job->dtype, first + (job->interleaved ? column : 0)),
+                 ffn_element(job->x, job->dtype, first + job->n),
+                 ffn_element(job->out, job->dtype, token * job->out_stride + column)};
+  if (job->interleaved)
+    WITH_DTYPE(gate_row, job->dtype, true, &gate, r, count);
+  else
+    WITH_DTYPE(gate_row, job->dtype, false, &gate, r, count);
+}

@@ -1,0 +1,69 @@
+// The gate on its own, on any GPU. Bound by memory. It assumes no warp width.
+//
+// Threads are numbered across the whole output, so one wide token spreads over many multiprocessors. Each takes 16
+// bytes of it where everything is aligned, and one element otherwise.
+#include "gpu/gate.cuh"
+#include "gpu/kernels/portable.h"
+#include "gpu/overlap.cuh"
+
+template <ffn_dtype DTYPE, int COUNT>
+DEVICE void load_run(const void *data, int64_t index, float *values) {
+  if constexpr (COUNT == 1) {
+    values[0] = load_element(DTYPE, data, index);
+  } else {
+    const uint4 bits = *(const uint4 *)ffn_element(data, DTYPE, index);
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+      values[i] = DTYPE == FFN_FLOAT32 ? __uint_as_float(words[i % 4]) : widen(DTYPE, words[i / 2] >> i % 2 * 16);
+  }
+}
+
+template <ffn_dtype DTYPE, int COUNT>
+DEVICE void store_run(void *data, int64_t index, const float *values) {
+  if constexpr (COUNT == 1) {
+    store_element(DTYPE, data, index, values[0]);
+  } else {
+    const auto word = [&](int i) {
+      return DTYPE == FFN_FLOAT32 ? __float_as_uint(values[i]) : narrow_pair(DTYPE, values[2 * i], values[2 * i + 1]);
+    };
+    *(uint4 *)ffn_element(data, DTYPE, index) = {word(0), word(1), word(2), word(3)};
+  }
+}
+
+template <ffn_dtype DTYPE, int COUNT, bool INTERLEAVED>
+static __global__ void __launch_bounds__(FFN_GATING_THREADS) act_and_mul(const __grid_constant__ ffn_gating job) {
+  const uint64_t run = (uint64_t)blockIdx.x * FFN_GATING_THREADS + threadIdx.x, runs_per_row = (uint64_t)job.n / COUNT;
+  const int64_t token = run / runs_per_row, column = (run - token * runs_per_row) * COUNT;
+  let_next_kernel_start(false);
+  if (token >= job.m) return;
+
+  float inputs[2 * COUNT], results[COUNT];
+  const int64_t first = token * job.x_stride + (INTERLEAVED ? 2 : 1) * column;
+  load_run<DTYPE, COUNT>(job.x, first, inputs);
+  load_run<DTYPE, COUNT>(job.x, first + (INTERLEAVED ? COUNT : job.n), inputs + COUNT);
+  const auto gate_all = [&](auto gate) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+      results[i] = INTERLEAVED ? gate(inputs[2 * i], inputs[2 * i + 1]) : gate(inputs[i], inputs[COUNT + i]);
+  };
+  if (!job.gate.plain) gate_all([&](float g, float u) { return apply_gate(DTYPE, job.gate, g, u); });
+  UNROLL
+  for (int function = FFN_SILU; function <= FFN_RELU; function++)
+    if (job.gate.plain && job.gate.function == function)
+      gate_all([&](float g, float u) { return activate(function, g) * u; });
+  store_run<DTYPE, COUNT>(job.out, token * job.out_stride + column, results);
+}
+
+template <ffn_dtype DTYPE>
+static const void *instance(bool aligned, bool interleaved) {
+  constexpr int COUNT = DTYPE == FFN_FLOAT32 ? 4 : 8;
+  if (aligned) return (const void *)(interleaved ? act_and_mul<DTYPE, COUNT, true> : act_and_mul<DTYPE, COUNT, false>);
+  return (const void *)(interleaved ? act_and_mul<DTYPE, 1, true> : act_and_mul<DTYPE, 1, false>);
+}
+
+const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, bool interleaved) {
+  return (dtype == FFN_BFLOAT16  ? instance<FFN_BFLOAT16>
+          : dtype == FFN_FLOAT16 ? instance<FFN_FLOAT16>
+                                 : instance<FFN_FLOAT32>)(aligned, interleaved);
+}
