@@ -11,7 +11,7 @@
 #include "bench/limits.h"
 #include "bench/timing.h"
 
-enum { RUNS = 7, STREAMS = 8, LINE = 64, CHAINS = 12, ROUNDS = 1 << 22 };
+enum { RUNS = 3, STREAMS = 8, LINE = 64, CHAINS = 12, ROUNDS = 1 << 22 };
 
 typedef struct share {
   pthread_t thread;
@@ -32,7 +32,8 @@ static double best_rate(int threads, double (*work)(const share *), const char *
   share *shares = allocate_or_die((size_t)threads * sizeof *shares);
   const size_t part = bytes / (size_t)threads / LINE * LINE;
   double best = 0;
-  for (int run = 0; run < RUNS; run++) {
+  const double deadline = seconds_now() + 1;  // long enough to catch a quiet moment on a shared machine
+  for (int run = 0; run < RUNS || seconds_now() < deadline; run++) {
     const double start = seconds_now();
     double amount = 0;
     for (int i = 0; i < threads; i++) {

@@ -9,10 +9,10 @@ DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
-// Unless the weights are constant, the next kernel starts only once all work before this one has ended. An MLP's
-// second product relies on that to read its weights early.
-DEVICE void let_next_kernel_start(bool constant_weights) {
-  if (!constant_weights) wait_for_earlier_kernels();
+// Unless `at_once`, the next kernel starts only when all work before this one has ended. A product passes its
+// constant_weights: an MLP's second product relies on that to read its weights early.
+DEVICE void let_next_kernel_start(bool at_once) {
+  if (!at_once) wait_for_earlier_kernels();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -4,7 +4,7 @@
 
 enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024 };
 
-// Each row's gate, up and output.
+// Where the gate, up and output start.
 typedef struct {
   const char *gate, *up;
   char *out;
@@ -23,8 +23,8 @@ FFN_INLINE vec results(ffn_dtype dtype, int function, bool interleaved, const ff
   return vec_activate(function, g) * u;
 }
 
-// Whole rounds, with their vectors side by side, because one vector's chain of operations is too long to overlap
-// itself.
+// A round's vectors are computed side by side: one vector's chain is too long for the processor to overlap with the
+// next.
 FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, const ffn_gate *gate, row r,
                             int64_t count) {
   for (int64_t column = 0; column < count; column += ROUND) {

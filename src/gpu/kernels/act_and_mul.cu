@@ -35,7 +35,8 @@ template <ffn_dtype DTYPE, int COUNT, bool INTERLEAVED>
 static __global__ void __launch_bounds__(FFN_GATING_THREADS) act_and_mul(const __grid_constant__ ffn_gating job) {
   const uint64_t run = (uint64_t)blockIdx.x * FFN_GATING_THREADS + threadIdx.x, runs_per_row = (uint64_t)job.n / COUNT;
   const int64_t token = run / runs_per_row, column = (run - token * runs_per_row) * COUNT;
-  let_next_kernel_start(false);
+  let_next_kernel_start(true);
+  wait_for_earlier_kernels();
   if (token >= job.m) return;
 
   float inputs[2 * COUNT], results[COUNT];
