@@ -36,8 +36,10 @@ static __global__ void fma_loop(float factor) {
   UNROLL
   for (int i = 0; i < CHAINS; i++) sums[i] = threadIdx.x + i;
 #pragma unroll 16
-  for (int round = 0; round < ROUNDS; round++) UNROLL
-  for (int i = 0; i < CHAINS; i++) sums[i] = fmaf(sums[i], factor, 1);
+  for (int round = 0; round < ROUNDS; round++) {
+    UNROLL
+    for (int i = 0; i < CHAINS; i++) sums[i] = fmaf(sums[i], factor, 1);
+  }
   UNROLL
   for (int i = 0; i < CHAINS; i++) total += sums[i];
   if (total == 1) sink = 1;
@@ -50,8 +52,10 @@ static __global__ void mma_loop() {
   float sums[CHAINS][4] = {}, total = 0;
   UNROLL
   for (int i = 0; i < CHAINS; i++) sums[i][0] = i;
-  for (int round = 0; round < ROUNDS; round++) UNROLL
-  for (int i = 0; i < CHAINS; i++) multiply_16x8<FFN_FLOAT16>(sums[i], operand, operand.y, operand.z);
+  for (int round = 0; round < ROUNDS; round++) {
+    UNROLL
+    for (int i = 0; i < CHAINS; i++) multiply_16x8<FFN_FLOAT16>(sums[i], operand, operand.y, operand.z);
+  }
   UNROLL
   for (int i = 0; i < CHAINS; i++) total += sums[i][0];
   if (total == 1) sink = 1;

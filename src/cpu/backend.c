@@ -1,6 +1,7 @@
 #include "core/backend.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "core/error.h"
 #include "cpu/choice.h"
@@ -23,9 +24,21 @@ static void describe(const ffn_context *context, ffn_device_info *info) {
   ffn_cpu_name(info->name, sizeof info->name);
 }
 
+// From this size on, glibc maps fresh pages for every call. Faulting them in one by one can take longer than the
+// product.
+enum { FRESH_PAGES_BYTES = 32 << 20, HUGE_PAGE_BYTES = 2 << 20 };
+
 static ffn_status allocate(const ffn_context *context, size_t bytes, void **memory) {
   (void)context;
-  *memory = malloc(bytes);
+  if (bytes < FRESH_PAGES_BYTES) {
+    *memory = malloc(bytes);
+  } else {
+    bytes = (size_t)ffn_round_up((int64_t)bytes, HUGE_PAGE_BYTES);
+    *memory = aligned_alloc(HUGE_PAGE_BYTES, bytes);
+#ifdef MADV_HUGEPAGE
+    if (*memory) madvise(*memory, bytes, MADV_HUGEPAGE);
+#endif
+  }
   return *memory ? FFN_OK : ffn_fail(FFN_OUT_OF_MEMORY, "could not allocate a workspace of %zu bytes", bytes);
 }
 

@@ -17,7 +17,7 @@ static const entry entries[] = {
     {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, ffn_run_ring},
     {"sm90_wgmma", FFN_TIER_SM90, ffn_tiles_accept, ffn_run_wgmma},
     {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, ffn_run_ring},
-    {"sm80_mma", FFN_TIER_SM80, ffn_tiles_accept, ffn_run_mma},
+    {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, ffn_run_mma},
     {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, ffn_run_portable_dot},
     {"portable_tile", FFN_TIER_PORTABLE, accepts_all, ffn_run_portable_tile},
 };

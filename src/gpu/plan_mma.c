@@ -29,6 +29,15 @@ bool ffn_tiles_accept(const ffn_product *p) {
          can_load(&p->weight[ffn_weight_count(p) - 1], layout.weight_transposed, p->n, p->k);
 }
 
+// Runs must also end on a whole chunk. cp.async can be told to take less, but counts as reading all 16 bytes, which at
+// the end of a matrix lie outside it.
+bool ffn_mma_accepts(const ffn_product *p) {
+  const ffn_tile_layout layout = ffn_tile_layout_of(p);
+  const int64_t x_run = layout.x_transposed ? p->m : p->k;
+  const int64_t weight_run = layout.interleaved ? 2 * p->n : layout.weight_transposed ? p->n : p->k;
+  return ffn_tiles_accept(p) && x_run % 8 == 0 && weight_run % 8 == 0;
+}
+
 static int64_t count_tiles(const ffn_product *p, int side) {
   return ffn_ceil_div(p->m, side) * ffn_ceil_div(p->n, side / ffn_weight_count(p));
 }

@@ -26,12 +26,14 @@ FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, int depth,
   }
   const float *x = (const float *)block->packed_x + column;
   float *sums = block->sums + row;
-  for (int64_t t = 0; t < block->tokens; t++, x += ffn_round_up(block->k, LANES), sums += block->sums_stride) UNROLL
-  for (int v = 0; v < VECTORS; v++) {
-    vec sum = vec_load_floats(sums + v * LANES);
+  for (int64_t t = 0; t < block->tokens; t++, x += ffn_round_up(block->k, LANES), sums += block->sums_stride) {
     UNROLL
-    for (int d = 0; d < depth; d++) sum = vec_fma(weights[d][v], vec_splat(x[d]), sum);
-    vec_store_floats(sums + v * LANES, sum);
+    for (int v = 0; v < VECTORS; v++) {
+      vec sum = vec_load_floats(sums + v * LANES);
+      UNROLL
+      for (int d = 0; d < depth; d++) sum = vec_fma(weights[d][v], vec_splat(x[d]), sum);
+      vec_store_floats(sums + v * LANES, sum);
+    }
   }
 }
 

@@ -94,8 +94,10 @@ FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const stri
   int64_t offset = 0;
   for (; offset + round_bytes <= end; offset += round_bytes, ahead += pace * round_steps) {
     UNROLL
-    for (int r = 0; r < height; r++) UNROLL
-    for (int64_t line = 0; line < round_bytes; line += CACHE_LINE) prefetch_to_l2(rows[r] + ahead + line);
+    for (int r = 0; r < height; r++) {
+      UNROLL
+      for (int64_t line = 0; line < round_bytes; line += CACHE_LINE) prefetch_to_l2(rows[r] + ahead + line);
+    }
     UNROLL
     for (int64_t i = 0; i < round_steps; i++, x += x_step)
       multiply_step(dtype, height, width, rows, offset + i * step_bytes, x, sums);
@@ -157,10 +159,10 @@ static void multiply(const ffn_cpu_block *block) {
       s.ahead = chunks == 1 ? AHEAD_BYTES : column + chunk < k ? chunk * bytes : band * row_bytes - column * bytes;
       for (int64_t i = 0; i < count; i++) {
         s.sums = parked + i * tokens * height;
-        for (int r = 0; r < height; r++)  // a stream that has run out repeats the last row
-          s.rows[r] =
-              operand_at(block->dtype, block->weight, ffn_min(r * stream_rows + first + i, block->rows - 1), column)
-                  .data;
+        for (int r = 0; r < height; r++) {  // a stream that has run out repeats the last row
+          const int64_t row = ffn_min(r * stream_rows + first + i, block->rows - 1);
+          s.rows[r] = operand_at(block->dtype, block->weight, row, column).data;
+        }
         multiply_strip(block->dtype, &s);
         if (whole == columns) continue;
         strip tail = s;

@@ -29,9 +29,11 @@ static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int6
 
 FFN_INLINE void multiply_step(int vectors, const float *weights, const float *x, vec sums[][VECTORS]) {
   UNROLL
-  for (int r = 0; r < HEIGHT; r++) UNROLL
-  for (int v = 0; v < vectors; v++)
-    vec_accumulate(&sums[r][v], vec_splat(weights[r * ROW_STRIDE]), vec_load_floats(x + v * LANES));
+  for (int r = 0; r < HEIGHT; r++) {
+    UNROLL
+    for (int v = 0; v < vectors; v++)
+      vec_accumulate(&sums[r][v], vec_splat(weights[r * ROW_STRIDE]), vec_load_floats(x + v * LANES));
+  }
 }
 
 FFN_INLINE void multiply_tile(int vectors, const float *weights, const float *x, int64_t depth, float *totals,

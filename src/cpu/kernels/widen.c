@@ -8,8 +8,10 @@ FFN_INLINE void widen_along_rows(ffn_dtype dtype, ffn_operand from, int64_t rows
   for (int64_t row = 0; row < rows; row++, to += to_stride) {
     const void *source = operand_at(dtype, from, row, 0).data;
     int64_t column = 0;
-    _Pragma("GCC unroll 4") for (; column < dense_columns; column += LANES)
-        vec_store_floats(to + column, vec_load(dtype, ffn_element(source, dtype, column)));
+
+#pragma GCC unroll 4
+    for (; column < dense_columns; column += LANES)
+      vec_store_floats(to + column, vec_load(dtype, ffn_element(source, dtype, column)));
     for (; column < columns; column += LANES)
       vec_store_floats(to + column, vec_gather(dtype, ffn_element(source, dtype, column * from.column_stride),
                                                from.column_stride, columns - column));

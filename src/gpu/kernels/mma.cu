@@ -114,11 +114,13 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
       load_step(stage, (step + 1) % STEPS);
       if (step == STEPS - 1) load_stage(drained, left - FFN_MMA_STAGES * FFN_TILE_DEPTH);
       UNROLL
-      for (int i = 0; i < BLOCKS; i++) UNROLL
-      for (int j = 0; j < BLOCKS; j++) {
-        const uint4 w = weights[step % 2][j];
-        multiply_16x8<DTYPE>(sums[i][2 * j], x[step % 2][i], w.x, w.y);
-        multiply_16x8<DTYPE>(sums[i][2 * j + 1], x[step % 2][i], w.z, w.w);
+      for (int i = 0; i < BLOCKS; i++) {
+        UNROLL
+        for (int j = 0; j < BLOCKS; j++) {
+          const uint4 w = weights[step % 2][j];
+          multiply_16x8<DTYPE>(sums[i][2 * j], x[step % 2][i], w.x, w.y);
+          multiply_16x8<DTYPE>(sums[i][2 * j + 1], x[step % 2][i], w.z, w.w);
+        }
       }
     }
   }
@@ -128,9 +130,12 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
   constexpr int PITCH = SIDE + 8, FOURS = HALF / 4;
   float *staged = (float *)shared;
   UNROLL
-  for (int i = 0; i < BLOCKS; i++) UNROLL
-  for (int j = 0; j < 2 * BLOCKS; j++)
-    stage_fragment(staged + (own_token + 16 * i) * PITCH, PITCH, HALF, layout.interleaved, own_row / 8 + j, sums[i][j]);
+  for (int i = 0; i < BLOCKS; i++) {
+    UNROLL
+    for (int j = 0; j < 2 * BLOCKS; j++)
+      stage_fragment(staged + (own_token + 16 * i) * PITCH, PITCH, HALF, layout.interleaved, own_row / 8 + j,
+                     sums[i][j]);
+  }
   __syncthreads();
   ROLLED
   for (int item = threadIdx.x; item < SIDE * FOURS; item += FFN_MMA_THREADS) {

@@ -43,9 +43,10 @@ struct slab_loader {
   __device__ void store(float *slab, four values) const {
     if (transposed)
       *(four *)(slab + target) = values;
-    else
+    else {
       UNROLL
-    for (int i = 0; i < 4; i++) slab[target + i * PITCH] = values.at[i];
+      for (int i = 0; i < 4; i++) slab[target + i * PITCH] = values.at[i];
+    }
   }
 };
 
@@ -87,9 +88,11 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
         w[h] = *(const four *)&weight_slabs[buffer][input * PITCH + h * HALF + own_column];
       }
       UNROLL
-      for (int t = 0; t < 8; t++) UNROLL
-      for (int c = 0; c < 8; c++)
-        sums[t][c / 4].at[c % 4] = fmaf(x[t / 4].at[t % 4], w[c / 4].at[c % 4], sums[t][c / 4].at[c % 4]);
+      for (int t = 0; t < 8; t++) {
+        UNROLL
+        for (int c = 0; c < 8; c++)
+          sums[t][c / 4].at[c % 4] = fmaf(x[t / 4].at[t % 4], w[c / 4].at[c % 4], sums[t][c / 4].at[c % 4]);
+      }
     }
   }
   UNROLL

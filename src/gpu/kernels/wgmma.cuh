@@ -42,8 +42,8 @@ DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
                     dense_schedule tiles, bool has_turn) {
   const bool transposed = LOADS_X ? plan.layout.x_transposed : plan.layout.weight_transposed;
   const bool shared = !LOADS_X && plan.pair == 2;
-  const int parts = !LOADS_X && p.gated && !plan.layout.interleaved ? 2 : 1,
-            rows_per_output = plan.layout.interleaved ? 2 : 1;
+  const int parts = !LOADS_X && p.gated && !plan.layout.interleaved ? 2 : 1;
+  const int rows_per_output = plan.layout.interleaved ? 2 : 1;
   const int part_rows = LOADS_X ? plan.warpgroups * FFN_WGMMA_ROWS : WIDTH / parts;
   const uint16_t blocks = shared ? 3 << tiles.pair_rank() : 0;
 
@@ -59,15 +59,17 @@ DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
       barrier_arrive_expecting(ring.full(), parts * rows * LINE_BYTES);
       int turn = step + tiles.member;
       ROLLED
-      for (int part = 0; part < parts; part++) ROLLED
-      for (int offset = 0; offset < rows; offset += box_rows, turn++) {
-        const CUtensorMap *map = transposed || rows == part_rows ? &maps[part].whole : &maps[part].last;
-        const int row = first_row + offset, input = step * FFN_TILE_DEPTH;
-        const int inner = transposed ? row : input, outer = transposed ? input : row;
-        const uint32_t target =
-            memory.stage(ring.stage) + (LOADS_X ? 0 : memory.x_bytes) + (part * part_rows + offset) * LINE_BYTES;
-        if (!shared || turn % 2)
-          load_box(target, map, inner, outer, ring.full(), blocks, !LOADS_X && plan.weights_read_once);
+      for (int part = 0; part < parts; part++) {
+        ROLLED
+        for (int offset = 0; offset < rows; offset += box_rows, turn++) {
+          const CUtensorMap *map = transposed || rows == part_rows ? &maps[part].whole : &maps[part].last;
+          const int row = first_row + offset, input = step * FFN_TILE_DEPTH;
+          const int inner = transposed ? row : input, outer = transposed ? input : row;
+          const uint32_t target =
+              memory.stage(ring.stage) + (LOADS_X ? 0 : memory.x_bytes) + (part * part_rows + offset) * LINE_BYTES;
+          if (!shared || turn % 2)
+            load_box(target, map, inner, outer, ring.full(), blocks, !LOADS_X && plan.weights_read_once);
+        }
       }
     }
   }

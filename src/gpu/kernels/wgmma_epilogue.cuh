@@ -100,9 +100,11 @@ DEVICE void finish_splits(const ffn_product &p, uint32_t rows, int token, int to
         parts[i / 2][i % 2] =
             load_four_from_block(address + i % 2 * FOURS * sizeof(four), first_rank + i / 2 * rank_step);
     UNROLL
-    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) UNROLL
-    for (int j = 0; j < 4; j++)
-      if (i / 2 < splits) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
+    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) {
+      UNROLL
+      for (int j = 0; j < 4; j++)
+        if (i / 2 < splits) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
+    }
     finish_halves(p, token + item / FOURS, column + item % FOURS * 4, WIDTH / 2, total[0], total[1]);
   }
 }
