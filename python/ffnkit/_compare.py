@@ -124,12 +124,15 @@ def _time_both(model: Any, prompts: Tensor, options: argparse.Namespace) -> tupl
 
 
 def _logits(model: Any, prompt: Tensor, continuation: Tensor) -> Tensor:
-    """What the model predicts at each position of one given continuation."""
+    """What the model predicts at each position of one given continuation.
+
+    Each position's mean is taken out. It changes no probability, yet its rounding noise would swamp the rest.
+    """
     if model.config.is_encoder_decoder:
         logits: Tensor = model(prompt, labels=continuation[None]).logits[0]
     else:
         logits = model(torch.cat([prompt, continuation[None, :-1]], 1)).logits[0, -len(continuation) :]
-    return logits.float()
+    return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
 def _rms(difference: Tensor) -> float:

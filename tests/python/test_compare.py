@@ -13,7 +13,7 @@ from ffnkit._cli import main
     [
         (["--prompt", "What is the capital of France?"], 30, "Paris"),
         (["--prompt", "What is the capital of France?", "--linears", "--batch", "2"], 151, "Paris"),
-        (["google/flan-t5-small", "--prompt", "Translate to German: How old are you?"], 16, "Wie"),
+        (["google/flan-t5-small", "--prompt", "translate English to German: How old are you?"], 16, "Wie"),
     ],
     ids=["smollm2", "smollm2-linears", "flan-t5"],
 )
