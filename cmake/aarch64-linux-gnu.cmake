@@ -1,5 +1,4 @@
-# Cross-builds for 64-bit Arm with Debian's gcc-aarch64-linux-gnu. CTest runs the tests under qemu-user.
+# Cross-builds for 64-bit Arm with Debian's gcc-aarch64-linux-gnu. .ci/run shows how to test the result under qemu-user.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
-set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)

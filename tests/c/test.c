@@ -1,4 +1,4 @@
-// Usage: ffnkit-tests [--tier NAME] [--case NUMBER] [--quick] [SUITE or TEST]...
+// Usage: ffnkit-tests [--tier NAME] [--case NUMBER] [--quick] [--skip TEST] [SUITE or TEST]...
 // FFN_TEST_QUICK=1 in the environment is --quick. Exits with 77 if everything that was asked for was skipped.
 #include "tests/c/test.h"
 
@@ -22,6 +22,7 @@ bool test_quick;
 static test tests[MAX_TESTS];
 static int test_count;
 static const test *current;
+static const char *skipped_test = "";
 static long case_number, only_case, failures, expectations;
 static _Atomic bool reached[MAX_KERNELS];
 
@@ -118,7 +119,9 @@ static void run_tier(ffn_tier tier, char **names, int name_count, tally *total) 
   const unsigned scope = (gpu ? ON_GPU : ON_CPU) | (tier == FFN_TIER_SCALAR ? ONCE : 0);
   for (const test *t = tests; t < tests + test_count; t++)
     if (t->scope & scope && is_named(t, names, name_count))
-      ++*(!present ? &total->skipped : passes(t) ? &total->passed : &total->failed);
+      ++*(!present || strcmp(t->name, skipped_test) == 0 ? &total->skipped
+          : passes(t)                                    ? &total->passed
+                                                         : &total->failed);
 }
 
 int main(int argc, char **argv) {
@@ -132,6 +135,8 @@ int main(int argc, char **argv) {
       tier_name = argv[++i];
     else if (strcmp(argv[i], "--case") == 0 && i + 1 < argc)
       only_case = strtol(argv[++i], NULL, 10);
+    else if (strcmp(argv[i], "--skip") == 0 && i + 1 < argc)
+      skipped_test = argv[++i];
     else
       argv[name_count++] = argv[i];
   }
