@@ -16,8 +16,8 @@ def jobs(folders: list[str]) -> list[list[str]]:
             if not entry["file"].endswith(".c"):
                 continue  # clang-tidy cannot parse current CUDA headers; nvcc's warnings are errors instead
             words = shlex.split(entry["command"])
-            # Without OpenMP, whose header for clang may not be installed.
-            flags = [word for word in words[1 : words.index("-o")] if word != "-fopenmp"]
+            # Without OpenMP, whose header for clang may not be installed, or the flags that only GCC has.
+            flags = [word for word in words[1 : words.index("-o")] if not word.startswith(("-fopenmp", "-fsched"))]
             if "aarch64" in words[0]:
                 flags.append("--target=aarch64-linux-gnu")
             key = (entry["file"], *(flag for flag in flags if "FFN_SIMD_HEADER" in flag))
