@@ -11,7 +11,7 @@
 #include "bench/limits.h"
 #include "bench/timing.h"
 
-enum { RUNS = 3, STREAMS = 8, LINE = 64, CHAINS = 12, ROUNDS = 1 << 22 };
+enum { RUNS = 3, STREAMS = 8, LINE = 64, AHEAD = 512, CHAINS = 12, ROUNDS = 1 << 22 };
 
 typedef struct share {
   pthread_t thread;
@@ -55,7 +55,10 @@ static double read_lines(const share *s) {
   const size_t length = (s->bytes / STREAMS / LINE - 131) * LINE;
   const volatile char *data = s->data;
   for (size_t i = 0; i < length; i += LINE)
-    for (size_t stream = 0; stream < STREAMS; stream++) (void)data[stream * length + i];
+    for (size_t stream = 0; stream < STREAMS; stream++) {
+      __builtin_prefetch(s->data + stream * length + i + AHEAD, 0, 2);
+      (void)data[stream * length + i];
+    }
   return (double)length * STREAMS;
 }
 
