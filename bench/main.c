@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
   char kernels[KERNELS_BYTES];
   const char *fault;
-  double microseconds;
+  double microseconds, bytes;
 } measurement;
 
 static int rows_printed, faults;
@@ -43,6 +43,7 @@ static measurement measure(const problem_spec *spec, ffn_context context, double
   context.on_kernel = NULL;
   rotation copies = rotation_new(&p);
   result.microseconds = rotation_microseconds(&copies, &context, seconds);
+  result.bytes = streamed_bytes(&copies);
   rotation_free(&copies);
   buffer_free(&workspace);
   problem_free(&p);
@@ -50,8 +51,7 @@ static measurement measure(const problem_spec *spec, ffn_context context, double
 }
 
 static void print_row(const options *o, const device *d, const problem_spec *spec, const measurement *m) {
-  const double bytes = streamed_bytes(spec) / m->microseconds * 1e6,
-               operations = operation_count(spec) / m->microseconds * 1e6;
+  const double bytes = m->bytes / m->microseconds * 1e6, operations = operation_count(spec) / m->microseconds * 1e6;
   const double of_memory = bytes / d->read_limit, of_arithmetic = operations / d->arithmetic_limit;
   const char *bound = of_memory > of_arithmetic ? "memory" : "arithmetic";
   if (m->fault) fprintf(stderr, "ffnkit-bench: wrong result on %s: %s\n", d->label, m->fault);
@@ -68,7 +68,7 @@ static void print_row(const options *o, const device *d, const problem_spec *spe
         m->microseconds, bytes / 1e9, operations / 1e9, d->read_limit / 1e9, d->arithmetic_limit / 1e9, bound,
         fmax(of_memory, of_arithmetic));
   else
-    printf("%8lld  %-24s %12.1f %9.1f %10.1f %5.0f%% of %-11s %s\n", (long long)spec->m, m->kernels, m->microseconds,
+    printf("%8lld  %-40s %12.1f %9.1f %10.1f %5.0f%% of %-11s %s\n", (long long)spec->m, m->kernels, m->microseconds,
            bytes / 1e9, operations / 1e9, 100 * fmax(of_memory, of_arithmetic), bound, m->fault ? "WRONG" : "ok");
   rows_printed++;
   fflush(stdout);
@@ -106,7 +106,7 @@ static bool run_on(const options *o, ffn_device kind, int index, int threads) {
     printf("\n%s: %s, %lld %s, %s. Limits: reads %.1f GB/s, computes %.0f GFLOP/s\n", d.label, d.info.name,
            (long long)d.info.cores, kind == FFN_DEVICE_GPU ? "multiprocessors" : "threads", ffn_tier_name(d.info.tier),
            d.read_limit / 1e9, d.arithmetic_limit / 1e9);
-    printf("%8s  %-24s %12s %9s %10s   %-19s %s\n", "tokens", "kernel", "microseconds", "GB/s", "GFLOP/s",
+    printf("%8s  %-40s %12s %9s %10s   %-19s %s\n", "tokens", "kernel", "microseconds", "GB/s", "GFLOP/s",
            "share of limit", "check");
   }
   for (int i = 0; i < o->tokens.count; i++) {

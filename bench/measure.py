@@ -25,8 +25,8 @@ class Model:
 
 
 def _dense_models() -> dict[str, Model]:
-    dense = Path(__file__).with_name("models.inc").read_text().split("// One expert")[0]
-    rows = re.findall(r'MODEL\("(.+)", (\d+), (\d+), FFN_(\w+)\)', dense)
+    dense = Path(__file__).with_name("models.inc").read_text().split("// A dense operation")[0]
+    rows = re.findall(r'MODEL\("(.+)", (\d+), (\d+), FFN_(\w+),', dense)
     return {name: Model(int(hidden), int(inner), activation.lower()) for name, hidden, inner, activation in rows}
 
 

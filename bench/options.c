@@ -10,8 +10,10 @@ static const struct {
   const char *name;
   int64_t hidden, intermediate;
   int32_t activation;
+  int64_t experts, top_k;
 } models[] = {
-#define MODEL(name, hidden, intermediate, activation) {name, hidden, intermediate, activation},
+#define MODEL(name, hidden, intermediate, activation, experts, top_k) \
+  {name, hidden, intermediate, activation, experts, top_k},
 #include "bench/models.inc"
 #undef MODEL
 };
@@ -25,9 +27,12 @@ static _Noreturn void print_help(void) {
       "Usage: ffnkit-bench [OPERATION] [OPTIONS]\n\n"
       "Runs an operation with seeded weights on every device present, checks the result against float64, and\n"
       "compares its time with the device's limit, which it measures too.\n\n"
-      "OPERATION is mlp (the default), gated_linear, linear, gemm or act_and_mul (N outputs a token).\n\n"
-      "  --model NAME       take the shape and activation from a model below (default llama-3.2-1b)\n"
+      "OPERATION is mlp (the default), gated_linear, linear, gemm, moe, grouped_linear, route, or act_and_mul or\n"
+      "hadamard (N outputs a token).\n\n"
+      "  --model NAME       take the shape and activation from a model below (default llama-3.2-1b, or\n"
+      "                     granite-3.0-1b-a400m for an operation with experts)\n"
       "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden\n"
+      "  --experts ExT      E experts, of which each token chooses T at random\n"
       "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"
       "  --dtype NAME       bfloat16 (default), float16 or float32\n"
       "  --activation NAME  silu, gelu, gelu_tanh, relu or swiglu_oai\n"
@@ -41,7 +46,9 @@ static _Noreturn void print_help(void) {
       "  --help, --version\n\n"
       "Models (intermediate x hidden):");
   for (int i = 0; i < COUNT(models); i++)
-    printf("  %-22s %lldx%lld\n", models[i].name, (long long)models[i].intermediate, (long long)models[i].hidden);
+    printf(models[i].experts ? "  %-22s %lldx%lld, experts %lldx%lld\n" : "  %-22s %lldx%lld\n", models[i].name,
+           (long long)models[i].intermediate, (long long)models[i].hidden, (long long)models[i].experts,
+           (long long)models[i].top_k);
   exit(0);
 }
 
@@ -79,6 +86,8 @@ static void set_model(options *o, const char *value) {
   const int model = choose("--model", value, names, COUNT(models));
   o->spec.n = models[model].intermediate;
   o->spec.k = models[model].hidden;
+  o->spec.experts = models[model].experts;
+  o->spec.top_k = models[model].top_k;
   o->spec.activation.function = models[model].activation;
   snprintf(o->shape_name, sizeof o->shape_name, "%s", value);
 }
@@ -90,6 +99,13 @@ static void set_shape(options *o, const char *value) {
   o->spec.n = sizes.values[0];
   o->spec.k = sizes.values[1];
   snprintf(o->shape_name, sizeof o->shape_name, "%lldx%lld", (long long)o->spec.n, (long long)o->spec.k);
+}
+
+static number_list parse_experts(const char *value) {
+  const char *expected = "a count up to 4096 and how many are chosen, such as 128x8";
+  const number_list numbers = parse_numbers("--experts", value, 'x', FFN_MAX_EXPERTS, expected);
+  if (numbers.count != 2 || numbers.values[1] > numbers.values[0]) reject("--experts", expected, value);
+  return numbers;
 }
 
 static ffn_tier parse_tier(const char *value) {
@@ -111,6 +127,7 @@ static double parse_seconds(const char *value) {
 // What other options only supply a default for.
 typedef struct {
   int activation, layout;
+  number_list experts;
 } overrides;
 
 static void set_option(options *o, overrides *chosen, const char *name, const char *value) {
@@ -120,6 +137,8 @@ static void set_option(options *o, overrides *chosen, const char *name, const ch
     set_shape(o, value);
   else if (strcmp(name, "--tokens") == 0)
     o->tokens = parse_numbers(name, value, ',', 1 << 24, "counts from 1 to 16777216, such as 1,8");
+  else if (strcmp(name, "--experts") == 0)
+    chosen->experts = parse_experts(value);
   else if (strcmp(name, "--threads") == 0)
     o->threads = parse_numbers(name, value, ',', 1024, "counts from 1 to 1024, such as 1,2");
   else if (strcmp(name, "--dtype") == 0)
@@ -138,7 +157,24 @@ static void set_option(options *o, overrides *chosen, const char *name, const ch
     reject("option", "one that --help lists", name);
 }
 
+// The check needs to know the order, which is the smallest that the library accepts.
+static void settle_order(problem_spec *spec) {
+  const ffn_matrix row = ffn_dense_matrix(NULL, spec->dtype, 1, spec->n);
+  ffn_hadamard_args args = {.size = sizeof args, .x = row, .scale = 1, .out = row};
+  size_t bytes = 0;
+  if (ffn_hadamard_workspace(NULL, &args, &bytes)) die("ffnkit-bench: %s", ffn_last_error());
+  do args.order++;
+  while (ffn_hadamard_workspace(NULL, &args, &bytes));
+  spec->order = args.order;
+}
+
 static void settle(options *o, overrides chosen) {
+  const bool has_experts = o->spec.op == OP_GROUPED_LINEAR || o->spec.op == OP_MOE || o->spec.op == OP_ROUTE;
+  if (!o->shape_name[0]) set_model(o, has_experts ? "granite-3.0-1b-a400m" : "llama-3.2-1b");
+  if (chosen.experts.count) o->spec.experts = chosen.experts.values[0], o->spec.top_k = chosen.experts.values[1];
+  if (has_experts && !o->spec.experts) reject("--model", "one with experts, or else --experts", o->shape_name);
+  if (!has_experts) o->spec.experts = 0;
+  if (o->spec.op == OP_HADAMARD) settle_order(&o->spec);
   if (chosen.activation >= 0) o->spec.activation.function = chosen.activation;
   o->spec.layout = chosen.layout >= 0      ? (weight_layout)chosen.layout
                    : o->spec.op == OP_GEMM ? LAYOUT_TRANSPOSED
@@ -158,8 +194,7 @@ options parse_options(int argc, char **argv) {
                .threads = {1, {0}},
                .device = ANY_DEVICE,
                .seconds = 1};
-  overrides chosen = {-1, -1};
-  set_model(&o, "llama-3.2-1b");
+  overrides chosen = {.activation = -1, .layout = -1};
   for (int i = 1; i < argc; i++) {
     char *word = argv[i], *equals = strchr(word, '=');
     if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) print_help();

@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { MAX_COPIES = 256, MAX_SAMPLES = 8192 };
+#include "harness/routing.h"
+
+enum { MAX_COPIES = 256, ROUTINGS = 16, MAX_SAMPLES = 8192 };
 static const double COLD_BYTES = 600e6;
 
 double seconds_now(void) {
@@ -13,33 +15,50 @@ double seconds_now(void) {
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+static bool is_product(const problem_spec *s) {
+  return s->op != OP_ACT_AND_MUL && s->op != OP_ROUTE && s->op != OP_HADAMARD;
+}
+
+// Of one expert.
 static double weight_count(const problem_spec *s) {
-  return (double)s->n * (double)s->k * (s->op == OP_MLP ? 3 : s->op == OP_GATED_LINEAR ? 2 : 1);
+  return (double)s->n * (double)s->k * (problem_has_down(s) ? 3 : s->op == OP_GATED_LINEAR ? 2 : 1);
 }
 
-double streamed_bytes(const problem_spec *spec) {
-  const double elements = spec->op == OP_ACT_AND_MUL ? 3 * (double)spec->m * (double)spec->n : weight_count(spec);
-  return elements * (double)element_bytes(spec->dtype);
+double operation_count(const problem_spec *s) {
+  return is_product(s) ? 2 * (double)s->m * (s->op == OP_MOE ? (double)s->top_k : 1) * weight_count(s) : 0;
 }
 
-double operation_count(const problem_spec *spec) {
-  return spec->op == OP_ACT_AND_MUL ? 0 : 2 * (double)spec->m * weight_count(spec);
+double streamed_bytes(const rotation *r) {
+  const problem *p = r->copies;
+  if (!is_product(&p->spec)) return (double)(p->buffers[X].bytes + p->buffers[OUT].bytes);
+  double experts = 0;
+  for (int i = 0; i < r->count; i++) experts += p->spec.experts ? (double)routing_experts_used(&r->copies[i]) : 1;
+  return experts / r->count * weight_count(&p->spec) * (double)element_bytes(p->spec.dtype);
 }
 
 rotation rotation_new(const problem *p) {
-  rotation r = {.count = (int)fmin(COLD_BYTES / streamed_bytes(&p->spec) + 1, MAX_COPIES)};
+  double bytes = 0;
+  for (role weight = GATE; weight <= DOWN; weight++) bytes += (double)p->buffers[weight].bytes;
+  rotation r = {.weight_sets = is_product(&p->spec) ? (int)fmin(COLD_BYTES / bytes + 1, MAX_COPIES) : 1};
+  r.count = p->spec.op == OP_MOE ? (ROUTINGS + r.weight_sets - 1) / r.weight_sets * r.weight_sets : r.weight_sets;
   r.copies = allocate_or_die((size_t)r.count * sizeof *r.copies);
   for (int i = 0; i < r.count; i++) {
-    r.copies[i] = *p;
-    for (role weight = GATE; i > 0 && weight <= DOWN; weight++)
-      if (p->buffers[weight].data) r.copies[i].buffers[weight] = buffer_clone(&p->buffers[weight]);
+    problem *copy = &r.copies[i];
+    *copy = i < r.weight_sets ? *p : r.copies[i % r.weight_sets];
+    for (role weight = GATE; i > 0 && i < r.weight_sets && weight <= DOWN; weight++)
+      if (p->buffers[weight].data) copy->buffers[weight] = buffer_clone(&p->buffers[weight]);
+    if (p->spec.op != OP_MOE) continue;
+    copy->buffers[IDS] = buffer_new(p->buffers[IDS].device, p->buffers[IDS].bytes);
+    routing_fill(copy, (uint64_t)i);
+    buffer_upload(&copy->buffers[IDS]);
   }
   return r;
 }
 
 void rotation_free(rotation *r) {
-  for (int i = 1; i < r->count; i++)
+  for (int i = 1; i < r->weight_sets; i++)
     for (role weight = GATE; weight <= DOWN; weight++) buffer_free(&r->copies[i].buffers[weight]);
+  for (int i = 0; i < r->count && r->copies->spec.op == OP_MOE; i++) buffer_free(&r->copies[i].buffers[IDS]);
   free(r->copies);
 }
 

@@ -33,10 +33,12 @@ set(CMAKE_CUDA_LINKER_PREFERENCE_PROPAGATES OFF)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xfatbin=-compress-all>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fno-exceptions,-fno-threadsafe-statics>")
 
-# Machine code for the chips of each tier, and PTX for later ones.
+# Machine code for the chips of each tier, and PTX for later ones. Hopper's must come from compute_90: its kernels are
+# launched to overlap, and code for an older architecture would lack the instruction that waits.
 set(ffn_code_sm90 -gencode=arch=compute_90a,code=sm_90a)
-set(ffn_code_sm80 "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
-set(ffn_code_portable "-gencode=arch=compute_75,code=[sm_75,sm_80,sm_90,compute_75]")
+set(hopper -gencode=arch=compute_90,code=sm_90)
+set(ffn_code_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]" ${hopper})
+set(ffn_code_portable "-gencode=arch=compute_75,code=[sm_75,sm_80,compute_75]" ${hopper})
 
 function(ffn_add_device_code target tier)
   target_sources(${target} PRIVATE ${ARGN})

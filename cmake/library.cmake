@@ -46,9 +46,10 @@ if(FFN_HAS_CUDA)
   ffn_add_objects(ffnkit_gpu ${gpu_sources})
   set(kernels src/gpu/kernels)
   ffn_add_device_code(ffnkit_gpu sm90 ${kernels}/wgmma_bfloat16.cu ${kernels}/wgmma_float16.cu ${kernels}/ring_sm90.cu)
-  ffn_add_device_code(ffnkit_gpu sm80 ${kernels}/mma.cu ${kernels}/ring_sm80.cu)
+  ffn_add_device_code(ffnkit_gpu sm80 ${kernels}/mma.cu ${kernels}/ring_sm80.cu ${kernels}/hadamard_sm80.cu)
   ffn_add_device_code(ffnkit_gpu portable ${kernels}/portable_dot.cu ${kernels}/portable_tile.cu
-                      ${kernels}/act_and_mul.cu)
+                      ${kernels}/act_and_mul.cu ${kernels}/sort.cu ${kernels}/mix.cu ${kernels}/route.cu
+                      ${kernels}/hadamard_portable.cu ${kernels}/tidy.cu)
 else()
   ffn_add_objects(ffnkit_gpu src/gpu/absent.c)
 endif()

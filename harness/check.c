@@ -1,77 +1,127 @@
 // Compares a problem's output with the reference.
+#include "harness/check.h"
+
 #include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "harness/problem.h"
+#include "harness/routing.h"
 
 enum { ELEMENT_COST = 100 };  // of an epilogue in float64, in multiply-adds
 
-static _Thread_local char complaint[200];
+const char *complain(const char *format, ...) {
+  static _Thread_local char complaint[200];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(complaint, sizeof complaint, format, values);
+  va_end(values);
+  return complaint;
+}
 
-static double value_at(const problem *p, role which, int64_t row, int64_t column) {
+double value_at(const problem *p, role which, int64_t row, int64_t column) {
   return read_element(p->tensors[which].dtype, problem_element(p, which, row, column), 0);
 }
 
-static interval project(const problem *p, role weight, const interval *x, int64_t token, int64_t column) {
+const char *check_element(const problem *p, int64_t row, int64_t column, interval expected) {
+  if (interval_contains(expected, value_at(p, OUT, row, column))) return NULL;
+  return complain("out[%" PRId64 "][%" PRId64 "] is %.9g, expected %.9g to %.9g", row, column,
+                  value_at(p, OUT, row, column), expected.low, expected.high);
+}
+
+// One token, as one expert sees it.
+typedef struct {
+  const problem *p;
+  int64_t token, expert;
+  interval *x, *hidden;
+} view;
+
+static interval project(const view *v, role weight, const interval *x, int64_t column) {
+  const problem *p = v->p;
   const problem_spec *s = &p->spec;
   const tensor *w = &p->tensors[weight];
   const role addend = weight - GATE + GATE_ADDEND;
-  const void *row = problem_element(p, weight, column, 0);
-  if (s->op != OP_GEMM)
-    return reference_dot(x, w->dtype, row, w->column_stride, w->columns, 1, 1,
-                         s->addend_dtype ? value_at(p, addend, column, 0) : 0);
-  return reference_dot(x, w->dtype, row, w->column_stride, s->alpha == 0 ? 0 : w->columns, s->alpha, s->beta,
-                       s->beta == 0 ? 0 : value_at(p, addend, token, column));
+  const void *row = problem_expert_element(p, weight, v->expert, column, 0);
+  if (s->op == OP_GEMM)
+    return reference_dot(x, w->dtype, row, w->column_stride, s->alpha == 0 ? 0 : w->columns, s->alpha, s->beta,
+                         s->beta == 0 ? 0 : value_at(p, addend, v->token, column));
+  const double bias =
+      s->addend_dtype ? read_element(s->addend_dtype, problem_expert_element(p, addend, v->expert, column, 0), 0) : 0;
+  return reference_dot(x, w->dtype, row, w->column_stride, w->columns, 1, 1, bias);
 }
 
-static interval gated(const problem *p, const interval *x, int64_t column) {
-  const bool interleaved = p->spec.layout == LAYOUT_INTERLEAVED;
-  if (p->spec.op == OP_ACT_AND_MUL)
-    return reference_gate(p->spec.dtype, p->spec.activation, p->spec.rounding, x[interleaved ? 2 * column : column],
-                          x[interleaved ? 2 * column + 1 : p->spec.n + column]);
-  return reference_gate(p->spec.dtype, p->spec.activation, p->spec.rounding, project(p, GATE, x, 0, column),
-                        project(p, UP, x, 0, column));
+static interval gated(const view *v, int64_t column) {
+  const problem_spec *s = &v->p->spec;
+  const bool interleaved = s->layout == LAYOUT_INTERLEAVED;
+  if (s->op == OP_ACT_AND_MUL)
+    return reference_gate(s->dtype, s->activation, s->rounding, v->x[interleaved ? 2 * column : column],
+                          v->x[interleaved ? 2 * column + 1 : s->n + column]);
+  return reference_gate(s->dtype, s->activation, s->rounding, project(v, GATE, v->x, column),
+                        project(v, UP, v->x, column));
+}
+
+static void fill_hidden(const view *v) {
+  for (int64_t i = 0; i < v->p->spec.n; i++) v->hidden[i] = gated(v, i);
+}
+
+static const char *check_mixture(view v) {
+  const problem_spec *s = &v.p->spec;
+  interval *rows = allocate_or_die((size_t)(s->top_k * s->down_rows) * sizeof *rows);  // [column][choice]
+  double *weights = allocate_or_die((size_t)s->top_k * sizeof *weights);
+  int64_t used = 0;
+  for (int64_t choice = 0; choice < s->top_k; choice++) {
+    if ((v.expert = routing_expert(v.p, v.token, choice)) < 0) continue;
+    fill_hidden(&v);
+    for (int64_t i = 0; i < s->down_rows; i++)
+      rows[i * s->top_k + used] = interval_rounded(s->dtype, project(&v, DOWN, v.hidden, i));
+    weights[used++] = value_at(v.p, WEIGHTS, v.token, choice);
+  }
+  const char *fault = NULL;
+  for (int64_t i = 0; i < s->down_rows && !fault; i++)
+    fault =
+        check_element(v.p, v.token, i, interval_rounded(s->dtype, reference_mix(rows + i * s->top_k, weights, used)));
+  free(weights);
+  free(rows);
+  return fault;
 }
 
 // Checks every `step`th column of a token, from `first`, and the last.
-static bool token_is_right(const problem *p, int64_t token, int64_t first, int64_t step, interval *x,
-                           interval *hidden) {
-  const problem_spec *s = &p->spec;
-  const int64_t columns = p->tensors[OUT].columns;
-  for (int64_t i = 0; i < s->k; i++) x[i] = exactly(value_at(p, X, token, i));
-  for (int64_t i = 0; s->op == OP_MLP && i < s->n; i++) hidden[i] = gated(p, x, i);
-  for (int64_t column = 0; column < columns; column++) {
+static const char *check_token(view v, int64_t first, int64_t step) {
+  const problem_spec *s = &v.p->spec;
+  const int64_t columns = v.p->tensors[OUT].columns;
+  for (int64_t i = 0; i < s->k; i++) v.x[i] = exactly(value_at(v.p, X, v.token, i));
+  if (s->op == OP_MOE) return check_mixture(v);
+  if (s->op == OP_GROUPED_LINEAR && (v.expert = routing_expert(v.p, v.token, 0)) < 0) return NULL;
+  if (s->op == OP_MLP) fill_hidden(&v);
+  const char *fault = NULL;
+  for (int64_t column = 0; column < columns && !fault; column++) {
     if (column % step != first && column != columns - 1) continue;
-    const interval expected =
-        interval_rounded(s->out_dtype, s->op == OP_GATED_LINEAR || s->op == OP_ACT_AND_MUL ? gated(p, x, column)
-                                       : s->op == OP_MLP ? project(p, DOWN, hidden, token, column)
-                                                         : project(p, GATE, x, token, column));
-    if (interval_contains(expected, value_at(p, OUT, token, column))) continue;
-    snprintf(complaint, sizeof complaint, "out[%" PRId64 "][%" PRId64 "] is %.9g, expected %.9g to %.9g", token, column,
-             value_at(p, OUT, token, column), expected.low, expected.high);
-    return false;
+    const interval expected = s->op == OP_GATED_LINEAR || s->op == OP_ACT_AND_MUL ? gated(&v, column)
+                              : s->op == OP_MLP                                   ? project(&v, DOWN, v.hidden, column)
+                                                                                  : project(&v, GATE, v.x, column);
+    fault = check_element(v.p, v.token, column, interval_rounded(s->out_dtype, expected));
   }
-  return true;
+  return fault;
 }
 
-static bool values_are_right(const problem *p, double budget) {
+static const char *check_products(const problem *p, double budget) {
   const problem_spec *s = &p->spec;
+  const bool whole_rows = problem_has_down(s);  // it needs a token's whole hidden row, so it skips only tokens
   const double excess = (double)s->m * (double)s->n * (double)((s->op == OP_ACT_AND_MUL ? 0 : s->k) + ELEMENT_COST) *
-                        (s->op == OP_MLP            ? 3
+                        (whole_rows                 ? 3
                          : s->op == OP_GATED_LINEAR ? 2
-                                                    : 1) /
-                        budget;
-  // Odd steps reach every position within a tile. An MLP needs a token's whole hidden row, so it skips only tokens.
-  const int64_t token_step = (int64_t)fmin(s->op == OP_MLP ? excess : sqrt(excess), (double)s->m) | 1;
-  const int64_t column_step = s->op == OP_MLP ? 1 : (int64_t)(excess / (double)token_step) | 1;
+                                                    : 1) *
+                        (s->op == OP_MOE ? (double)s->top_k : 1) / budget;
+  // Odd steps reach every position within a tile.
+  const int64_t token_step = (int64_t)fmin(whole_rows ? excess : sqrt(excess), (double)s->m) | 1;
+  const int64_t column_step = whole_rows ? 1 : (int64_t)(excess / (double)token_step) | 1;
   interval *x = allocate_or_die((size_t)(s->k + s->n) * sizeof *x);
-  bool right = true;
-  for (int64_t token = s->m - 1; token >= 0 && right; token -= token_step)
-    right = token_is_right(p, token, token / token_step % column_step, column_step, x, x + s->k);
+  const char *fault = NULL;
+  for (int64_t token = s->m - 1; token >= 0 && !fault; token -= token_step)
+    fault = check_token((view){p, token, 0, x, x + s->k}, token / token_step % column_step, column_step);
   free(x);
-  return right;
+  return fault;
 }
 
 static bool is_poisoned(const problem *p, int64_t index) {
@@ -84,13 +134,14 @@ static bool is_poisoned(const problem *p, int64_t index) {
 static const char *check_coverage(const problem *p) {
   const tensor *out = &p->tensors[OUT];
   const int64_t elements = (int64_t)p->buffers[OUT].bytes / element_bytes(out->dtype);
-  for (int64_t index = 0, column = -out->offset; index < elements; index++, column++) {
-    if (column == out->row_stride) column = 0;
-    const bool inside = column >= 0 && column < out->columns;
-    if (inside != is_poisoned(p, index)) continue;
-    snprintf(complaint, sizeof complaint, "element %" PRId64 " of the output's buffer %s", index,
-             inside ? "was left unwritten, or made from poison" : "lies in a gap, but was written");
-    return complaint;
+  bool row_is_written = true;
+  for (int64_t index = 0, row = 0, column = -out->offset; index < elements; index++, column++) {
+    if (column == out->row_stride) column = 0, row++;
+    if (column == 0 && p->spec.op == OP_GROUPED_LINEAR) row_is_written = routing_expert(p, row, 0) >= 0;
+    const bool inside = row_is_written && column >= 0 && column < out->columns;
+    if (inside == is_poisoned(p, index))
+      return complain("element %" PRId64 " of the output's buffer %s", index,
+                      inside ? "was left unwritten, or made from poison" : "lies in a gap, but was written");
   }
   return buffer_guards_intact(&p->buffers[OUT]) ? NULL : "memory beside the output was written";
 }
@@ -98,5 +149,8 @@ static const char *check_coverage(const problem *p) {
 const char *problem_check(const problem *p, double budget) {
   buffer_download(&p->buffers[OUT]);
   const char *uncovered = check_coverage(p);
-  return uncovered ? uncovered : values_are_right(p, budget) ? NULL : complaint;
+  return uncovered                   ? uncovered
+         : p->spec.op == OP_ROUTE    ? check_route(p)
+         : p->spec.op == OP_HADAMARD ? check_hadamard(p, budget)
+                                     : check_products(p, budget);
 }

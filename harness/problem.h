@@ -4,7 +4,18 @@
 #include "harness/buffer.h"
 #include "reference/operations.h"
 
-typedef enum { OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GEMM, OP_ACT_AND_MUL, OP_COUNT } operation;
+typedef enum {
+  OP_LINEAR,
+  OP_GATED_LINEAR,
+  OP_MLP,
+  OP_GEMM,
+  OP_ACT_AND_MUL,
+  OP_GROUPED_LINEAR,
+  OP_MOE,
+  OP_ROUTE,
+  OP_HADAMARD,
+  OP_COUNT
+} operation;
 extern const char *const operation_names[OP_COUNT];
 
 // How the weights are stored. GEMM's b is either transposed, as [K, N], or separate, as [N, K].
@@ -21,30 +32,50 @@ typedef enum {
 } weight_layout;
 extern const char *const layout_names[LAYOUT_COUNT];
 
+typedef enum {
+  ROUTING_EVEN,
+  ROUTING_WILD,  // uneven, repeated and out of range; for grouped_linear, counts with gaps and in reverse
+  ROUTING_ONE,   // everything to one expert
+  ROUTING_COUNT
+} routing_pattern;
+
 typedef struct {
   operation op;
   ffn_dtype dtype;
-  int64_t m, n, k;    // act_and_mul has no k
-  int64_t down_rows;  // of an MLP; 0 for k
+  int64_t m, n, k;    // act_and_mul and hadamard have no k, and route has only m
+  int64_t down_rows;  // 0 for k
   weight_layout layout;
   int64_t padding;         // poisoned elements between rows
   int64_t misalignment;    // poisoned elements before each operand
   ffn_dtype out_dtype;     // 0 for dtype
-  ffn_dtype addend_dtype;  // of the biases or c; 0 for none
+  ffn_dtype addend_dtype;  // of the biases, c or hadamard's own matrix; 0 for none
   ffn_activation activation;
   ffn_rounding rounding;
-  float alpha, beta;  // these and the next two are GEMM's
-  bool transpose_a, in_place;
-  bool integers;  // operands of -1, 0 and 1, so that every sum is exact
+  float alpha, beta;           // GEMM's; alpha is also the scale of route and hadamard
+  bool transpose_a, in_place;  // GEMM's and hadamard's
+  bool integers;               // operands of -1, 0 and 1, so that every sum is exact
   uint64_t seed;
+
+  int64_t experts, top_k;
+  routing_pattern routing;
+  ffn_dtype index_dtype, weights_dtype;  // 0 for int64 and float32
+  int32_t scoring, groups, top_groups, group_scoring;
+  bool renormalize;
+
+  ffn_hadamard_family family;
+  int64_t order, block;  // the order that the length should get
+  bool forces_order;
 } problem_spec;
 
-typedef enum { X, GATE, UP, DOWN, GATE_ADDEND, UP_ADDEND, DOWN_ADDEND, OUT, ROLE_COUNT } role;  // a lone weight is GATE
+static inline bool problem_has_down(const problem_spec *s) { return s->op == OP_MLP || s->op == OP_MOE; }
+
+// A lone weight is GATE, and offsets are IDS. route's outputs are IDS and OUT.
+typedef enum { X, GATE, UP, DOWN, GATE_ADDEND, UP_ADDEND, DOWN_ADDEND, WEIGHTS, IDS, COUNTS, OUT, ROLE_COUNT } role;
 
 typedef struct {
   role home;  // whose buffer holds it
   ffn_dtype dtype;
-  int64_t offset, rows, columns, row_stride, column_stride;
+  int64_t offset, rows, columns, row_stride, column_stride, experts, expert_stride;
 } tensor;
 
 typedef struct {
@@ -59,6 +90,7 @@ void problem_describe(const problem_spec *spec, char *text, size_t size);
 
 // An element's address in the host's copy.
 void *problem_element(const problem *p, role which, int64_t row, int64_t column);
+void *problem_expert_element(const problem *p, role which, int64_t expert, int64_t row, int64_t column);
 
 // The arguments of the public functions. They point into this struct, so it cannot be moved.
 typedef struct {
@@ -69,6 +101,10 @@ typedef struct {
   ffn_mlp_args mlp;
   ffn_gemm_args gemm;
   ffn_act_and_mul_args act_and_mul;
+  ffn_grouped_linear_args grouped_linear;
+  ffn_moe_args moe;
+  ffn_route_args route;
+  ffn_hadamard_args hadamard;
 } problem_arguments;
 
 void problem_fill_arguments(const problem *p, problem_arguments *arguments);
@@ -78,7 +114,7 @@ ffn_status problem_invoke(const problem_arguments *arguments, const ffn_context 
 ffn_status problem_run(const problem *p, const ffn_context *context);
 size_t problem_workspace(const problem *p, const ffn_context *context);
 
-// Poisons the output, or refills it if it is also c.
+// Poisons the output, or refills it if it is also an input.
 void problem_reset_output(const problem *p);
 
 // Checks that all of the output and nothing around it was written, and compares it with float64: all of it, or a spread

@@ -67,7 +67,9 @@ enum {
 
 enum {
   /* No work still in the stream writes the weights, so a GPU may start to read them before that work ends. */
-  FFN_CONSTANT_WEIGHTS = 1
+  FFN_CONSTANT_WEIGHTS = 1,
+  /* A token's result has the same bits whatever the number, order and values of the other tokens. */
+  FFN_BATCH_INVARIANT = 2
 };
 
 /* Calls task(begin, end, task_data) on ranges that cover [0, count) once, and returns when all have finished.
@@ -78,7 +80,7 @@ typedef void (*ffn_parallel_for)(void *user_data, int64_t count, ffn_task task, 
 /* The caller owns it. NULL stands for the CPU with defaults. */
 typedef struct ffn_context {
   uint32_t size;
-  uint32_t flags; /* FFN_CONSTANT_WEIGHTS */
+  uint32_t flags; /* FFN_CONSTANT_WEIGHTS, FFN_BATCH_INVARIANT */
   ffn_device device;
   int32_t device_index; /* which GPU */
   ffn_tier max_tier;    /* use no kernel above this tier */
@@ -98,7 +100,13 @@ typedef struct ffn_context {
 /* ---- Operands ---- */
 
 typedef int32_t ffn_dtype;
-enum { FFN_FLOAT32 = 1, FFN_FLOAT16 = 2, FFN_BFLOAT16 = 3 };
+enum {
+  FFN_FLOAT32 = 1,
+  FFN_FLOAT16 = 2,
+  FFN_BFLOAT16 = 3,
+  FFN_INT32 = 4, /* these two are for ids, offsets and counts only */
+  FFN_INT64 = 5
+};
 
 /* Activations, one token a row. Element (i, j) is data[i * row_stride + j]. Inputs are only read. */
 typedef struct ffn_matrix {
@@ -234,6 +242,94 @@ typedef struct ffn_act_and_mul_args {
 FFN_API ffn_status ffn_act_and_mul(const ffn_context *context, const ffn_act_and_mul_args *args);
 FFN_API ffn_status ffn_act_and_mul_workspace(const ffn_context *context, const ffn_act_and_mul_args *args,
                                              size_t *bytes);
+
+/* ---- Experts ----
+ * Every weight and bias has the same number of experts. Offsets, counts and ids are on the call's device, and any
+ * values in them are safe. */
+
+enum { FFN_MAX_EXPERTS = 4096 };
+
+/* out[i] = x[i] weight[e]ᵀ + bias[e] for each row i of group e. Groups may be empty and in any order, but may not
+ * overlap. They are clamped to the rows that exist. Rows in no group are left alone. */
+typedef struct ffn_grouped_linear_args {
+  uint32_t size;
+  uint32_t reserved; /* zero */
+  ffn_matrix x;      /* [M, K], with M at most 2^29 */
+  const ffn_weight *weight, *bias;
+  ffn_matrix offsets; /* [1, E], where each group starts; without counts, [1, E + 1], with the end of the last */
+  ffn_matrix counts;  /* [1, E], or all zeros for none */
+  ffn_matrix out;     /* [M, N], of the type of x */
+} ffn_grouped_linear_args;
+
+FFN_API ffn_status ffn_grouped_linear(const ffn_context *context, const ffn_grouped_linear_args *args);
+FFN_API ffn_status ffn_grouped_linear_workspace(const ffn_context *context, const ffn_grouped_linear_args *args,
+                                                size_t *bytes);
+
+enum { FFN_SOFTMAX = 0, FFN_SIGMOID = 1 };
+enum {
+  FFN_GROUP_TOP2 = 0, /* a group scores the sum of its two best, as in DeepSeek-V3 */
+  FFN_GROUP_MAX = 1   /* or its best, as in DeepSeek-V2 */
+};
+
+/* Chooses each token's top_k experts, best first. Ties go to the lower id and NaN comes last, so ids are distinct and
+ * in range for any input. */
+typedef struct ffn_route_args {
+  uint32_t size;
+  int32_t scoring;        /* FFN_SOFTMAX or FFN_SIGMOID */
+  ffn_matrix logits;      /* [M, E] */
+  const ffn_weight *bias; /* optional, of length E and any type: added to the scores for choosing only */
+  /* The experts form `groups` equal runs, and only the best `top_groups` are chosen from. Zero means 1. */
+  int32_t groups, top_groups, group_scoring;
+  int32_t renormalize; /* 1 to divide the chosen scores by their sum + 1e-20 */
+  float scale;         /* of the weights. It has no default: set it to 1 for none. */
+  int32_t reserved;    /* zero */
+  ffn_matrix weights;  /* output: [M, top_k], float32 */
+  ffn_matrix ids;      /* output: [M, top_k] */
+} ffn_route_args;
+
+FFN_API ffn_status ffn_route(const ffn_context *context, const ffn_route_args *args);
+FFN_API ffn_status ffn_route_workspace(const ffn_context *context, const ffn_route_args *args, size_t *bytes);
+
+/* out[t] = Σ weights[t][j] · (expert ids[t][j]'s MLP of x[t]), summed in float32 in order of j. An id outside [0, E) is
+ * skipped, and a repeated one counts twice. */
+typedef struct ffn_moe_args {
+  uint32_t size;
+  ffn_rounding rounding;
+  ffn_matrix x; /* [M, K] */
+  const ffn_weight *gate, *up, *down, *gate_bias, *up_bias, *down_bias;
+  ffn_activation activation;
+  ffn_matrix ids;     /* [M, top_k] */
+  ffn_matrix weights; /* [M, top_k], float32 or of the type of x */
+  ffn_matrix out;     /* [M, rows of down], of the type of x */
+} ffn_moe_args;
+
+FFN_API ffn_status ffn_moe(const ffn_context *context, const ffn_moe_args *args);
+FFN_API ffn_status ffn_moe_workspace(const ffn_context *context, const ffn_moe_args *args, size_t *bytes);
+
+/* ---- The Hadamard transform ---- */
+
+enum { FFN_MAX_HADAMARD_LENGTH = 1 << 20 };
+
+/* A rotated checkpoint works only with the family that it was made with. */
+typedef int32_t ffn_hadamard_family;
+enum { FFN_FAMILY_FHT = 0, /* the fast-hadamard-transform package's */ FFN_FAMILY_QUAROT = 1 };
+
+/* out = scale · (M ⊗ S) x for each run of K · P elements, where M is K × K and S is Sylvester's matrix of order P, a
+ * power of two. A length that has no such form is refused, never padded. */
+typedef struct ffn_hadamard_args {
+  uint32_t size;
+  ffn_hadamard_family family; /* decides K and M */
+  ffn_matrix x;
+  float scale;              /* has no default: 1 / sqrt(K · P) makes the transform a rotation */
+  int32_t transpose;        /* 1 to use Mᵀ, as the inverse and the gradient do */
+  int64_t block;            /* the length of a run; 0 for the whole row */
+  int64_t order;            /* forces K; 0 leaves it to the family */
+  const ffn_weight *matrix; /* optional: M itself, of any type and values, up to 256 × 256 */
+  ffn_matrix out;           /* of the shape and type of x. It may be x itself. */
+} ffn_hadamard_args;
+
+FFN_API ffn_status ffn_hadamard(const ffn_context *context, const ffn_hadamard_args *args);
+FFN_API ffn_status ffn_hadamard_workspace(const ffn_context *context, const ffn_hadamard_args *args, size_t *bytes);
 
 /* ---- What is present ---- */
 

@@ -3,7 +3,9 @@
 
 #include "ffnkit.h"
 
-static inline int64_t element_bytes(ffn_dtype dtype) { return dtype == FFN_FLOAT32 ? 4 : 2; }
+static inline int64_t element_bytes(ffn_dtype dtype) {
+  return dtype == FFN_INT64 ? 8 : dtype == FFN_FLOAT32 || dtype == FFN_INT32 ? 4 : 2;
+}
 const char *dtype_name(ffn_dtype dtype);
 
 // To the nearest value of the type, ties to even.

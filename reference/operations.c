@@ -99,3 +99,51 @@ interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding
   }
   return interval_rounded(dtype, product(interval_rounded(step, limited(g, a.activated_limit, false)), u));
 }
+
+interval reference_mix(const interval *rows, const double *weights, int64_t count) {
+  interval sum = exactly(0);
+  for (int64_t i = 0; i < count; i++) {
+    const interval term = between(weights[i] * rows[i].low, weights[i] * rows[i].high);
+    // The product may or may not be rounded before it is added.
+    const interval rounded = interval_rounded(FFN_FLOAT32, term);
+    sum = interval_rounded(FFN_FLOAT32,
+                           (interval){sum.low + fmin(term.low, rounded.low), sum.high + fmax(term.high, rounded.high)});
+  }
+  return sum;
+}
+
+void reference_scores(int32_t scoring, double *values, int64_t count) {
+  double largest = -INFINITY, sum = 0;
+  for (int64_t i = 0; i < count; i++) largest = fmax(largest, values[i]);
+  for (int64_t i = 0; i < count; i++) sum += exp(values[i] - largest);
+  for (int64_t i = 0; i < count; i++)
+    values[i] = scoring == FFN_SIGMOID ? sigmoid(values[i]) : exp(values[i] - largest) / sum;
+}
+
+void reference_hadamard(double *x, int64_t length, const double *matrix, int64_t order, double scale,
+                        interval *result) {
+  const int64_t size = length / order;
+  double squares = 0, total = 0, largest_factor = 0;
+  bool whole = is_whole(scale);
+  for (int64_t i = 0; i < length; i++) squares += x[i] * x[i], total += fabs(x[i]), whole = whole && is_whole(x[i]);
+  for (int64_t i = 0; i < order * order; i++)
+    largest_factor = fmax(largest_factor, fabs(matrix[i])), whole = whole && is_whole(matrix[i]);
+  // Partial sums are about as large as the input's norm, and the errors of the steps add up like a random walk.
+  const double steps = log2((double)size) + (double)order, reach = fabs(scale) * largest_factor;
+  const double error = whole && reach * total < 0x1p24 ? 0 : 6 * sqrt(steps) * EPSILON * reach * sqrt(squares);
+
+  for (int64_t half = 1; half < size; half *= 2)
+    for (int64_t i = 0; i < length; i++) {
+      if (i & half) continue;
+      const double a = x[i], b = x[i + half];
+      x[i] = a + b;
+      x[i + half] = a - b;
+    }
+  for (int64_t a = 0; a < order; a++) {
+    interval *sums = result + a * size;
+    for (int64_t i = 0; i < size; i++) sums[i].low = 0;
+    for (int64_t b = 0; b < order; b++)
+      for (int64_t i = 0; i < size; i++) sums[i].low += matrix[a * order + b] * x[b * size + i];
+    for (int64_t i = 0; i < size; i++) sums[i] = widened(exactly(scale * sums[i].low), error);
+  }
+}

@@ -22,3 +22,12 @@ double reference_activation(int32_t function, double g);
 
 // The gate's result, rounded to dtype.
 interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding rounding, interval g, interval u);
+
+// Σ weights[i] · rows[i]
+interval reference_mix(const interval *rows, const double *weights, int64_t count);
+
+// Turns logits into scores.
+void reference_scores(int32_t scoring, double *values, int64_t count);
+
+// scale · (matrix ⊗ S) x, which overwrites x. The matrix is dense and order × order.
+void reference_hadamard(double *x, int64_t length, const double *matrix, int64_t order, double scale, interval *result);

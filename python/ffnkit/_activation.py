@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from numbers import Real
 
+from ffnkit._calls import choice
+
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_oai")  # in the order of ffnkit.h
 _ROUNDINGS = ("once", "stepwise")
 _FLOAT32_TINY, _FLOAT32_MAX = 2.0**-126, 3.4e38
-
-
-def _expected(name: str, choices: tuple[str, ...], got: object) -> ValueError:
-    return ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {got!r}")
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,7 @@ class Activation:
     up_offset: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.function not in _FUNCTIONS[:-1]:
-            raise _expected("function", _FUNCTIONS[:-1], self.function)
+        choice("function", self.function, _FUNCTIONS[:-1])
         for name in ("alpha", "gate_limit", "activated_limit", "up_limit", "up_offset"):
             value = getattr(self, name)
             if value is None and name.endswith("limit"):
@@ -52,10 +49,10 @@ _NAMED = {
 def encode(activation: str | Activation, rounding: str) -> tuple[float, ...]:
     """The fields of an ffn_activation, and then the rounding."""
     if rounding not in _ROUNDINGS:
-        raise _expected("rounding", _ROUNDINGS, rounding)
+        choice("rounding", rounding, _ROUNDINGS)
     if isinstance(activation, str):
         if activation not in _FUNCTIONS:
-            raise _expected("activation", _FUNCTIONS, activation)
+            choice("activation", activation, _FUNCTIONS)
         return _NAMED[rounding][activation]
     if not isinstance(activation, Activation):
         raise TypeError(f"activation: expected a name or an ffnkit.Activation, got {activation!r}")

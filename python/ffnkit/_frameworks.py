@@ -21,6 +21,10 @@ class _Adapter:
     def dtype_of(self, tensor: Any, name: str) -> int:
         return dtype_code(tensor.dtype, name)
 
+    def index_dtype_of(self, tensor: Any, name: str) -> int:
+        """The extension knows the valid ones itself."""
+        raise TypeError(f"{name}: expected dtype int32 or int64, got {str(tensor.dtype).removeprefix('torch.')}")
+
 
 class _NumPyAdapter(_Adapter):
     def __init__(self) -> None:
@@ -32,11 +36,14 @@ class _NumPyAdapter(_Adapter):
 
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
         if code != DTYPE_CODES["bfloat16"]:
-            return self.numpy.empty(shape, "f4" if code == DTYPE_CODES["float32"] else "f2")
+            return self.numpy.empty(shape, ("u1", "f4", "f2", None, "i4", "i8")[code])
         try:
             return self.numpy.empty(shape, importlib.import_module("ml_dtypes").bfloat16)
         except ImportError:
             raise TypeError("out_dtype: NumPy needs the ml_dtypes package for bfloat16") from None
+
+    def zeros(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
+        return self.numpy.zeros(shape, like.dtype)
 
     def contiguous(self, array: Any) -> Any:
         return self.numpy.ascontiguousarray(array)
@@ -48,11 +55,10 @@ class _NumPyAdapter(_Adapter):
 class _TorchAdapter(_Adapter):
     def __init__(self) -> None:
         torch = self.torch = sys.modules["torch"]
-        self.dtypes = (torch.uint8, torch.float32, torch.float16, torch.bfloat16)
+        self.dtypes = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
         self.threads = torch.get_num_threads
-        self.mark_written = (
-            torch._C._increment_version
-        )  # takes a sequence; autograd then notices a saved tensor changing
+        # It takes a sequence. Autograd then notices a saved tensor changing.
+        self.mark_written = torch._C._increment_version
         self.wants_gradients = torch.is_grad_enabled
         self.dispatch_modes = torch._C._len_torch_dispatch_stack
         self.is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # torch is removing its JIT
@@ -64,6 +70,9 @@ class _TorchAdapter(_Adapter):
 
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
         return like.new_empty(shape, dtype=self.dtypes[code])
+
+    def zeros(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
+        return like.new_zeros(shape)
 
     def contiguous(self, tensor: Any) -> Any:
         return tensor.contiguous()

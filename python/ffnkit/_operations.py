@@ -1,25 +1,10 @@
-"""The public operations."""
+"""The dense operations."""
 
-import sys
-from typing import Any, TypeVar
+from typing import Any
 
-from ffnkit import _native
 from ffnkit._activation import Activation, encode
+from ffnkit._calls import Tensor, call, flags
 from ffnkit._frameworks import dtype_code
-
-Tensor = TypeVar("Tensor")  # torch.Tensor or numpy.ndarray, the same throughout a call
-_OPERATIONS = vars(_native)
-
-
-def _call(operation: str, *arguments: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
-        result = _OPERATIONS[operation](*arguments)
-        if result is not NotImplemented:
-            return result
-    from ffnkit._torch_ops import dispatch
-
-    return dispatch(operation, *arguments)
 
 
 def linear(
@@ -29,15 +14,17 @@ def linear(
     *,
     out_dtype: Any = None,
     constant_weights: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``x @ weight.T + bias``, for ``x`` of ``[..., K]`` and ``weight`` of ``[N, K]`` with any strides.
 
     ``out_dtype`` defaults to the dtype of ``x``. ``constant_weights`` promises that no work still in the CUDA stream
-    writes the weights, so that they may be read early. ``out`` may not overlap an input.
+    writes the weights, so that they may be read early. With ``batch_invariant``, a token's result has the same bits
+    whatever else is in the batch. ``out`` may not overlap an input.
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
-    result: Tensor = _call("linear", x, weight, bias, code, constant_weights, out)
+    result: Tensor = call("linear", x, weight, bias, code, flags(constant_weights, batch_invariant), out)
     return result
 
 
@@ -51,6 +38,7 @@ def gated_linear(
     up_bias: Tensor | None = None,
     rounding: str = "once",
     constant_weights: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias)``, in one pass over both weights.
@@ -60,7 +48,9 @@ def gated_linear(
     See `linear` for the rest.
     """
     gating = encode(activation, rounding)
-    result: Tensor = _call("gated_linear", x, gate, up, gate_bias, up_bias, gating, constant_weights, out)
+    result: Tensor = call(
+        "gated_linear", x, gate, up, gate_bias, up_bias, gating, flags(constant_weights, batch_invariant), out
+    )
     return result
 
 
@@ -76,11 +66,14 @@ def mlp(
     down_bias: Tensor | None = None,
     rounding: str = "once",
     constant_weights: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``linear(gated_linear(x, gate, up, ...), down, down_bias)``."""
     gating = encode(activation, rounding)
-    result: Tensor = _call("mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, constant_weights, out)
+    result: Tensor = call(
+        "mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, flags(constant_weights, batch_invariant), out
+    )
     return result
 
 
@@ -93,6 +86,7 @@ def gemm(
     beta: float = 0.0,
     out_dtype: Any = None,
     constant_weights: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``alpha * a @ b + beta * c``, for ``a`` of ``[..., K]`` and ``b`` of ``[K, N]``. Either may be a transposed view.
@@ -101,7 +95,7 @@ def gemm(
     ``constant_weights`` is about ``b``. See `linear` for the rest.
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
-    result: Tensor = _call("gemm", a, b, c, alpha, beta, code, constant_weights, out)
+    result: Tensor = call("gemm", a, b, c, alpha, beta, code, flags(constant_weights, batch_invariant), out)
     return result
 
 
@@ -117,5 +111,5 @@ def act_and_mul(
 
     The gate is the first half of ``x``, or its even columns if ``interleaved``. See `gated_linear` for the rest.
     """
-    result: Tensor = _call("act_and_mul", x, encode(activation, rounding), interleaved, out)
+    result: Tensor = call("act_and_mul", x, encode(activation, rounding), interleaved, out)
     return result

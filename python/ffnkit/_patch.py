@@ -35,16 +35,17 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def patch(model: "nn.Module", *, linears: bool = False) -> PatchReport:
-    """Makes a model's gated feed-forward layers, and with ``linears`` its other nn.Linear layers, run on ffnkit.
+def patch(model: "nn.Module", *, linears: bool = False, batch_invariant: bool = False) -> PatchReport:
+    """Makes a model's gated MLPs and experts, and with ``linears`` its other nn.Linear layers, run on ffnkit.
 
     Only layers whose forward is shown to be equivalent are taken. No weight is copied or moved. A patched layer uses
     its original forward whenever it needs a gradient or has since been changed, as by a LoRA adapter or a hook.
+    ``batch_invariant`` is passed to every call.
     """
     from ffnkit._models.install import install
 
     report = PatchReport()
-    install(model, linears, report.replaced, report.skipped)
+    install(model, linears, batch_invariant, report.replaced, report.skipped)
     return report
 
 

@@ -1,20 +1,45 @@
 """Drop-in names for the kernels that ffnkit replaces, with their argument order and rounding but not their limits."""
 
+import sys
 from typing import Any
 
-from ffnkit._operations import Tensor, act_and_mul, gated_linear, gemm
+from ffnkit._calls import Tensor, choice
+from ffnkit._experts import grouped_linear
+from ffnkit._hadamard import hadamard
+from ffnkit._operations import act_and_mul, gated_linear, gemm
 
 __all__ = [
     "LLGemm_Silu",
     "bf16_swiglu",
+    "fast_hadamard_transform",
+    "fast_hadamard_transform_12N",
+    "fast_hadamard_transform_20N",
+    "fast_hadamard_transform_28N",
+    "fast_hadamard_transform_40N",
     "gelu_and_mul",
     "gelu_and_mul_cpu",
     "gelu_tanh_and_mul",
     "gelu_tanh_and_mul_cpu",
+    "hadamard_transform",
+    "hadamard_transform_12N",
+    "hadamard_transform_20N",
+    "hadamard_transform_28N",
+    "hadamard_transform_40N",
     "hgemm",
+    "moe_expert_hgemm",
     "silu_and_mul",
     "silu_and_mul_cpu",
 ]
+
+
+def _shape_of(name: str, tensor: Any) -> tuple[int, ...]:
+    if not hasattr(tensor, "shape"):
+        raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
+    return tuple(tensor.shape)
+
+
+def _is_torch(tensor: Any) -> bool:
+    return hasattr(tensor, "new_zeros")
 
 
 def bf16_swiglu(x: Tensor, up_weight: Tensor, gate_weight: Tensor) -> Tensor:
@@ -27,9 +52,7 @@ def LLGemm_Silu(weight: Any, x: Tensor, out: Tensor, rows_per_block: int = 4) ->
 
     ``rows_per_block`` is accepted and has no effect.
     """
-    shape = getattr(weight, "shape", None)
-    if shape is None:
-        raise TypeError(f"weight: expected a torch tensor or a NumPy array, got {type(weight).__name__}")
+    shape = _shape_of("weight", weight)
     if len(shape) != 2 or shape[0] % 2:
         raise ValueError(f"weight: expected shape [2N, K], with an even number of rows, got {list(shape)}")
     half = shape[0] // 2
@@ -38,9 +61,31 @@ def LLGemm_Silu(weight: Any, x: Tensor, out: Tensor, rows_per_block: int = 4) ->
 
 def hgemm(a: Tensor, b: Tensor, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """``c = alpha * a @ b + beta * c``, all row-major, summed in float32. Returns ``c``."""
-    if not hasattr(c, "dtype"):
-        raise TypeError(f"c: expected a torch tensor or a NumPy array, got {type(c).__name__}")
+    _shape_of("c", c)
     result: Tensor = gemm(a, b, c, alpha=alpha, beta=beta, out_dtype=c.dtype, out=c)
+    return result
+
+
+def moe_expert_hgemm(x: Tensor, weights: Any, expert_counts: Any, expert_offsets: Any, layout: str = "nk") -> Tensor:
+    """Multiplies ``expert_counts[e]`` rows of ``x`` from ``expert_offsets[e]`` by expert e. Other rows are zero.
+
+    ``weights`` is ``[E, N, K]``, or ``[E, K, N]`` if ``layout`` is "kn". Counts and offsets may be lists on the host.
+    """
+    _shape_of("x", x)
+    if len(shape := _shape_of("weights", weights)) != 3:
+        raise ValueError(f"weights: expected 3 dimensions, got {len(shape)}")
+    if choice("layout", layout, ("nk", "kn")):
+        weights = weights.swapaxes(1, 2)
+
+    def beside_x(values: Any) -> Any:
+        if _is_torch(x):
+            return sys.modules["torch"].as_tensor(values, device=x.device)  # type: ignore[attr-defined]
+        return sys.modules["numpy"].asarray(values)
+
+    offsets = beside_x(expert_offsets)
+    if offsets.shape == (shape[0] + 1,):  # a running sum, with its total
+        offsets = offsets[:-1]
+    result: Tensor = grouped_linear(x, weights, offsets, beside_x(expert_counts))
     return result
 
 
@@ -59,6 +104,56 @@ def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     return act_and_mul(input, activation="gelu_tanh", out=out)
 
 
+def _padded_transform(x: Any, scale: float, order: int) -> Any:
+    if not (shape := _shape_of("x", x)):
+        raise ValueError("x: expected at least 1 dimension, got 0")
+    length, padded = shape[-1], order
+    while padded < length:
+        padded *= 2
+    if padded == length or length == 0:
+        return hadamard(x, scale=scale, order=order)
+    if _is_torch(x):
+        x = sys.modules["torch"].nn.functional.pad(x, (0, padded - length))
+    else:
+        x = sys.modules["numpy"].pad(x, [(0, 0)] * (len(shape) - 1) + [(0, padded - length)])
+    return hadamard(x, scale=scale, order=order)[..., :length]
+
+
+def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:
+    """Unnormalised. A row is padded with zeros to the next power of two, and cut back afterwards."""
+    result: Tensor = _padded_transform(x, scale, 1)
+    return result
+
+
+def hadamard_transform_12N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """The same, for 12 times a power of two."""
+    result: Tensor = _padded_transform(x, scale, 12)
+    return result
+
+
+def hadamard_transform_20N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """The same, for 20 times a power of two."""
+    result: Tensor = _padded_transform(x, scale, 20)
+    return result
+
+
+def hadamard_transform_28N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """The same, for 28 times a power of two."""
+    result: Tensor = _padded_transform(x, scale, 28)
+    return result
+
+
+def hadamard_transform_40N(x: Tensor, scale: float = 1.0) -> Tensor:
+    """The same, for 40 times a power of two."""
+    result: Tensor = _padded_transform(x, scale, 40)
+    return result
+
+
+fast_hadamard_transform = hadamard_transform
+fast_hadamard_transform_12N = hadamard_transform_12N
+fast_hadamard_transform_20N = hadamard_transform_20N
+fast_hadamard_transform_28N = hadamard_transform_28N
+fast_hadamard_transform_40N = hadamard_transform_40N
 silu_and_mul_cpu = silu_and_mul
 gelu_and_mul_cpu = gelu_and_mul
 gelu_tanh_and_mul_cpu = gelu_tanh_and_mul

@@ -6,6 +6,7 @@ void call_begin(call *c) {
   c->state = VIEWED;
   c->count = c->owned_count = 0;
   c->given_out = c->written = NULL;
+  c->differentiable = c->keeps_output = false;
 }
 
 void call_fail(call *c, PyObject *exception, const char *format, ...) {
@@ -55,20 +56,24 @@ static void check_torch_state(call *c, const char *name, const tensor *t) {
   if (c->state || !c->wants_gradients) return;
   PyObject *required = PyObject_GetAttr(t->object, names.requires_grad);
   discard(c, required);
-  if (required == Py_True) discard(c, PyObject_CallMethod(t->framework.adapter, "refuse_gradient", "s", name));
+  if (required == Py_True && c->differentiable)
+    c->state = OPAQUE;
+  else if (required == Py_True)
+    discard(c, PyObject_CallMethod(t->framework.adapter, "refuse_gradient", "s", name));
 }
 
-static const tensor *view(call *c, const char *name, PyObject *object) {
+static const tensor *view(call *c, const char *name, PyObject *object, bool holds_indices) {
   if (c->state) return NULL;
   tensor *t = &c->tensors[c->count];
+  t->holds_indices = holds_indices;
   c->state = tensor_view(object, name, t);
   if (c->state) return NULL;
   c->names[c->count++] = name;
   return t;
 }
 
-const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions) {
-  const tensor *t = view(c, name, object), *first = &c->tensors[0];
+static const tensor *checked(call *c, const char *name, const tensor *t, int dimensions) {
+  const tensor *first = &c->tensors[0];
   char expected[16], got[16];
   if (!t) return NULL;
   if (t->framework.kind != first->framework.kind)
@@ -84,10 +89,18 @@ const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimen
   return c->state ? NULL : t;
 }
 
+const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions) {
+  return checked(c, name, view(c, name, object, false), dimensions);
+}
+
+const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions) {
+  return checked(c, name, view(c, name, object, true), dimensions);
+}
+
 // Views a dense tensor that the adapter has just made.
-static ffn_matrix fresh_rows(call *c, const char *name, PyObject *object) {
+static ffn_matrix fresh_rows(call *c, const char *name, PyObject *object, bool holds_indices) {
   ffn_matrix matrix = {0};
-  const tensor *t = view(c, name, object);
+  const tensor *t = view(c, name, object, holds_indices);
   if (t) tensor_as_matrix(t, &matrix);
   return matrix;
 }
@@ -96,30 +109,44 @@ ffn_matrix call_rows(call *c, const tensor *t) {
   ffn_matrix matrix = {0};
   if (c->state || tensor_as_matrix(t, &matrix)) return matrix;
   return fresh_rows(c, c->names[t - c->tensors],
-                    keep(c, PyObject_CallMethodObjArgs(t->framework.adapter, names.contiguous, t->object, NULL)));
+                    keep(c, PyObject_CallMethodObjArgs(t->framework.adapter, names.contiguous, t->object, NULL)),
+                    t->holds_indices);
 }
 
-static const ffn_weight *weight_from(call *c, const tensor *t) {
+// `first` is the dimension of the rows: 1 if one of experts comes before it.
+static const ffn_weight *weight_from(call *c, const tensor *t, int first) {
   if (!t) return NULL;
   ffn_weight *weight = &c->weights[t - c->tensors];
-  *weight = ffn_dense_weight(t->data, t->dtype, t->shape[0], t->dimensions == 2 ? t->shape[1] : 1);
-  weight->row_stride = t->strides[0];
-  if (t->dimensions == 2) weight->column_stride = t->strides[1];
+  const bool has_columns = t->dimensions == first + 2;
+  *weight = ffn_dense_weight(t->data, t->dtype, t->shape[first], has_columns ? t->shape[first + 1] : 1);
+  weight->row_stride = t->strides[first];
+  if (has_columns) weight->column_stride = t->strides[first + 1];
+  if (first) weight->experts = t->shape[0], weight->expert_stride = t->strides[0];
+  if (weight->experts == 0)  // which the library would take for one
+    call_fail(c, PyExc_ValueError, "%s: expected at least 1 expert, got 0", c->names[t - c->tensors]);
   return weight;
 }
 
 const ffn_weight *call_weight(call *c, const char *name, PyObject *object) {
-  return weight_from(c, call_tensor(c, name, object, 2));
+  return weight_from(c, call_tensor(c, name, object, 2), 0);
 }
 
 const ffn_weight *call_bias(call *c, const char *name, PyObject *object) {
-  return object == Py_None ? NULL : weight_from(c, call_tensor(c, name, object, 1));
+  return object == Py_None ? NULL : weight_from(c, call_tensor(c, name, object, 1), 0);
 }
 
-static PyObject *allocate(call *c, const int64_t *shape, int dimensions, ffn_dtype dtype) {
+const ffn_weight *call_expert_weight(call *c, const char *name, PyObject *object) {
+  return weight_from(c, call_tensor(c, name, object, 3), 1);
+}
+
+const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object) {
+  return object == Py_None ? NULL : weight_from(c, call_tensor(c, name, object, 2), 1);
+}
+
+static PyObject *allocate(call *c, PyObject *method, const int64_t *shape, int dimensions, ffn_dtype dtype) {
   if (c->state) return NULL;
   PyObject *sizes = shape_tuple(shape, dimensions), *code = PyLong_FromLong(dtype);
-  PyObject *object = keep(c, sizes && code ? PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.empty,
+  PyObject *object = keep(c, sizes && code ? PyObject_CallMethodObjArgs(framework_in(c)->adapter, method,
                                                                         c->tensors[0].object, sizes, code, NULL)
                                            : NULL);
   Py_XDECREF(sizes);
@@ -173,8 +200,10 @@ ffn_matrix call_output(call *c, PyObject *out, const tensor *like, int64_t colum
       return matrix;
     }
   }
-  c->written = allocate(c, shape, like->dimensions, dtype);
-  return fresh_rows(c, "out", c->written);
+  c->written = allocate(c, c->keeps_output ? names.zeros : names.empty, shape, like->dimensions, dtype);
+  if (!c->state && c->keeps_output && c->given_out)
+    discard(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.copy, c->written, out, NULL));
+  return fresh_rows(c, "out", c->written, dtype == FFN_INT64);
 }
 
 static void check_status(call *c, ffn_status status) {
@@ -202,7 +231,7 @@ static void prepare_gpu(call *c, operation *run, const void *args, ffn_context *
   find_stream(c, context);
   size_t bytes = 0;
   if (!c->state) check_status(c, run(context, args, &bytes));
-  PyObject *workspace = bytes ? allocate(c, &(int64_t){(int64_t)bytes}, 1, BYTES) : NULL;
+  PyObject *workspace = bytes ? allocate(c, names.empty, &(int64_t){(int64_t)bytes}, 1, BYTES) : NULL;
   if (workspace && !tensor_address(framework_in(c), workspace, &context->workspace)) c->state = FAILED;
   context->workspace_bytes = bytes;
 }

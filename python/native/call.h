@@ -4,11 +4,13 @@
 
 #include "tensor.h"
 
-enum { MAX_TENSORS = 12 };
+enum { MAX_TENSORS = 16 };
 
 typedef struct {
   view_result state;
   bool wants_gradients;
+  bool differentiable;  // an input that needs a gradient makes the call opaque, and is no error
+  bool keeps_output;    // the operation may leave parts of the output alone, so a new one starts as zeros
   int count;
   tensor tensors[MAX_TENSORS];  // the first fixes the framework and device
   const char *names[MAX_TENSORS];
@@ -26,12 +28,16 @@ void call_fail(call *c, PyObject *exception, const char *format, ...);
 // NULL after a failure. `dimensions` is the number required, or 0 for at least one.
 const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions);
 
+const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions);
+
 // An input as rows, copied first if its strides require that.
 ffn_matrix call_rows(call *c, const tensor *t);
 
 // Weights are never copied. A bias may be None, which gives NULL.
 const ffn_weight *call_weight(call *c, const char *name, PyObject *object);
 const ffn_weight *call_bias(call *c, const char *name, PyObject *object);
+const ffn_weight *call_expert_weight(call *c, const char *name, PyObject *object);
+const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object);
 
 // Checks or allocates the output, whose shape is that of `like` with `columns` last. `dtype` is a dtype's number, or 0
 // for that of `like`. The output may be `in_place` itself, but overlap no other input.

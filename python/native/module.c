@@ -20,9 +20,17 @@ static bool is_true(call *c, PyObject *object) {
   return truth > 0;
 }
 
-static uint32_t flags_from(call *c, PyObject *constant_weights) {
-  return is_true(c, constant_weights) ? FFN_CONSTANT_WEIGHTS : 0;
+static int64_t integer(call *c, const char *name, PyObject *object, int64_t limit) {
+  const long long value = c->state ? 0 : PyLong_AsLongLong(object);
+  const bool failed = value == -1 && PyErr_Occurred(), wrong_type = failed && PyErr_ExceptionMatches(PyExc_TypeError);
+  if (failed) PyErr_Clear();
+  if (wrong_type) call_fail(c, PyExc_TypeError, "%s: expected an integer, got %R", name, object);
+  if (value < 0 || value > limit)
+    call_fail(c, PyExc_ValueError, "%s: expected an integer from 0 to %lld, got %R", name, (long long)limit, object);
+  return c->state ? 0 : value;
 }
+
+static uint32_t flags_from(call *c, PyObject *flags) { return (uint32_t)integer(c, "flags", flags, UINT32_MAX); }
 
 // From the tuple that ffnkit._activation.encode makes.
 static void read_gate(call *c, PyObject *tuple, ffn_activation *activation, ffn_rounding *rounding) {
@@ -44,6 +52,10 @@ DEFINE_RUNNER(gated_linear)
 DEFINE_RUNNER(mlp)
 DEFINE_RUNNER(gemm)
 DEFINE_RUNNER(act_and_mul)
+DEFINE_RUNNER(grouped_linear)
+DEFINE_RUNNER(route)
+DEFINE_RUNNER(moe)
+DEFINE_RUNNER(hadamard)
 
 static int64_t rows_of(const ffn_weight *weight) { return weight ? weight->rows : 0; }
 
@@ -135,6 +147,90 @@ static PyObject *act_and_mul(PyObject *Py_UNUSED(module), PyObject *const *argv,
   return call_finish(&c, run_act_and_mul, &args, 0);
 }
 
+static PyObject *grouped_linear(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssize_t argc) {
+  if (!has_arguments(argc, 7)) return NULL;
+  call c;
+  call_begin(&c);
+  c.keeps_output = true;
+  const tensor *x = call_tensor(&c, "x", argv[0], 0);
+  ffn_grouped_linear_args args = {.size = sizeof args, .x = call_rows(&c, x)};
+  args.weight = call_expert_weight(&c, "weight", argv[1]);
+  args.offsets = call_rows(&c, call_indices(&c, "offsets", argv[2], 1));
+  if (argv[3] != Py_None) args.counts = call_rows(&c, call_indices(&c, "counts", argv[3], 1));
+  args.bias = call_expert_bias(&c, "bias", argv[4]);
+  args.out = call_output(&c, argv[6], x, rows_of(args.weight), 0, NULL);
+  return call_finish(&c, run_grouped_linear, &args, flags_from(&c, argv[5]));
+}
+
+static PyObject *route(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssize_t argc) {
+  if (!has_arguments(argc, 9)) return NULL;
+  call c;
+  call_begin(&c);
+  const tensor *logits = call_tensor(&c, "logits", argv[0], 0);
+  ffn_route_args args = {.size = sizeof args, .logits = call_rows(&c, logits)};
+  const int64_t top_k = integer(&c, "top_k", argv[1], FFN_MAX_EXPERTS);
+  args.scoring = (int32_t)integer(&c, "scoring", argv[2], INT32_MAX);
+  args.renormalize = is_true(&c, argv[3]);
+  args.bias = call_bias(&c, "bias", argv[4]);
+  args.groups = (int32_t)integer(&c, "groups", argv[5], FFN_MAX_EXPERTS);
+  args.top_groups = (int32_t)integer(&c, "top_groups", argv[6], FFN_MAX_EXPERTS);
+  args.group_scoring = (int32_t)integer(&c, "group_scoring", argv[7], INT32_MAX);
+  args.scale = (float)number(&c, "scale", argv[8]);
+  args.weights = call_output(&c, Py_None, logits, top_k, FFN_FLOAT32, NULL);
+  PyObject *weights = Py_XNewRef(c.written);
+  args.ids = call_output(&c, Py_None, logits, top_k, FFN_INT64, NULL);
+  PyObject *ids = call_finish(&c, run_route, &args, 0);
+  PyObject *result = ids && ids != Py_NotImplemented ? PyTuple_Pack(2, weights, ids) : Py_XNewRef(ids);
+  Py_XDECREF(weights);
+  Py_XDECREF(ids);
+  return result;
+}
+
+// The library sees only rows, so it would take [2, 3, k] for the choices of [3, 2] tokens.
+static ffn_matrix rows_like(call *c, const tensor *t, const tensor *x) {
+  for (int i = 0; t && t->dimensions == x->dimensions && i < t->dimensions - 1; i++)
+    if (t->shape[i] != x->shape[i])
+      call_fail(c, PyExc_ValueError, "%s: expected size %lld in dimension %d, like x, got %lld",
+                c->names[t - c->tensors], (long long)x->shape[i], i, (long long)t->shape[i]);
+  return call_rows(c, t);
+}
+
+static PyObject *moe(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssize_t argc) {
+  if (!has_arguments(argc, 12)) return NULL;
+  call c;
+  call_begin(&c);
+  const tensor *x = call_tensor(&c, "x", argv[0], 0);
+  ffn_moe_args args = {.size = sizeof args, .x = call_rows(&c, x)};
+  args.gate = call_expert_weight(&c, "gate", argv[1]);
+  args.up = call_expert_weight(&c, "up", argv[2]);
+  args.down = call_expert_weight(&c, "down", argv[3]);
+  args.ids = rows_like(&c, call_indices(&c, "ids", argv[4], 0), x);
+  args.weights = rows_like(&c, call_tensor(&c, "weights", argv[5], 0), x);
+  args.gate_bias = call_expert_bias(&c, "gate_bias", argv[6]);
+  args.up_bias = call_expert_bias(&c, "up_bias", argv[7]);
+  args.down_bias = call_expert_bias(&c, "down_bias", argv[8]);
+  read_gate(&c, argv[9], &args.activation, &args.rounding);
+  args.out = call_output(&c, argv[11], x, rows_of(args.down), 0, NULL);
+  return call_finish(&c, run_moe, &args, flags_from(&c, argv[10]));
+}
+
+static PyObject *hadamard(PyObject *Py_UNUSED(module), PyObject *const *argv, Py_ssize_t argc) {
+  if (!has_arguments(argc, 8)) return NULL;
+  call c;
+  call_begin(&c);
+  c.differentiable = true;
+  const tensor *x = call_tensor(&c, "x", argv[0], 0);
+  ffn_hadamard_args args = {.size = sizeof args, .x = call_rows(&c, x)};
+  args.scale = (float)number(&c, "scale", argv[1]);
+  args.family = (int32_t)integer(&c, "family", argv[2], INT32_MAX);
+  args.order = integer(&c, "order", argv[3], INT64_MAX);
+  if (argv[4] != Py_None) args.matrix = call_weight(&c, "matrix", argv[4]);
+  args.block = integer(&c, "block", argv[5], INT64_MAX);
+  args.transpose = is_true(&c, argv[6]);
+  args.out = call_output(&c, argv[7], x, args.x.columns, 0, x);
+  return call_finish(&c, run_hadamard, &args, 0);
+}
+
 static PyObject *describe_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
   ffn_context context = {.size = sizeof context};
   ffn_device_info info = {.size = sizeof info};
@@ -146,8 +242,11 @@ static PyObject *describe_device(PyObject *Py_UNUSED(module), PyObject *argument
 #define FAST_METHOD(name) \
   { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
 static PyMethodDef methods[] = {
-    FAST_METHOD(linear),   FAST_METHOD(gated_linear), FAST_METHOD(mlp),
-    FAST_METHOD(gemm),     FAST_METHOD(act_and_mul),  {"describe_device", describe_device, METH_VARARGS, NULL},
+    FAST_METHOD(linear),      FAST_METHOD(gated_linear),
+    FAST_METHOD(mlp),         FAST_METHOD(gemm),
+    FAST_METHOD(act_and_mul), FAST_METHOD(grouped_linear),
+    FAST_METHOD(route),       FAST_METHOD(moe),
+    FAST_METHOD(hadamard),    {"describe_device", describe_device, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -12,7 +12,9 @@ typedef struct {
 } numpy_interface;
 enum { NUMPY_ALIGNED = 0x100, NUMPY_NATIVE_ORDER = 0x200, NUMPY_WRITABLE = 0x400 };
 
-static int64_t element_bytes(ffn_dtype dtype) { return dtype == FFN_FLOAT32 ? 4 : 2; }
+static int64_t element_bytes(ffn_dtype dtype) {
+  return dtype == FFN_INT64 ? 8 : dtype == FFN_FLOAT32 || dtype == FFN_INT32 ? 4 : 2;
+}
 
 const char *dtype_name(ffn_dtype dtype) {
   return dtype == FFN_FLOAT32 ? "float32" : dtype == FFN_FLOAT16 ? "float16" : "bfloat16";
@@ -40,11 +42,20 @@ static bool set_dimensions(tensor *t, const char *name, int dimensions) {
   return dimensions <= MAX_DIMENSIONS;
 }
 
+// 0 if it is not one that the tensor may have.
+static ffn_dtype dtype_for(const tensor *t, DLDataTypeCode code, int bits) {
+  if (t->holds_indices) return code != kDLInt ? 0 : bits == 32 ? FFN_INT32 : bits == 64 ? FFN_INT64 : 0;
+  if (code == kDLBfloat && bits == 16) return FFN_BFLOAT16;
+  return code != kDLFloat ? 0 : bits == 32 ? FFN_FLOAT32 : bits == 16 ? FFN_FLOAT16 : 0;
+}
+
 // The adapter knows the types that the exchange formats do not, and raises for those that ffnkit does not have.
 static bool ask_for_dtype(tensor *t, const char *name) {
   PyObject *label = PyUnicode_FromString(name);
   PyObject *code =
-      label ? PyObject_CallMethodObjArgs(t->framework.adapter, names.dtype_of, t->object, label, NULL) : NULL;
+      label ? PyObject_CallMethodObjArgs(t->framework.adapter, t->holds_indices ? names.index_dtype_of : names.dtype_of,
+                                         t->object, label, NULL)
+            : NULL;
   if (code) t->dtype = (ffn_dtype)PyLong_AsLong(code);
   Py_XDECREF(label);
   Py_XDECREF(code);
@@ -52,10 +63,9 @@ static bool ask_for_dtype(tensor *t, const char *name) {
 }
 
 static view_result view_numpy(tensor *t, const char *name, const numpy_interface *array) {
-  if (array->kind == 'f' && array->item_bytes <= 4 && array->item_bytes >= 2 && array->flags & NUMPY_NATIVE_ORDER)
-    t->dtype = array->item_bytes == 4 ? FFN_FLOAT32 : FFN_FLOAT16;
-  else if (!ask_for_dtype(t, name))
-    return FAILED;
+  const DLDataTypeCode code = array->kind == 'f' ? kDLFloat : array->kind == 'i' ? kDLInt : kDLOpaqueHandle;
+  t->dtype = array->flags & NUMPY_NATIVE_ORDER ? dtype_for(t, code, 8 * array->item_bytes) : 0;
+  if (!t->dtype && !ask_for_dtype(t, name)) return FAILED;
   if (!set_dimensions(t, name, array->dimensions)) return FAILED;
   if (!(array->flags & NUMPY_ALIGNED)) {
     PyErr_Format(PyExc_ValueError, "%s: expected an array whose elements are aligned, got one that is not", name);
@@ -71,13 +81,8 @@ static view_result view_numpy(tensor *t, const char *name, const numpy_interface
 }
 
 static view_result view_dlpack(tensor *t, const char *name, const DLTensor *source) {
-  const DLDataType type = source->dtype;
-  if (type.code == kDLFloat && (type.bits == 32 || type.bits == 16))
-    t->dtype = type.bits == 32 ? FFN_FLOAT32 : FFN_FLOAT16;
-  else if (type.code == kDLBfloat && type.bits == 16)
-    t->dtype = FFN_BFLOAT16;
-  else if (!ask_for_dtype(t, name))
-    return FAILED;
+  t->dtype = dtype_for(t, (DLDataTypeCode)source->dtype.code, source->dtype.bits);
+  if (!t->dtype && !ask_for_dtype(t, name)) return FAILED;
   if (!set_dimensions(t, name, source->ndim)) return FAILED;
 
   const DLDeviceType device = source->device.device_type;

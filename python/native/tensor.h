@@ -12,6 +12,7 @@ typedef struct {
   ffn_dtype dtype;
   ffn_device device;
   int device_index;
+  bool holds_indices;  // set before viewing: int32 or int64 is expected, not a floating-point type
   bool writable;
   int dimensions;
   int64_t shape[MAX_DIMENSIONS], strides[MAX_DIMENSIONS];  // in elements

@@ -38,7 +38,7 @@ static void check_context(ffn_call *call) {
   if (!gpu && context->device != FFN_DEVICE_CPU)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.device: expected FFN_DEVICE_CPU or FFN_DEVICE_GPU, got %d",
                   context->device);
-  if (context->flags & ~(uint32_t)FFN_CONSTANT_WEIGHTS)
+  if (context->flags & ~(uint32_t)(FFN_CONSTANT_WEIGHTS | FFN_BATCH_INVARIANT))
     ffn_call_fail(call, FFN_UNSUPPORTED, "context.flags: expected known flags, got %#x", context->flags);
   if (context->threads < 0 || context->threads > MAX_THREADS)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", MAX_THREADS,
@@ -51,10 +51,13 @@ static void check_context(ffn_call *call) {
                   context->workspace_bytes);
 }
 
-void ffn_call_open(ffn_call *call, const ffn_context *context) {
+void ffn_call_open(ffn_call *call, const ffn_context *context, ffn_call_sizer *workspace, ffn_call_runner *run) {
   static const ffn_context defaults = {.size = sizeof defaults};
   call->status = FFN_OK;
-  call->region_count = call->product_count = 0;
+  call->workspace = workspace;
+  call->run = run;
+  call->has_output = false;
+  call->region_count = 0;
   ffn_call_read(call, "context", context ? context : &defaults, &call->context, sizeof call->context,
                 FFN_SIZE_THROUGH(ffn_context, user_data));
   check_context(call);
@@ -62,28 +65,9 @@ void ffn_call_open(ffn_call *call, const ffn_context *context) {
   if (!call->status) call->status = call->backend->resolve(&call->context);
 }
 
-static bool is_empty(const ffn_product *product) { return product->m == 0 || product->n == 0; }
-
-static bool has_no_result(const ffn_call *call) {
-  return call->product_count ? is_empty(&call->products[call->product_count - 1])
-                             : call->gating.m == 0 || call->gating.n == 0;
-}
-
-// The bytes that hold the first product's result for the second.
-static int64_t hidden_bytes(const ffn_call *call) {
-  const ffn_product *first = &call->products[0];
-  if (call->product_count < 2) return 0;
-  return ffn_round_up(first->m * first->out_stride * ffn_dtype_bytes(first->out_dtype), FFN_WORKSPACE_ALIGNMENT);
-}
-
 static size_t workspace_bytes(const ffn_call *call) {
-  if (has_no_result(call)) return 0;
-  int64_t scratch = 0;
-  for (int i = 0; i < call->product_count; i++)
-    if (!is_empty(&call->products[i]))
-      scratch = ffn_max(scratch, call->backend->product_workspace(&call->context, &call->products[i]));
-  const int64_t total = hidden_bytes(call) + scratch;
-  return total ? (size_t)total + FFN_WORKSPACE_ALIGNMENT : 0;
+  const int64_t bytes = call->has_output && call->workspace ? call->workspace(call) : 0;
+  return bytes ? (size_t)bytes + FFN_WORKSPACE_ALIGNMENT : 0;
 }
 
 ffn_status ffn_call_workspace(ffn_call *call, size_t *bytes) {
@@ -126,23 +110,8 @@ static void check_memory(ffn_call *call) {
   }
 }
 
-static void run_products(ffn_call *call, char *workspace) {
-  char *scratch = workspace;
-  if (workspace) {
-    workspace += -(uintptr_t)workspace % FFN_WORKSPACE_ALIGNMENT;
-    scratch = workspace + hidden_bytes(call);
-  }
-  if (call->product_count == 2) {
-    call->products[0].out = workspace;
-    call->products[1].x.data = workspace;
-  }
-  for (int i = 0; i < call->product_count && !call->status; i++)
-    if (!is_empty(&call->products[i]))
-      call->status = call->backend->product(&call->context, &call->products[i], scratch);
-}
-
 ffn_status ffn_call_run(ffn_call *call) {
-  if (call->status || has_no_result(call)) return call->status;
+  if (call->status || !call->has_output) return call->status;
   const ffn_backend *backend = call->backend;
   void *previous = NULL, *owned = NULL;
   if (backend->enter) call->status = backend->enter(&call->context, &previous);
@@ -153,8 +122,8 @@ ffn_status ffn_call_run(ffn_call *call) {
   check_memory(call);
   if (!call->status && needed && !call->context.workspace)
     call->status = backend->allocate(&call->context, needed, &owned);
-  if (!call->status && call->product_count == 0) call->status = backend->gating(&call->context, &call->gating);
-  if (!call->status) run_products(call, owned ? owned : call->context.workspace);
+  char *workspace = owned ? owned : call->context.workspace;
+  if (!call->status) call->run(call, needed ? workspace + -(uintptr_t)workspace % FFN_WORKSPACE_ALIGNMENT : NULL);
 
   if (owned) backend->release(&call->context, owned);
   if (backend->leave) backend->leave(previous);

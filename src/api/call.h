@@ -5,25 +5,28 @@
 #include "api/region.h"
 #include "core/backend.h"
 
-typedef struct {
+// An operation puts this first in a struct of its own, which holds what its two functions need.
+typedef struct ffn_call ffn_call;
+typedef int64_t ffn_call_sizer(const ffn_call *call);
+typedef void ffn_call_runner(ffn_call *call, char *aligned_workspace);
+
+struct ffn_call {
   ffn_status status;
   ffn_context context;
   const ffn_backend *backend;
+  ffn_call_sizer *workspace;  // NULL if it needs none
+  ffn_call_runner *run;
 
+  bool has_output;  // else neither function is called
   int region_count;
   ffn_region regions[12];
-
-  // One product, or two where the second reads the first's result from the head of the workspace.
-  int product_count;
-  ffn_product products[2];
-  ffn_gating gating;  // the work of a call with no product
-} ffn_call;
+};
 
 // The size of a struct that ends with `field`.
 #define FFN_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
 // Checks the context and finds its back end.
-void ffn_call_open(ffn_call *call, const ffn_context *context);
+void ffn_call_open(ffn_call *call, const ffn_context *context, ffn_call_sizer *workspace, ffn_call_runner *run);
 
 void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 

@@ -1,21 +1,16 @@
-#include "api/operands.h"
-
-static ffn_operand transposed(ffn_operand operand) {
-  return (ffn_operand){operand.data, operand.column_stride, operand.row_stride};
-}
+#include "api/products.h"
 
 static void set_c(ffn_call *call, ffn_product *product, const ffn_matrix *c, const ffn_matrix *out) {
   // Each element of c is read just before the same element of out is written, so the two may be one.
-  const bool in_place =
-      c->data == out->data && c->dtype == out->dtype && (c->rows < 2 || c->row_stride == out->row_stride);
-  const ffn_operand operand = ffn_check_matrix(call, "c", c, !in_place);
+  const ffn_operand operand = ffn_check_matrix(call, "c", c, !ffn_same_matrix(c, out));
   ffn_check_shape(call, "c", c, product->m, product->n);
   product->addend[0] = (ffn_addend){operand.data, operand.row_stride, 1, c->dtype};
 }
 
-static ffn_call *describe(ffn_call *call, const ffn_context *context, const ffn_gemm_args *given) {
+static ffn_call *describe(ffn_product_call *whole, const ffn_context *context, const ffn_gemm_args *given) {
+  ffn_call *call = &whole->call;
   ffn_gemm_args args;
-  ffn_call_open(call, context);
+  ffn_product_call_open(whole, context);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_gemm_args, out));
   if (args.transpose & ~(uint32_t)(FFN_TRANSPOSE_A | FFN_TRANSPOSE_B))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "transpose: expected FFN_TRANSPOSE_A and FFN_TRANSPOSE_B flags, got %#x",
@@ -30,10 +25,11 @@ static ffn_call *describe(ffn_call *call, const ffn_context *context, const ffn_
   ffn_check_dtype(call, "b", args.b.dtype, args.a.dtype);
   ffn_check_shape(call, "b", &args.b, flip_b ? n : k, flip_b ? k : n);
 
-  ffn_product *product = ffn_add_product(call, m, multiplies ? k : 0, args.a.dtype);
+  ffn_product *product = &whole->product;
+  *product = ffn_product_for(call, m, multiplies ? k : 0, args.a.dtype);
   product->n = n;
-  product->x = flip_a ? transposed(a) : a;
-  product->weight[0] = flip_b ? b : transposed(b);
+  product->x = flip_a ? ffn_transposed(a) : a;
+  product->weight[0] = flip_b ? b : ffn_transposed(b);
   product->alpha = multiplies ? args.alpha : 0;
   product->beta = args.beta;
   if (args.beta != 0) set_c(call, product, &args.c, &args.out);
@@ -42,11 +38,11 @@ static ffn_call *describe(ffn_call *call, const ffn_context *context, const ffn_
 }
 
 ffn_status ffn_gemm(const ffn_context *context, const ffn_gemm_args *args) {
-  ffn_call call;
+  ffn_product_call call;
   return ffn_call_run(describe(&call, context, args));
 }
 
 ffn_status ffn_gemm_workspace(const ffn_context *context, const ffn_gemm_args *args, size_t *bytes) {
-  ffn_call call;
+  ffn_product_call call;
   return ffn_call_workspace(describe(&call, context, args), bytes);
 }

@@ -46,7 +46,7 @@ const char *ffn_kernel_name(int32_t index, ffn_tier *tier) {
 ffn_status ffn_describe_device(const ffn_context *context, ffn_device_info *info) {
   ffn_call call;
   ffn_device_info copy;
-  ffn_call_open(&call, context);
+  ffn_call_open(&call, context, NULL, NULL);
   ffn_call_read(&call, "info", info, &copy, sizeof copy, FFN_SIZE_THROUGH(ffn_device_info, name));
   if (call.status) return call.status;
   copy.tier = call.context.max_tier;

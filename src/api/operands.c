@@ -11,15 +11,24 @@ static const char *dtype_name(ffn_dtype dtype) {
     case FFN_FLOAT32: return "float32";
     case FFN_FLOAT16: return "float16";
     case FFN_BFLOAT16: return "bfloat16";
+    case FFN_INT32: return "int32";
+    case FFN_INT64: return "int64";
     default: return NULL;
   }
 }
 
+static bool is_index_dtype(ffn_dtype dtype) { return dtype == FFN_INT32 || dtype == FFN_INT64; }
+
+static void refuse_dtype(ffn_call *call, const char *name, const char *expected, ffn_dtype dtype) {
+  if (dtype_name(dtype))
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected dtype %s, got %s", name, expected, dtype_name(dtype));
+  ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected dtype %s, got the value %d", name, expected, dtype);
+}
+
 void ffn_check_dtype(ffn_call *call, const char *name, ffn_dtype dtype, ffn_dtype expected) {
   if (call->status) return;
-  if (!dtype_name(dtype))
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected dtype float32, float16 or bfloat16, got the value %d", name,
-                  dtype);
+  if (!dtype_name(dtype) || is_index_dtype(dtype))
+    refuse_dtype(call, name, "float32, float16 or bfloat16", dtype);
   else if (expected != FFN_ANY_DTYPE && dtype != expected)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected the input's dtype, %s, got %s", name, dtype_name(expected),
                   dtype_name(dtype));
@@ -33,6 +42,21 @@ void ffn_check_shape(ffn_call *call, const char *name, const ffn_matrix *matrix,
 
 void ffn_check_reserved(ffn_call *call, const char *name, int64_t reserved) {
   if (reserved) ffn_call_fail(call, FFN_UNSUPPORTED, "%s.reserved: expected 0, got %" PRId64, name, reserved);
+}
+
+void ffn_check_flag(ffn_call *call, const char *name, int64_t flag) {
+  if (flag != 0 && flag != 1)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected 0 or 1, got %" PRId64, name, flag);
+}
+
+void ffn_check_range(ffn_call *call, const char *name, const char *what, int64_t value, int64_t low, int64_t high) {
+  if (value < low || value > high)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected %" PRId64 " to %" PRId64 "%s, got %" PRId64, name, low,
+                  high, what, value);
+}
+
+bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b) {
+  return a->data == b->data && a->dtype == b->dtype && (a->rows < 2 || a->row_stride == b->row_stride);
 }
 
 // The stride of a dimension with one element means nothing, so it is replaced by one that suits the fast kernels.
@@ -59,70 +83,70 @@ ffn_operand ffn_check_matrix(ffn_call *call, const char *name, const ffn_matrix 
                       (ffn_operand){matrix->data, matrix->row_stride, 1}, is_read);
 }
 
-ffn_product *ffn_add_product(ffn_call *call, int64_t m, int64_t k, ffn_dtype dtype) {
-  ffn_product *product = &call->products[call->product_count++];
-  *product = (ffn_product){.m = m, .k = k, .dtype = dtype, .alpha = 1, .beta = 1};
-  product->constant_weights = call->context.flags & FFN_CONSTANT_WEIGHTS;
-  return product;
+ffn_indices ffn_check_indices(ffn_call *call, const char *name, const ffn_matrix *matrix) {
+  ffn_check_reserved(call, name, matrix->reserved);
+  if (!is_index_dtype(matrix->dtype)) refuse_dtype(call, name, "int32 or int64", matrix->dtype);
+  const ffn_operand operand = check_layout(call, name, matrix->dtype, matrix->rows, matrix->columns,
+                                           (ffn_operand){matrix->data, matrix->row_stride, 1}, true);
+  return (ffn_indices){operand.data, matrix->dtype, operand.row_stride};
 }
 
-ffn_product *ffn_add_product_of(ffn_call *call, const ffn_matrix *x) {
-  ffn_product *product = ffn_add_product(call, x->rows, x->columns, x->dtype);
-  product->x = ffn_check_matrix(call, "x", x, true);
-  return product;
+ffn_operand ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
+                            ffn_weight *copy) {
+  ffn_call_read(call, name, given, copy, sizeof *copy, FFN_SIZE_THROUGH(ffn_weight, column_stride));
+  ffn_check_dtype(call, name, copy->dtype, FFN_ANY_DTYPE);
+  if ((copy->experts ? copy->experts : 1) != (experts ? experts : 1))
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected %d expert%s, got %" PRId64, name, experts ? experts : 1,
+                  experts > 1 ? "s" : "", copy->experts);
+  const int index = call->region_count;
+  const ffn_operand operand = check_layout(call, name, copy->dtype, copy->rows, copy->columns,
+                                           (ffn_operand){copy->data, copy->row_stride, copy->column_stride}, true);
+  if (experts <= 1 || call->region_count == index)
+    copy->expert_stride = 0;
+  else if (!ffn_region_repeat(&call->regions[index], experts, copy->expert_stride))
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected at most 2^52 bytes, got %d experts with stride %" PRId64,
+                  name, experts, copy->expert_stride);
+  return operand;
 }
 
-static ffn_operand read_weight(ffn_call *call, const char *name, const ffn_weight *given, ffn_weight *weight) {
-  ffn_call_read(call, name, given, weight, sizeof *weight, FFN_SIZE_THROUGH(ffn_weight, column_stride));
-  ffn_check_dtype(call, name, weight->dtype, FFN_ANY_DTYPE);
-  if (weight->experts != 0 && weight->experts != 1)
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected 1 expert, got %" PRId64, name, weight->experts);
-  return check_layout(call, name, weight->dtype, weight->rows, weight->columns,
-                      (ffn_operand){weight->data, weight->row_stride, weight->column_stride}, true);
-}
-
-void ffn_set_weight(ffn_call *call, ffn_product *product, int slot, const char *name, const ffn_weight *weight,
-                    const char *source) {
+ffn_addend ffn_read_bias(ffn_call *call, const char *name, const ffn_weight *bias, int32_t experts, int64_t length,
+                         ffn_dtype expected) {
   ffn_weight copy;
-  product->weight[slot] = read_weight(call, name, weight, &copy);
-  product->gated = slot == 1;
-  if (slot == 0) product->n = copy.rows;
-  ffn_check_dtype(call, name, copy.dtype, product->dtype);
-  if (copy.rows != product->n || copy.columns != product->k)
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected shape " SHAPE " to match %s, got " SHAPE, name, product->n,
-                  product->k, source, copy.rows, copy.columns);
-}
-
-void ffn_set_bias(ffn_call *call, ffn_product *product, int slot, const char *name, const ffn_weight *bias) {
-  if (!bias) return;
-  ffn_weight copy;
-  const ffn_operand operand = read_weight(call, name, bias, &copy);
-  if (copy.dtype != FFN_FLOAT32) ffn_check_dtype(call, name, copy.dtype, product->dtype);
+  const ffn_operand operand = ffn_read_weight(call, name, bias, experts, &copy);
+  if (copy.dtype != FFN_FLOAT32) ffn_check_dtype(call, name, copy.dtype, expected);
   if (copy.columns != 1)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected 1 column, got %" PRId64, name, copy.columns);
-  if (copy.rows != product->n)
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected length %" PRId64 ", got %" PRId64, name, product->n,
-                  copy.rows);
-  product->addend[slot] = (ffn_addend){operand.data, 0, operand.row_stride, copy.dtype};
+  if (copy.rows != length)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected length %" PRId64 ", got %" PRId64, name, length, copy.rows);
+  return (ffn_addend){operand.data, copy.expert_stride, operand.row_stride, copy.dtype};
 }
 
-int64_t ffn_check_output(ffn_call *call, const ffn_matrix *out, int64_t rows, int64_t columns, ffn_dtype expected) {
-  const int index = call->region_count;
-  const ffn_operand operand = ffn_check_matrix(call, "out", out, true);
-  if (call->region_count > index) call->regions[index].written = true;
-  ffn_check_dtype(call, "out", out->dtype, expected);
-  ffn_check_shape(call, "out", out, rows, columns);
-  if (out->rows > 1 && llabs(operand.row_stride) < out->columns)
+// `index` is where the output's region went, if it has one.
+static void mark_output(ffn_call *call, const char *name, const ffn_matrix *out, int index, int64_t rows,
+                        int64_t columns) {
+  ffn_check_shape(call, name, out, rows, columns);
+  if (call->status || call->region_count == index) return;
+  call->has_output = call->regions[index].written = true;
+  if (rows > 1 && llabs(out->row_stride) < columns)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
-                  "out: expected a row stride of at least %" PRId64 ", so that rows do not overlap, got %" PRId64,
-                  out->columns, out->row_stride);
+                  "%s: expected a row stride of at least %" PRId64 ", so that rows do not overlap, got %" PRId64, name,
+                  columns, out->row_stride);
+}
+
+int64_t ffn_check_output(ffn_call *call, const char *name, const ffn_matrix *out, int64_t rows, int64_t columns,
+                         ffn_dtype expected) {
+  const int index = call->region_count;
+  const ffn_operand operand = ffn_check_matrix(call, name, out, true);
+  ffn_check_dtype(call, name, out->dtype, expected);
+  mark_output(call, name, out, index, rows, columns);
   return operand.row_stride;
 }
 
-void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out, ffn_dtype expected) {
-  product->out = out->data;
-  product->out_dtype = out->dtype;
-  product->out_stride = ffn_check_output(call, out, product->m, product->n, expected);
+int64_t ffn_check_index_output(ffn_call *call, const char *name, const ffn_matrix *out, int64_t rows, int64_t columns) {
+  const int index = call->region_count;
+  const ffn_indices indices = ffn_check_indices(call, name, out);
+  mark_output(call, name, out, index, rows, columns);
+  return indices.row_stride;
 }
 
 static float positive_or(ffn_call *call, const char *field, float value, float fallback) {
@@ -157,14 +181,4 @@ ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_ro
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "rounding: expected FFN_ROUND_ONCE or FFN_ROUND_STEPWISE, got %d",
                   rounding);
   return gate;
-}
-
-ffn_product *ffn_add_gated_product(ffn_call *call, const ffn_gated_linear_args *args) {
-  ffn_product *product = ffn_add_product_of(call, &args->x);
-  ffn_set_weight(call, product, 0, "gate", args->gate, "the columns of x");
-  ffn_set_weight(call, product, 1, "up", args->up, "gate");
-  ffn_set_bias(call, product, 0, "gate_bias", args->gate_bias);
-  ffn_set_bias(call, product, 1, "up_bias", args->up_bias);
-  product->gate = ffn_check_gate(call, &args->activation, args->rounding);
-  return product;
 }

@@ -8,9 +8,16 @@ static bool product_fits(int64_t a, int64_t b, int64_t element_bytes) {
          product >= -FFN_MAX_BYTES && product <= FFN_MAX_BYTES;
 }
 
+static void merge_runs_without_gaps(ffn_region *region) {
+  if (region->pitch > region->run_bytes) return;
+  region->run_bytes += (region->runs - 1) * region->pitch;
+  region->pitch = region->run_bytes;
+  region->runs = 1;
+}
+
 bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
                      int64_t column_stride) {
-  const int64_t bytes = ffn_dtype_bytes(dtype);
+  const int64_t bytes = ffn_element_bytes(dtype);
   region->alignment = bytes;
   region->runs = 0;
   if (!product_fits(ffn_max(rows, 1), ffn_max(columns, 1), bytes)) return false;
@@ -24,16 +31,23 @@ bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t 
   region->runs = runs_are_rows ? rows : columns;
   region->run_bytes = llabs(runs_are_rows ? across : down) + bytes;
   region->pitch = llabs(runs_are_rows ? row_step : column_step);
-  if (region->pitch <= region->run_bytes) {  // no gaps
-    region->run_bytes += (region->runs - 1) * region->pitch;
-    region->pitch = region->run_bytes;
-    region->runs = 1;
-  }
+  merge_runs_without_gaps(region);
   return true;
 }
 
 static uintptr_t end_of(const ffn_region *region) {
   return region->start + (uintptr_t)((region->runs - 1) * region->pitch + region->run_bytes);
+}
+
+bool ffn_region_repeat(ffn_region *region, int64_t count, int64_t stride) {
+  if (!product_fits(count - 1, stride, region->alignment)) return false;
+  const int64_t step = stride * region->alignment;
+  region->run_bytes = (int64_t)(end_of(region) - region->start);
+  region->start += (uintptr_t)ffn_min((count - 1) * step, 0);
+  region->runs = count;
+  region->pitch = llabs(step);
+  merge_runs_without_gaps(region);
+  return true;
 }
 
 static bool touches(const ffn_region *region, uintptr_t start, uintptr_t end) {

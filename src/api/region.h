@@ -20,4 +20,7 @@ typedef struct {
 bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
                      int64_t column_stride);
 
+// Makes a region stand for `count` copies of itself, `stride` elements apart. Gaps within a copy then count as covered.
+bool ffn_region_repeat(ffn_region *region, int64_t count, int64_t stride);
+
 bool ffn_regions_overlap(const ffn_region *a, const ffn_region *b);

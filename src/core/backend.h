@@ -1,8 +1,10 @@
 // What the API layer asks of a device. Contexts arrive checked and never NULL.
 #pragma once
 
+#include "core/experts.h"
 #include "core/gating.h"
 #include "core/product.h"
+#include "core/transform.h"
 
 enum { FFN_WORKSPACE_ALIGNMENT = 256 };
 
@@ -24,6 +26,14 @@ typedef struct {
   int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
   ffn_status (*gating)(const ffn_context *context, const ffn_gating *gating);
+
+  int32_t unsorted_slots;  // the most that a grouped product sorts by itself
+  ffn_status (*sort)(const ffn_context *context, const ffn_sorting *sorting);
+  ffn_status (*mix)(const ffn_context *context, const ffn_mixing *mixing);
+  ffn_status (*route)(const ffn_context *context, const ffn_routing *routing);
+
+  int64_t (*transform_workspace)(const ffn_context *context, const ffn_transform *transform);
+  ffn_status (*transform)(const ffn_context *context, const ffn_transform *transform, void *workspace);
 } ffn_backend;
 
 extern const ffn_backend ffn_cpu_backend, ffn_gpu_backend;

@@ -26,7 +26,15 @@ FFN_INLINE int64_t ffn_round_up(int64_t a, int64_t multiple) { return ffn_ceil_d
 
 FFN_INLINE int64_t ffn_dtype_bytes(ffn_dtype dtype) { return dtype == FFN_FLOAT32 ? 4 : 2; }
 
+// Of the index types too.
+FFN_INLINE int64_t ffn_element_bytes(ffn_dtype dtype) {
+  return dtype == FFN_INT64 ? 8 : dtype == FFN_INT32 ? 4 : ffn_dtype_bytes(dtype);
+}
+
 // The address of an element. Like strchr, it leaves const to the caller.
 FFN_INLINE char *ffn_element(const void *data, ffn_dtype dtype, int64_t index) {
   return (char *)data + index * ffn_dtype_bytes(dtype);
 }
+
+#include <stdlib.h>  // KNOB
+#define KNOB(name, fallback) (getenv(name) ? atoi(getenv(name)) : (fallback))

@@ -3,13 +3,20 @@
 
 #include "core/common.h"
 #include "core/gate.h"
+#include "core/groups.h"
 
 typedef struct {
   const void *data;
   int64_t row_stride, column_stride;
 } ffn_operand;
 
-// Added to the sums: GEMM's c, or a bias, whose row stride is zero. Absent if data is NULL.
+FFN_INLINE ffn_operand ffn_transposed(ffn_operand matrix) {
+  const ffn_operand transposed = {matrix.data, matrix.column_stride, matrix.row_stride};
+  return transposed;
+}
+
+// Added to the sums: GEMM's c; a bias, whose row stride is zero; or in a grouped product, a row for each expert. Absent
+// if data is NULL.
 typedef struct {
   const void *data;
   int64_t row_stride, column_stride;
@@ -22,8 +29,12 @@ typedef struct {
   ffn_dtype dtype;  // of x and the weights
   bool gated;
   bool constant_weights;
+  bool batch_invariant;   // neither m nor the layout of x may change the order of any sum
+  bool inner_x;           // x is the previous product's result, in aligned rows
   ffn_operand x;          // [m, k]
   ffn_operand weight[2];  // [n, k]
+  int64_t expert_stride[2];
+  ffn_groups groups;
 
   float alpha, beta;
   ffn_addend addend[2];
@@ -35,10 +46,16 @@ typedef struct {
 
 FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->gated ? 2 : 1; }
 
+FFN_INLINE ffn_operand ffn_expert_weight(const ffn_product *product, int slot, int32_t expert) {
+  ffn_operand weight = product->weight[slot];
+  if (expert) weight.data = ffn_element(weight.data, product->dtype, expert * product->expert_stride[slot]);
+  return weight;
+}
+
 // Whether gate and up are the even and odd columns of one [k, 2n] matrix.
 FFN_INLINE bool ffn_columns_interleaved(const ffn_product *product) {
   const ffn_operand *gate = &product->weight[0], *up = &product->weight[1];
   return product->gated && gate->column_stride != 1 && gate->row_stride == 2 && up->row_stride == 2 &&
-         gate->column_stride == up->column_stride &&
+         gate->column_stride == up->column_stride && product->expert_stride[0] == product->expert_stride[1] &&
          (uintptr_t)up->data - (uintptr_t)gate->data == (uintptr_t)ffn_dtype_bytes(product->dtype);
 }

@@ -6,9 +6,11 @@
 #include "core/error.h"
 #include "cpu/choice.h"
 #include "cpu/features.h"
-#include "cpu/gating.h"
 #include "cpu/product.h"
+#include "cpu/rows.h"
+#include "cpu/sort.h"
 #include "cpu/threads.h"
+#include "cpu/transform.h"
 
 static ffn_status resolve(ffn_context *context) {
   if (context->device_index != 0)
@@ -56,4 +58,9 @@ const ffn_backend ffn_cpu_backend = {
     .product_workspace = ffn_cpu_product_workspace,
     .product = ffn_cpu_product,
     .gating = ffn_cpu_gating,
+    .sort = ffn_cpu_sort,
+    .mix = ffn_cpu_mix,
+    .route = ffn_cpu_route,
+    .transform_workspace = ffn_cpu_transform_workspace,
+    .transform = ffn_cpu_transform,
 };

@@ -9,7 +9,8 @@
 // that would leave much of a vector empty. None may go beyond FFN_CPU_FEW_TOKENS.
 static const ffn_cpu_entry entries[] = {
 #if defined(__x86_64__)
-    ENTRY(tile, amx, avx512, FFN_TIER_AMX, FFN_ANY_BFLOAT16, FROM(5)),
+    ENTRY(columns, amx, avx512, FFN_TIER_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
+    ENTRY(rows, amx, avx512, FFN_TIER_AMX, FFN_ANY_BFLOAT16, FROM(5)),
     ENTRY(dot, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15) | (FROM(17) & UP_TO(22))),
     ENTRY(panel, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
     ENTRY(dot, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_ROWS, UP_TO(15) | (FROM(17) & UP_TO(22))),
@@ -28,49 +29,67 @@ static const ffn_cpu_entry entries[] = {
     ENTRY(panel, scalar, scalar, FFN_TIER_SCALAR, FFN_ANY_PRODUCT, FROM(1)),
 };
 
-static const ffn_cpu_gating_entry gating_entries[] = {
+#define ROW_ENTRY(isa, tier)                                                                        \
+  {                                                                                                 \
+    tier, {#isa "_act_and_mul", #isa "_mix", #isa "_route", #isa "_hadamard"},                      \
+        {ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa, ffn_cpu_route_##isa}, ffn_cpu_hadamard_##isa \
+  }
+
+static const ffn_cpu_row_entry row_entries[] = {
 #if defined(__x86_64__)
-    {"avx512_act_and_mul", FFN_TIER_AVX512, ffn_cpu_act_and_mul_avx512},
-    {"avx2_act_and_mul", FFN_TIER_AVX2, ffn_cpu_act_and_mul_avx2},
+    ROW_ENTRY(avx512, FFN_TIER_AVX512),
+    ROW_ENTRY(avx2, FFN_TIER_AVX2),
 #elif defined(__aarch64__)
-    {"neon_act_and_mul", FFN_TIER_NEON, ffn_cpu_act_and_mul_neon},
+    ROW_ENTRY(neon, FFN_TIER_NEON),
 #endif
-    {"scalar_act_and_mul", FFN_TIER_SCALAR, ffn_cpu_act_and_mul_scalar},
+    ROW_ENTRY(scalar, FFN_TIER_SCALAR),
 };
 
-const ffn_cpu_gating_entry *ffn_cpu_choose_gating(ffn_tier tier) {
-  const ffn_cpu_gating_entry *entry = gating_entries;
+const ffn_cpu_row_entry *ffn_cpu_choose_rows(ffn_tier tier) {
+  const ffn_cpu_row_entry *entry = row_entries;
   while (entry->tier > tier) entry++;
   return entry;
 }
 
 static bool has_pairs(const ffn_operand *matrix) { return matrix->column_stride == 1 && matrix->row_stride % 2 == 0; }
 
+static bool has_dense_columns(const ffn_product *p) {
+  return (p->weight[0].row_stride == 1 && p->weight[ffn_weight_count(p) - 1].row_stride == 1) ||
+         ffn_columns_interleaved(p);
+}
+
 static bool meets(const ffn_product *p, ffn_cpu_need need) {
   const ffn_operand *first = &p->weight[0], *last = &p->weight[ffn_weight_count(p) - 1];
   switch (need) {
     case FFN_DENSE_ROWS: return first->column_stride == 1 && last->column_stride == 1;
-    case FFN_DENSE_COLUMNS: return (first->row_stride == 1 && last->row_stride == 1) || ffn_columns_interleaved(p);
+    case FFN_DENSE_COLUMNS: return has_dense_columns(p);
+    case FFN_BFLOAT16_COLUMNS: return p->dtype == FFN_BFLOAT16 && has_dense_columns(p);
     case FFN_ANY_BFLOAT16: return p->dtype == FFN_BFLOAT16;
     case FFN_BFLOAT16_PAIRS:
-      return p->dtype == FFN_BFLOAT16 && p->k % 2 == 0 && has_pairs(&p->x) && has_pairs(first) && has_pairs(last);
+      return p->dtype == FFN_BFLOAT16 && (p->k | p->expert_stride[0] | p->expert_stride[1]) % 2 == 0 &&
+             has_pairs(&p->x) && has_pairs(first) && has_pairs(last);
     default: return true;
   }
 }
 
-const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product) {
-  const ffn_cpu_entry *entry = entries;
+// For batch invariance, every count takes the kernel for this one: dot for dense rows, unless there is AMX, and else
+// panel.
+static int64_t invariant_tokens(const ffn_product *product) { return meets(product, FFN_DENSE_ROWS) ? 8 : 31; }
 
-  // On chips with AMX, the bfloat16 dot product is slower than widening.
-  while (entry->tier > tier || (entry->tier == FFN_TIER_AVX512_BF16 && tier == FFN_TIER_AMX) ||
-         !meets(product, entry->need) || !(entry->token_counts >> ffn_min(product->m, 31) & 1))
+const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, int64_t tokens) {
+  // On chips with AMX, the bfloat16 dot product is slower than widening. It also depends on how x lies.
+  const bool avoids_pairs = tier == FFN_TIER_AMX || product->batch_invariant;
+  if (product->batch_invariant) tokens = invariant_tokens(product);
+  const ffn_cpu_entry *entry = entries;
+  while (entry->tier > tier || (entry->need == FFN_BFLOAT16_PAIRS && avoids_pairs) || !meets(product, entry->need) ||
+         !(entry->token_counts >> ffn_min(tokens, 31) & 1))
     entry++;
   return entry;
 }
 
 const char *ffn_cpu_kernel_name(int index, ffn_tier *tier) {
-  const int beyond = index - FFN_COUNT(entries);
-  if (beyond >= FFN_COUNT(gating_entries)) return NULL;
-  *tier = beyond < 0 ? entries[index].tier : gating_entries[beyond].tier;
-  return beyond < 0 ? entries[index].name : gating_entries[beyond].name;
+  const int beyond = index - FFN_COUNT(entries), set = beyond / FFN_CPU_ROW_OPERATIONS;
+  if (set >= FFN_COUNT(row_entries)) return NULL;
+  *tier = beyond < 0 ? entries[index].tier : row_entries[set].tier;
+  return beyond < 0 ? entries[index].name : row_entries[set].names[beyond % FFN_CPU_ROW_OPERATIONS];
 }

@@ -6,8 +6,9 @@
 // What a kernel needs of a product.
 typedef enum {
   FFN_ANY_PRODUCT,
-  FFN_DENSE_ROWS,     // of the weights
-  FFN_DENSE_COLUMNS,  // likewise
+  FFN_DENSE_ROWS,        // of the weights
+  FFN_DENSE_COLUMNS,     // likewise
+  FFN_BFLOAT16_COLUMNS,  // the same, of that type
   FFN_ANY_BFLOAT16,
   FFN_BFLOAT16_PAIRS,  // x and the weights can be read as float32 matrices of half the width, and are passed as such
 } ffn_cpu_need;
@@ -21,12 +22,22 @@ typedef struct {
   ffn_cpu_epilogue *epilogue;
 } ffn_cpu_entry;
 
-typedef struct {
-  const char *name;
-  ffn_tier tier;
-  ffn_cpu_gating_kernel *kernel;
-} ffn_cpu_gating_entry;
+typedef enum {
+  FFN_CPU_ACT_AND_MUL,
+  FFN_CPU_MIX,
+  FFN_CPU_ROUTE,
+  FFN_CPU_HADAMARD,
+  FFN_CPU_ROW_OPERATIONS
+} ffn_cpu_row_operation;
 
-const ffn_cpu_gating_entry *ffn_cpu_choose_gating(ffn_tier tier);
-const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product);
+// One instruction set's kernels for everything that is not a product.
+typedef struct {
+  ffn_tier tier;
+  const char *names[FFN_CPU_ROW_OPERATIONS];
+  ffn_cpu_row_kernel *kernels[FFN_CPU_HADAMARD];
+  ffn_cpu_hadamard_kernel *hadamard;
+} ffn_cpu_row_entry;
+
+const ffn_cpu_row_entry *ffn_cpu_choose_rows(ffn_tier tier);
+const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, int64_t tokens);
 const char *ffn_cpu_kernel_name(int index, ffn_tier *tier);

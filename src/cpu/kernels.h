@@ -1,8 +1,7 @@
 // What the CPU back end asks of an instruction set. Kernels keep no state and compute any block that they are given.
 #pragma once
 
-#include "core/gating.h"
-#include "core/product.h"
+#include "core/backend.h"
 
 // The order in which a kernel adds up one sum may depend on k, but never on the block's position or its number of
 // rows. That is why results do not depend on the thread count.
@@ -11,24 +10,27 @@ typedef struct {
   int64_t tokens, rows, k;
   const void *packed_x;
   ffn_operand weight;  // [rows, k]
-  float *sums;         // the result, [tokens, rows]; a row may be overwritten up to its stride
+  float *sums;         // the result, [tokens, rows], with room for both to be padded
   int64_t sums_stride;
   void *scratch;
 } ffn_cpu_block;
 
 enum {
-  FFN_CPU_PADDING = 32,        // packed tokens, packed k and rows of sums are padded to at most a multiple of this
-  FFN_CPU_MAX_TOKENS = 256,    // in one block
-  FFN_CPU_MAX_ROWS = 192,      // in one block, but for the axpy kernel
-  FFN_CPU_FEW_TOKENS = 24,     // the most that the dot and axpy kernels take
-  FFN_CPU_PACKING_STEP = 256,  // packing may be split along k at multiples of this
-  FFN_CPU_SCRATCH_ROW = 288,   // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
+  FFN_CPU_PADDING = 32,         // packed tokens, packed k and rows of sums are padded to at most a multiple of this
+  FFN_CPU_MAX_TOKENS = 256,     // in one block
+  FFN_CPU_MAX_ROWS = 192,       // in one block
+  FFN_CPU_FEW_TOKENS = 24,      // the most that the dot and axpy kernels take
+  FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
+  FFN_CPU_SCRATCH_ROW = 288,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
+  FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most
 };
 
 typedef struct {
-  int row_multiple;  // blocks with a multiple of this many rows waste nothing
-  // Arranges columns [begin, end) of x, which is [tokens, k], as multiply wants them.
-  void (*pack)(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed);
+  int row_multiple;        // blocks with a multiple of this many rows waste nothing
+  int token_multiple;      // packed x has room for a multiple of this many
+  bool takes_wide_blocks;  // of more than FFN_CPU_MAX_ROWS
+  // Arranges `piece`, which is columns [begin, end) of an x of [tokens, k], as multiply wants it.
+  void (*pack)(ffn_dtype dtype, ffn_operand piece, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed);
   void (*multiply)(const ffn_cpu_block *block);
 } ffn_cpu_kernel;
 
@@ -41,16 +43,40 @@ typedef struct {
 
 typedef void ffn_cpu_epilogue(const ffn_product *product, const ffn_cpu_sums *block);
 
-// Computes `count` columns of one token.
-typedef void ffn_cpu_gating_kernel(const ffn_gating *job, int64_t token, int64_t column, int64_t count);
+// Computes `count` columns of one token of an ffn_gating, ffn_mixing or ffn_routing.
+typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, int64_t count);
+
+// M[a][b] is table[row[a] + column[b]].
+typedef struct {
+  const float *table;
+  int32_t row[FFN_MAX_ORDER], column[FFN_MAX_ORDER];
+} ffn_cpu_factors;
+
+// Whole runs that lie one after another.
+typedef struct {
+  const void *x, *next_x;  // the second is only prefetched
+  void *out;
+  int64_t count;
+  float *scratch;  // for whole steps over `count`, one more, and FFN_CPU_PADDING for each row of M
+} ffn_cpu_segment;
+
+typedef void ffn_cpu_hadamard_kernel(const ffn_transform *job, const ffn_cpu_factors *factors,
+                                     const ffn_cpu_segment *segment);
+
+// Copies a matrix of any type and strides into rows of floats, and pads each with zeros to a whole vector.
+typedef void ffn_cpu_widener(ffn_dtype dtype, ffn_operand from, int64_t rows, int64_t columns, float *to,
+                             int64_t to_stride);
 
 #define FFN_CPU_DECLARE_KERNELS(isa)                                                      \
   extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_panel_##isa; \
-  ffn_cpu_gating_kernel ffn_cpu_act_and_mul_##isa;                                        \
+  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa, ffn_cpu_route_##isa;   \
+  ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                         \
+  ffn_cpu_widener ffn_cpu_widen_##isa;                                                    \
   ffn_cpu_epilogue ffn_cpu_epilogue_##isa
 
 FFN_CPU_DECLARE_KERNELS(scalar);
 FFN_CPU_DECLARE_KERNELS(neon);
 FFN_CPU_DECLARE_KERNELS(avx2);
 FFN_CPU_DECLARE_KERNELS(avx512);
-extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_panel_avx512_bf16, ffn_cpu_tile_amx;
+extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_panel_avx512_bf16, ffn_cpu_rows_amx, ffn_cpu_columns_amx;
+ffn_cpu_widener ffn_cpu_widen_avx512_bf16;

@@ -1,7 +1,7 @@
 // Cuts a product into blocks of tokens and output columns, and shares the blocks among threads.
 //
-// Tokens are taken a pass at a time. A pass packs its x once, at the head of the workspace. Each worker's sums and
-// scratch follow.
+// A strip is up to FFN_CPU_MAX_TOKENS tokens of one expert, with the kernel that suits so many. A pass packs the x of
+// as many strips as fit the head of the workspace, and then multiplies them. Each worker's sums and scratch follow.
 #include "cpu/product.h"
 
 #include <string.h>
@@ -12,6 +12,7 @@
 
 enum {
   PASS_TOKENS = 4 * FFN_CPU_MAX_TOKENS,
+  PASS_STRIPS = 128,
   WORK_PER_THREAD = 1 << 16,     // multiply-adds that pay for waking one more thread
   PACKING_PER_THREAD = 1 << 15,  // elements of x, likewise
   BLOCKS_PER_WORKER = 4,         // so that one slow block does not leave the other workers idle
@@ -25,12 +26,16 @@ static int worker_count(const ffn_context *context, const ffn_product *product) 
 }
 
 static int64_t padded(int64_t count) { return ffn_round_up(count, FFN_CPU_PADDING); }
-static int64_t packed_floats(int64_t tokens, int64_t k) { return padded(tokens) * padded(k); }
+
+// Room for packed tokens. Groups get some to spare for their padding.
+static int64_t pass_tokens(const ffn_product *product) {
+  return ffn_min(padded(product->groups.experts ? 2 * product->m : product->m), PASS_TOKENS);
+}
 
 // Room for one weight's sums.
 static int64_t sums_floats(const ffn_product *product) {
   const int64_t columns = ffn_min(padded(product->n), FFN_CPU_MAX_ROWS) + FFN_CPU_PADDING;
-  return ffn_max(ffn_min(product->m, FFN_CPU_MAX_TOKENS) * columns, 2 * (int64_t)DENSE_COLUMNS_SUMS);
+  return ffn_max(padded(ffn_min(product->m, FFN_CPU_MAX_TOKENS)) * columns, 2 * (int64_t)DENSE_COLUMNS_SUMS);
 }
 
 static int64_t worker_floats(const ffn_product *product) {
@@ -39,123 +44,176 @@ static int64_t worker_floats(const ffn_product *product) {
 }
 
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
-  const int64_t packed = packed_floats(ffn_min(product->m, PASS_TOKENS), product->k);
+  const int64_t packed = pass_tokens(product) * padded(product->k);
   return (packed + worker_count(context, product) * worker_floats(product)) * (int64_t)sizeof(float);
 }
 
 typedef struct {
-  const ffn_product *product;
+  int64_t first, tokens;
+  int32_t expert;
   const ffn_cpu_entry *entry;
+  float *packed;
+  int64_t column_blocks, first_item;
+} strip;
+
+typedef struct {
+  const ffn_context *context;
+  const ffn_product *product;
+  int workers;
   bool interleaved;  // gate and up are multiplied as one weight
-  int64_t first_token, tokens, block_tokens, token_blocks;
-  int64_t column_blocks;
   float *packed, *worker_memory;
+  int64_t packed_tokens;
+  int count;
+  strip strips[PASS_STRIPS];
 } pass;
 
-static int64_t tokens_in(const pass *p, int64_t token_block) {
-  return ffn_min(p->block_tokens, p->tokens - token_block * p->block_tokens);
-}
-
-static float *packed_block(const pass *p, int64_t token_block) {
-  return p->packed + token_block * packed_floats(p->block_tokens, p->product->k);
+// The product as a strip's kernel sees it: dense, and in pairs if it wants them.
+static ffn_product view_for(const ffn_product *product, const strip *s) {
+  ffn_product view = *product;
+  for (int slot = 0; slot < ffn_weight_count(product) && product->groups.experts; slot++) {
+    ffn_addend *bias = &view.addend[slot];
+    view.weight[slot] = ffn_expert_weight(product, slot, s->expert);
+    if (bias->data) bias->data = ffn_element(bias->data, bias->dtype, s->expert * bias->row_stride);
+    bias->row_stride = 0;
+  }
+  if (s->entry->need != FFN_BFLOAT16_PAIRS) return view;
+  view.dtype = FFN_FLOAT32;
+  view.k /= 2;
+  view.x.row_stride /= 2;
+  view.weight[0].row_stride /= 2;
+  view.weight[1].row_stride /= 2;
+  return view;
 }
 
 static void pack_piece(void *job, int64_t item, int worker) {
-  (void)worker;
   const pass *p = job;
-  const ffn_product *product = p->product;
-  const int64_t token_block = item % p->token_blocks, begin = item / p->token_blocks * FFN_CPU_PACKING_STEP;
-  ffn_operand x = product->x;
-  x.data = ffn_element(x.data, product->dtype, (p->first_token + token_block * p->block_tokens) * x.row_stride);
-  p->entry->kernel->pack(product->dtype, x, tokens_in(p, token_block), product->k, begin,
-                         ffn_min(begin + FFN_CPU_PACKING_STEP, product->k), packed_block(p, token_block));
+  const strip *s = &p->strips[item % p->count];
+  const ffn_product view = view_for(p->product, s);
+  const int64_t begin = item / p->count * FFN_CPU_PACKING_STEP, end = ffn_min(begin + FFN_CPU_PACKING_STEP, view.k);
+  if (begin >= end) return;
+  ffn_operand piece = view.x;
+  piece.data = ffn_element(piece.data, view.dtype, begin * piece.column_stride);
+  if (view.groups.order) {
+    float *gathered = p->worker_memory + worker * worker_floats(p->product);
+    for (int64_t token = 0; token < s->tokens; token++) {
+      const int64_t row = view.groups.order[s->first + token] / view.groups.rows_per_x;
+      memcpy(ffn_element(gathered, view.dtype, token * FFN_CPU_PACKING_STEP),
+             ffn_element(piece.data, view.dtype, row * piece.row_stride),
+             (size_t)((end - begin) * ffn_dtype_bytes(view.dtype)));
+    }
+    piece = (ffn_operand){gathered, FFN_CPU_PACKING_STEP, 1};
+  } else {
+    piece.data = ffn_element(piece.data, view.dtype, s->first * piece.row_stride);
+  }
+  s->entry->kernel->pack(view.dtype, piece, s->tokens, view.k, begin, end, s->packed);
 }
 
 // Blocks differ in width by at most the kernel's row multiple.
-static int64_t first_column_of(const pass *p, int64_t column_block) {
-  const int64_t multiple = p->entry->kernel->row_multiple, units = ffn_ceil_div(p->product->n, multiple);
-  const int64_t unit = column_block * (units / p->column_blocks) + ffn_min(column_block, units % p->column_blocks);
-  return ffn_min(unit * multiple, p->product->n);
+static int64_t first_column_of(const strip *s, int64_t n, int64_t column_block) {
+  const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(n, multiple);
+  const int64_t unit = column_block * (units / s->column_blocks) + ffn_min(column_block, units % s->column_blocks);
+  return ffn_min(unit * multiple, n);
 }
 
 static void multiply_block(void *job, int64_t item, int worker) {
   const pass *p = job;
-  const ffn_product *product = p->product;
-  const int64_t token_block = item / p->column_blocks, column_block = item % p->column_blocks;
-  float *memory = p->worker_memory + worker * worker_floats(product);
+  const strip *s = &p->strips[p->count - 1];
+  while (s->first_item > item) s--;
+  const ffn_product view = view_for(p->product, s);
+  float *memory = p->worker_memory + worker * worker_floats(p->product);
 
-  ffn_cpu_sums result = {.first_token = p->first_token + token_block * p->block_tokens,
-                         .tokens = tokens_in(p, token_block),
-                         .first_column = first_column_of(p, column_block),
+  ffn_cpu_sums result = {.first_token = s->first,
+                         .tokens = s->tokens,
+                         .first_column = first_column_of(s, view.n, item - s->first_item),
                          .sums_step = p->interleaved ? 2 : 1};
-  result.columns = first_column_of(p, column_block + 1) - result.first_column;
+  result.columns = first_column_of(s, view.n, item - s->first_item + 1) - result.first_column;
   result.sums_stride = padded(result.columns * result.sums_step) + FFN_CPU_PADDING / 2;  // spreads over cache sets
   result.sums[0] = memory;
-  result.sums[1] = memory + (p->interleaved ? 1 : sums_floats(product));
+  result.sums[1] = memory + (p->interleaved ? 1 : sums_floats(&view));
 
-  for (int slot = 0; slot < (p->interleaved ? 1 : ffn_weight_count(product)); slot++) {
-    ffn_cpu_block block = {.dtype = product->dtype,
+  for (int slot = 0; slot < (p->interleaved ? 1 : ffn_weight_count(&view)); slot++) {
+    ffn_cpu_block block = {.dtype = view.dtype,
                            .tokens = result.tokens,
                            .rows = result.columns * result.sums_step,
-                           .k = product->k,
-                           .packed_x = packed_block(p, token_block),
-                           .weight = product->weight[slot],
-                           .sums = memory + slot * sums_floats(product),
+                           .k = view.k,
+                           .packed_x = s->packed,
+                           .weight = view.weight[slot],
+                           .sums = memory + slot * sums_floats(&view),
                            .sums_stride = result.sums_stride,
-                           .scratch = memory + 2 * sums_floats(product)};
-    if (product->k == 0) {
+                           .scratch = memory + 2 * sums_floats(&view)};
+    if (view.k == 0) {
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
       continue;
     }
-    block.weight.data = ffn_element(block.weight.data, product->dtype, result.first_column * block.weight.row_stride);
+    block.weight.data = ffn_element(block.weight.data, view.dtype, result.first_column * block.weight.row_stride);
     block.weight.row_stride /= result.sums_step;
-    p->entry->kernel->multiply(&block);
+    s->entry->kernel->multiply(&block);
   }
-  p->entry->epilogue(product, &result);
+  s->entry->epilogue(&view, &result);
 }
 
-static int64_t count_column_blocks(const pass *p, int workers) {
-  const int64_t multiple = p->entry->kernel->row_multiple, units = ffn_ceil_div(p->product->n, multiple);
+static int64_t count_column_blocks(const pass *p, const strip *s) {
+  const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(p->product->n, multiple);
   // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
-  const bool wide = p->entry->need == FFN_DENSE_COLUMNS;
-  const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / p->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
+  const bool wide = s->entry->kernel->takes_wide_blocks;
+  const int64_t max_rows =
+      (wide ? DENSE_COLUMNS_SUMS / s->tokens : KNOB("MAXROWS", FFN_CPU_MAX_ROWS)) / (p->interleaved ? 2 : 1);
   // Each block reads all of its x, so it is not made narrower than it is tall merely for balance.
-  const int64_t spare =
-      wide || workers == 1 ? 1 : ffn_min(BLOCKS_PER_WORKER, p->product->n / (workers * p->block_tokens));
-  const int64_t wanted = ffn_ceil_div(workers * ffn_max(spare, 1), p->token_blocks);
-  const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), wanted);
-  return ffn_min(p->token_blocks == 1 ? ffn_round_up(blocks, workers) : blocks, units);
+  const int64_t squares = p->product->n * p->count / (p->workers * padded(s->tokens));
+  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(KNOB("SPARE", BLOCKS_PER_WORKER), squares), 1);
+  const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(p->workers * spare, p->count));
+  return ffn_min(p->count == 1 ? ffn_round_up(blocks, p->workers) : blocks, units);
 }
 
-static ffn_product as_pairs(ffn_product product) {
-  product.dtype = FFN_FLOAT32;
-  product.k /= 2;
-  product.x.row_stride /= 2;
-  product.weight[0].row_stride /= 2;
-  product.weight[1].row_stride /= 2;
-  return product;
+static void run_pass(pass *p) {
+  int64_t items = 0, tokens = 0;
+  for (strip *s = p->strips; s < p->strips + p->count; s++) {
+    s->column_blocks = count_column_blocks(p, s);
+    s->first_item = items;
+    items += s->column_blocks;
+    tokens += s->tokens;
+  }
+  const int packers = (int)ffn_min(p->workers, tokens * p->product->k / KNOB("PACKPER", PACKING_PER_THREAD));
+  ffn_cpu_parallel(p->context, packers, p->count * ffn_ceil_div(p->product->k, FFN_CPU_PACKING_STEP), pack_piece, p);
+  ffn_cpu_parallel(p->context, p->workers, items, multiply_block, p);
+  p->packed_tokens = p->count = 0;
+}
+
+// Strips are of even size, so that a few tokens left over never cost a reading of all the weights.
+static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
+  if (rows == 0) return;
+  const ffn_cpu_entry *entry = ffn_cpu_choose(p->context->max_tier, p->product, rows);
+  const bool few = !(entry->token_counts >> 31);
+  const int64_t share = ffn_ceil_div(rows, ffn_ceil_div(rows, few ? FFN_CPU_FEW_TOKENS : FFN_CPU_MAX_TOKENS));
+  const int64_t size = few ? share : padded(share);
+  ffn_report_kernel(p->context, entry->name);
+  for (int64_t done = 0; done < rows; done += size) {
+    const int64_t tokens = ffn_min(size, rows - done), room = ffn_round_up(tokens, entry->kernel->token_multiple);
+    if (p->count == PASS_STRIPS || p->packed_tokens + room > pass_tokens(p->product)) run_pass(p);
+    p->strips[p->count++] = (strip){.first = first + done,
+                                    .tokens = tokens,
+                                    .expert = expert,
+                                    .entry = entry,
+                                    .packed = p->packed + p->packed_tokens * padded(p->product->k)};
+    p->packed_tokens += room;
+  }
 }
 
 ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *product, void *workspace) {
-  const int workers = worker_count(context, product);
-  const ffn_cpu_entry *entry = ffn_cpu_choose(context->max_tier, product);
-  const ffn_product operands = entry->need == FFN_BFLOAT16_PAIRS ? as_pairs(*product) : *product;
-  product = &operands;
-  pass p = {.product = product, .entry = entry, .interleaved = ffn_columns_interleaved(product), .packed = workspace};
-  p.worker_memory = p.packed + packed_floats(ffn_min(product->m, PASS_TOKENS), product->k);
-  ffn_report_kernel(context, p.entry->name);
+  pass p;  // not zeroed, since small calls would notice
+  p.context = context;
+  p.product = product;
+  p.workers = worker_count(context, product);
+  p.interleaved = ffn_columns_interleaved(product);
+  p.packed = workspace;
+  p.worker_memory = p.packed + pass_tokens(product) * padded(product->k);
+  p.packed_tokens = p.count = 0;
 
-  // Passes and blocks are of even size, so that a few tokens left over never cost a reading of all the weights.
-  const int64_t pass_tokens = padded(ffn_ceil_div(product->m, ffn_ceil_div(product->m, PASS_TOKENS)));
-  for (; p.first_token < product->m; p.first_token += pass_tokens) {
-    p.tokens = ffn_min(pass_tokens, product->m - p.first_token);
-    p.block_tokens = padded(ffn_ceil_div(p.tokens, ffn_ceil_div(p.tokens, FFN_CPU_MAX_TOKENS)));
-    p.token_blocks = ffn_ceil_div(p.tokens, p.block_tokens);
-    p.column_blocks = count_column_blocks(&p, workers);
-
-    const int packers = (int)ffn_min(workers, p.tokens * product->k / PACKING_PER_THREAD);
-    ffn_cpu_parallel(context, packers, p.token_blocks * ffn_ceil_div(product->k, FFN_CPU_PACKING_STEP), pack_piece, &p);
-    ffn_cpu_parallel(context, workers, p.token_blocks * p.column_blocks, multiply_block, &p);
+  if (!product->groups.experts) add_group(&p, 0, 0, product->m);
+  for (int32_t expert = 0; expert < product->groups.experts; expert++) {
+    const ffn_group group = ffn_group_of(&product->groups, expert, product->m);
+    add_group(&p, expert, group.first, group.rows);
   }
+  run_pass(&p);
   return FFN_OK;
 }

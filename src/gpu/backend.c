@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "gpu/choice.h"
 #include "gpu/device.h"
+#include "gpu/plans.h"
 
 static ffn_status resolve(ffn_context *context) {
   const ffn_status status = ffn_gpu_find(context->device_index);
@@ -39,11 +40,6 @@ static void release(const ffn_context *context, void *memory) {
   if (cudaFreeAsync(memory, context->stream)) cudaGetLastError();
 }
 
-static int64_t product_workspace(const ffn_context *context, const ffn_product *product) {
-  (void)context, (void)product;
-  return 0;
-}
-
 const ffn_backend ffn_gpu_backend = {
     .resolve = resolve,
     .describe = describe,
@@ -53,7 +49,13 @@ const ffn_backend ffn_gpu_backend = {
     .check_address = check_address,
     .allocate = allocate,
     .release = release,
-    .product_workspace = product_workspace,
+    .product_workspace = ffn_gpu_product_workspace,
     .product = ffn_gpu_product,
     .gating = ffn_gpu_gating,
+    .unsorted_slots = FFN_TABLE_ENTRIES,
+    .sort = ffn_gpu_sort,
+    .mix = ffn_gpu_mix,
+    .route = ffn_gpu_route,
+    .transform_workspace = ffn_hadamard_workspace_bytes,
+    .transform = ffn_gpu_transform,
 };

@@ -62,15 +62,43 @@ DEVICE four load_four(ffn_dtype dtype, const void *p, int64_t stride, int64_t co
   return values;
 }
 
-DEVICE void store_four(ffn_dtype dtype, void *p, four values, int64_t count) {
-  if (count < 4 || !holds_aligned_four(dtype, p)) {
-    UNROLL
-    for (int i = 0; i < 4; i++)
-      if (i < count) store_element(dtype, p, i, values.at[i]);
-  } else if (dtype == FFN_FLOAT32) {
+DEVICE void store_aligned_four(ffn_dtype dtype, void *p, four values) {
+  if (dtype == FFN_FLOAT32)
     *(four *)p = values;
-  } else {
+  else
     *(uint2 *)p = {narrow_pair(dtype, values.at[0], values.at[1]), narrow_pair(dtype, values.at[2], values.at[3])};
+}
+
+DEVICE void store_four(ffn_dtype dtype, void *p, four values, int64_t count) {
+  if (count >= 4 && holds_aligned_four(dtype, p)) return store_aligned_four(dtype, p, values);
+  UNROLL
+  for (int i = 0; i < 4; i++)
+    if (i < count) store_element(dtype, p, i, values.at[i]);
+}
+
+// One element, or the 16 aligned bytes that hold COUNT.
+template <ffn_dtype DTYPE, int COUNT>
+DEVICE void load_run(const void *data, int64_t index, float *values) {
+  if constexpr (COUNT == 1) {
+    values[0] = load_element(DTYPE, data, index);
+  } else {
+    const uint4 bits = *(const uint4 *)ffn_element(data, DTYPE, index);
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+      values[i] = DTYPE == FFN_FLOAT32 ? __uint_as_float(words[i % 4]) : widen(DTYPE, words[i / 2] >> i % 2 * 16);
+  }
+}
+
+template <ffn_dtype DTYPE, int COUNT>
+DEVICE void store_run(void *data, int64_t index, const float *values) {
+  if constexpr (COUNT == 1) {
+    store_element(DTYPE, data, index, values[0]);
+  } else {
+    const auto word = [&](int i) {
+      return DTYPE == FFN_FLOAT32 ? __float_as_uint(values[i]) : narrow_pair(DTYPE, values[2 * i], values[2 * i + 1]);
+    };
+    *(uint4 *)ffn_element(data, DTYPE, index) = {word(0), word(1), word(2), word(3)};
   }
 }
 
@@ -89,3 +117,22 @@ template <int VALUE>
 struct constant {
   static constexpr int value = VALUE;
 };
+
+// Calls visit(constant<value>()), with the value clamped to [LOW, HIGH].
+template <int LOW, int HIGH, class Visit>
+DEVICE void with_constant(int value, Visit visit) {
+  if constexpr (LOW == HIGH)
+    visit(constant<LOW>());
+  else if (value <= (LOW + HIGH) / 2)
+    with_constant<LOW, (LOW + HIGH) / 2>(value, visit);
+  else
+    with_constant<(LOW + HIGH) / 2 + 1, HIGH>(value, visit);
+}
+
+// Host code: choose(constant<dtype>()).
+template <class Choose>
+static const void *instance_for(ffn_dtype dtype, Choose choose) {
+  return dtype == FFN_BFLOAT16  ? (const void *)choose(constant<FFN_BFLOAT16>())
+         : dtype == FFN_FLOAT16 ? (const void *)choose(constant<FFN_FLOAT16>())
+                                : (const void *)choose(constant<FFN_FLOAT32>());
+}

@@ -18,7 +18,7 @@ static cudaError_t configure(const ffn_context *context, const ffn_gpu_launch *l
                                                            .val.programmaticStreamSerializationAllowed = 1};
   if (launch->shared_bytes == 0) return cudaSuccess;
   return cudaFuncSetAttribute(launch->kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                              ffn_gpu_facts_of(context)->shared_bytes);
+                              ffn_gpu_facts_of(context)->shared_bytes - launch->static_shared_bytes);
 }
 
 ffn_status ffn_gpu_start(const ffn_context *context, const ffn_gpu_launch *launch, const void *const *arguments) {
@@ -39,4 +39,15 @@ int ffn_gpu_resident_clusters(const ffn_context *context, const ffn_gpu_launch *
       cudaOccupancyMaxActiveClusters(&clusters, launch->kernel, &config))
     cudaGetLastError();
   return clusters;
+}
+
+int ffn_gpu_resident_blocks(const ffn_context *context, const ffn_gpu_launch *launch) {
+  cudaLaunchConfig_t config;
+  cudaLaunchAttribute attributes[2];
+  int each = 0;
+  if (configure(context, launch, &config, attributes) ||
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, launch->kernel, launch->threads,
+                                                    (size_t)launch->shared_bytes))
+    cudaGetLastError();
+  return (int)ffn_max(each, 1) * ffn_gpu_facts_of(context)->multiprocessors;
 }

@@ -1,4 +1,4 @@
-// Overlap with the neighbouring kernels of the stream. Before sm_90 there is none.
+// Overlap with the neighbouring kernels of the stream, and with memory. Before sm_90 there is none.
 #pragma once
 
 #include "gpu/elements.cuh"
@@ -15,5 +15,12 @@ DEVICE void let_next_kernel_start(bool at_once) {
   if (!at_once) wait_for_earlier_kernels();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Starts to bring aligned memory into the L2 cache.
+DEVICE void prefetch_bulk(const void *source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 #endif
 }

@@ -20,10 +20,22 @@ ffn_tile_layout ffn_tile_layout_of(const ffn_product *p) {
                            .interleaved = ffn_columns_interleaved(p)};
 }
 
+// Tokens are gathered in whole chunks, with 32-bit strides.
+static bool can_gather(const ffn_product *p) {
+  const int64_t lowest = ffn_min(p->expert_stride[0], p->expert_stride[ffn_weight_count(p) - 1]);
+  return p->k % 8 == 0 && p->x.row_stride < INT64_C(1) << 30 && ffn_experts_aligned(p) &&
+         (p->groups.experts == 1 || lowest > 0) && ffn_max(p->expert_stride[0], p->expert_stride[1]) < INT64_C(1) << 39;
+}
+
+bool ffn_has_tidy_x(const ffn_product *p) {
+  return can_load(&p->x, false, p->m, p->k) && p->x.row_stride < INT64_C(1) << 30;
+}
+
 bool ffn_tiles_accept(const ffn_product *p) {
   const ffn_tile_layout layout = ffn_tile_layout_of(p);
   if (p->dtype == FFN_FLOAT32 || p->k == 0 || ffn_max(ffn_max(p->m, p->n), p->k) > MAX_SIZE) return false;
   if (!can_load(&p->x, layout.x_transposed, p->m, p->k)) return false;
+  if (p->groups.experts && !can_gather(p)) return false;
   if (layout.interleaved) return has_tidy_runs(p->weight[0].data, 2 * p->n, p->weight[0].column_stride);
   return can_load(&p->weight[0], layout.weight_transposed, p->n, p->k) &&
          can_load(&p->weight[ffn_weight_count(p) - 1], layout.weight_transposed, p->n, p->k);
@@ -39,19 +51,22 @@ bool ffn_mma_accepts(const ffn_product *p) {
 }
 
 static int64_t count_tiles(const ffn_product *p, int side) {
-  return ffn_ceil_div(p->m, side) * ffn_ceil_div(p->n, side / ffn_weight_count(p));
+  return ffn_token_tiles(p, side) * ffn_ceil_div(p->n, side / ffn_weight_count(p));
 }
 
 ffn_status ffn_run_mma(const ffn_context *context, const char *name, const ffn_product *product) {
   // Large tiles do twice the arithmetic for each byte, but only pay when there are enough to occupy the chip.
-  const int side =
-      product->m > 64 && 3 * count_tiles(product, 128) >= 2 * (int64_t)ffn_gpu_facts_of(context)->multiprocessors ? 128
-                                                                                                                  : 64;
+  const int side = ffn_tokens_to_expect(product) > 64 &&
+                           3 * count_tiles(product, 128) >= 2 * (int64_t)ffn_gpu_facts_of(context)->multiprocessors
+                       ? 128
+                       : 64;
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
-  const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = ffn_mma_kernel(product->dtype, side, layout),
-                                 .blocks = count_tiles(product, side),
-                                 .threads = FFN_MMA_THREADS,
-                                 .shared_bytes = FFN_MMA_STAGES * 2 * side * FFN_TILE_DEPTH * 2};
+  const ffn_gpu_launch launch = {
+      .name = name,
+      .kernel = ffn_mma_kernel(product->dtype, side, layout, product->groups.experts),
+      .blocks = count_tiles(product, side),
+      .threads = FFN_MMA_THREADS,
+      .shared_bytes = FFN_MMA_STAGES * 2 * side * FFN_TILE_DEPTH * 2,
+      .static_shared_bytes = product->groups.experts ? (int)ffn_round_up(sizeof(ffn_group_table), 128) : 0};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &layout});
 }

@@ -16,46 +16,60 @@ static void look_up_encoder(void) {
   encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)ffn_gpu_driver_function("cuTensorMapEncodeTiled");
 }
 
-// A 16-bit matrix of `lines` dense lines. Boxes are swizzled over their whole width.
-static bool map_matrix(CUtensorMap *map, const void *data, int64_t lines, int64_t length, int64_t stride, int box_lines,
-                       int box_length) {
+// 16-bit matrices of `lines` dense lines.
+typedef struct {
+  const void *data;
+  int64_t length, lines, line_stride, count, stride;
+} matrices;
+
+// Boxes are swizzled over their whole width.
+static bool map_matrices(CUtensorMap *map, matrices m, int box_lines, int box_length) {
   const CUtensorMapSwizzle swizzle = box_length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                         : CU_TENSOR_MAP_SWIZZLE_32B;
+  // A stage takes 128 bytes of each line. Fetching the next 128 with them pays in a dense product, but not among
+  // groups.
+  const CUtensorMapL2promotion promotion =
+      m.count > 1 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  const cuuint64_t sizes[] = {(cuuint64_t)m.length, (cuuint64_t)m.lines, (cuuint64_t)m.count};
+  const cuuint64_t strides[] = {2 * (cuuint64_t)m.line_stride,
+                                2 * (cuuint64_t)(m.count > 1 ? m.stride : m.line_stride)};
   return encode_tensor_map &&
-         encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, (void *)data,
-                           (cuuint64_t[]){(cuuint64_t)length, (cuuint64_t)lines},
-                           (cuuint64_t[]){(cuuint64_t)stride * 2},
-                           (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines}, (cuuint32_t[]){1, 1},
-                           CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+         encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)m.data, sizes, strides,
+                           (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines, 1}, (cuuint32_t[]){1, 1, 1},
+                           CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, (CUtensorMapL2promotion)KNOB("PROMO", promotion),
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-static bool map_operand(ffn_operand_maps *maps, const ffn_operand *matrix, bool transposed, int64_t rows, int64_t k,
-                        int tile_rows) {
-  if (transposed) return map_matrix(&maps->whole, matrix->data, k, rows, matrix->column_stride, FFN_TILE_DEPTH, 64);
+static bool map_operand(ffn_operand_maps *maps, const ffn_product *p, const ffn_operand *operand, int64_t expert_stride,
+                        bool transposed, int64_t rows, int tile_rows) {
+  const int64_t count = ffn_max(p->groups.experts, 1);
+  if (transposed)
+    return map_matrices(&maps->whole,
+                        (matrices){operand->data, rows, p->k, operand->column_stride, count, expert_stride},
+                        FFN_TILE_DEPTH, 64);
+  const matrices m = {operand->data, p->k, rows, operand->row_stride, count, expert_stride};
   const int rest = (int)(rows % tile_rows);
-  return (rows < tile_rows ||
-          map_matrix(&maps->whole, matrix->data, rows, k, matrix->row_stride, tile_rows, FFN_TILE_DEPTH)) &&
-         (rest == 0 || map_matrix(&maps->last, matrix->data, rows, k, matrix->row_stride, rest, FFN_TILE_DEPTH));
+  return (rows < tile_rows || map_matrices(&maps->whole, m, tile_rows, FFN_TILE_DEPTH)) &&
+         (rest == 0 || map_matrices(&maps->last, m, rest, FFN_TILE_DEPTH));
 }
 
-static bool can_store_boxes(const ffn_product *p, ffn_tile_layout layout) {
+static bool has_plain_output(const ffn_product *p, ffn_tile_layout layout) {
   return p->out_dtype == p->dtype && !p->addend[0].data && !p->addend[1].data && (!p->gated || p->gate.plain) &&
          !layout.interleaved && p->n % 8 == 0 && p->out_stride > 0 && p->out_stride < INT64_C(1) << 39 &&
          ffn_runs_aligned(p->out, p->out_stride);
 }
 
-static bool map_operands(const ffn_product *p, int width, ffn_wgmma_plan *plan) {
+static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
   pthread_once(&looked_up, look_up_encoder);
   const ffn_tile_layout layout = plan->layout;
-  bool mapped = map_operand(&plan->x, &p->x, layout.x_transposed, p->m, p->k, plan->warpgroups * FFN_WGMMA_ROWS);
+  bool mapped = p->groups.experts || map_operand(&plan->x, p, &p->x, 0, layout.x_transposed, p->m, plan->tile_tokens);
   for (int i = 0; i < (layout.interleaved ? 1 : ffn_weight_count(p)); i++)
-    mapped &= map_operand(&plan->weight[i], &p->weight[i], layout.weight_transposed,
-                          layout.interleaved ? 2 * p->n : p->n, p->k, width / ffn_weight_count(p));
-  if (plan->stores_boxes)
-    mapped &=
-        map_matrix(&plan->out, p->out, p->m, p->n, p->out_stride, 16, ffn_wgmma_box_width(width / ffn_weight_count(p)));
+    mapped &= map_operand(&plan->weight[i], p, &p->weight[i], p->expert_stride[i], layout.weight_transposed,
+                          layout.interleaved ? 2 * p->n : p->n, plan->tile_outputs);
+  if (plan->plain_output && !tall)
+    mapped &= map_matrices(&plan->out, (matrices){p->out, p->n, p->m, p->out_stride, 1, 0}, 16,
+                           ffn_wgmma_box_width(plan->tile_outputs));
   return mapped;
 }
 
@@ -68,7 +82,7 @@ static ffn_wgmma_chip chip_of(const ffn_context *context) {
     _Atomic int *resident = &known[context->device_index][size];
     if (*resident == 0)
       *resident =
-          ffn_gpu_resident_clusters(context, &(ffn_gpu_launch){.kernel = ffn_wgmma_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
+          ffn_gpu_resident_clusters(context, &(ffn_gpu_launch){.kernel = ffn_wide_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
                                                                .blocks = size,
                                                                .threads = ffn_wgmma_threads(FFN_WGMMA_MAX_WIDTH),
                                                                .shared_bytes = gpu->shared_bytes,
@@ -78,34 +92,44 @@ static ffn_wgmma_chip chip_of(const ffn_context *context) {
   return chip;
 }
 
+static const void *kernel_for(const ffn_product *p, ffn_tile_layout layout, const ffn_wgmma_shape *shape) {
+  const bool bfloat16 = p->dtype == FFN_BFLOAT16;
+  if (!shape->tall) return (bfloat16 ? ffn_wide_kernel_bfloat16 : ffn_wide_kernel_float16)(shape->width);
+  return (bfloat16 ? ffn_tall_kernel_bfloat16 : ffn_tall_kernel_float16)(layout.weight_transposed, p->groups.experts);
+}
+
 ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
   const ffn_wgmma_chip chip = chip_of(context);
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
   const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&chip, product, layout);
+  if (!shape.width) return FFN_UNSUPPORTED;  // KNOB
 
   ffn_wgmma_plan plan = {.layout = layout,
-                         .stores_boxes = shape.splits == 1 && can_store_boxes(product, layout),
-                         .weights_read_once = shape.unit_rows == 1,
+                         .plain_output = shape.splits == 1 && has_plain_output(product, layout),
+                         .weights_read_once = KNOB("ONCE", shape.unit_rows == 1),
                          .pair = shape.pair,
+                         .tile_tokens = shape.tokens,
+                         .tile_outputs = shape.width / ffn_weight_count(product),
                          .warpgroups = shape.warpgroups,
+                         .steps = (int)ffn_ceil_div(product->k, FFN_TILE_DEPTH),
                          .splits = shape.splits,
                          .stages = shape.stages,
+                         .stage_bytes = shape.stage_bytes,
+                         .staging_bytes = shape.staging_bytes,
 
                          .unit_rows = (int)shape.unit_rows,
                          .unit_columns = (int)shape.unit_columns,
-
-                         .band = BAND_TILES / shape.pair};
-  if (!map_operands(product, shape.width, &plan))
+                         .band = KNOB("BAND", BAND_TILES) / shape.pair};
+  if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 
-  const int64_t clusters = ffn_min(shape.unit_rows * shape.unit_columns, chip.resident[shape.cluster]);
-  const ffn_gpu_launch launch = {
-      .name = name,
-      .kernel = (product->dtype == FFN_BFLOAT16 ? ffn_wgmma_kernel_bfloat16 : ffn_wgmma_kernel_float16)(shape.width),
-      .blocks = clusters * shape.cluster,
-      .threads = ffn_wgmma_threads(shape.width),
-      .shared_bytes = chip.shared_bytes,
-      .cluster = shape.cluster,
-      .overlaps = true};
+  const int64_t units = ffn_token_tiles(product, shape.tokens * shape.pair) * shape.unit_columns;
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = kernel_for(product, layout, &shape),
+                                 .blocks = ffn_min(units, chip.resident[shape.cluster]) * shape.cluster,
+                                 .threads = ffn_wgmma_threads(shape.tall ? FFN_WGMMA_MAX_WIDTH : shape.width),
+                                 .shared_bytes = chip.shared_bytes,
+                                 .cluster = shape.cluster,
+                                 .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
 }

@@ -52,6 +52,20 @@ DEVICE void copy_async(uint32_t target, const void *source, int bytes) {
                : "memory");
 }
 
+DEVICE void copy_or_zero_async(uint32_t target, const void *source, bool exists) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(
+          target),
+      "l"(source), "r"(int{exists})
+      : "memory");
+}
+
+// Hides where a pointer came from, so that it is kept in registers and not computed anew for each use.
+DEVICE const char *computed_once(const char *p) {
+  asm volatile("" : "+l"(p));
+  return p;
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_RUNNING>

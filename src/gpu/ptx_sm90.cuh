@@ -40,19 +40,15 @@ DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t b
 #undef LOAD_BULK
 }
 
-DEVICE void prefetch_bulk(const void *source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
 DEVICE void prefetch_tensor_map(const void *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 // With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster.
-DEVICE void load_box(uint32_t target, const void *map, int inner, int outer, uint32_t barrier, uint16_t blocks,
-                     bool read_once) {
-#define LOAD_BOX(modifiers, operands)                                                                  \
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
-               " [%0], [%1, {%2, %3}], [%4]" operands ";" ::"r"(target),                               \
-               "l"(map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks), "l"(evict_first_policy())  \
+DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t barrier, uint16_t blocks, bool read_once) {
+#define LOAD_BOX(modifiers, operands)                                                                        \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers       \
+               " [%0], [%1, {%2, %3, %7}], [%4]" operands ";" ::"r"(target),                                 \
+               "l"(map), "r"(corner.x), "r"(corner.y), "r"(barrier), "h"(blocks), "l"(evict_first_policy()), \
+               "r"(corner.z)                                                                                 \
                : "memory")
   if (blocks && read_once) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
   if (blocks && !read_once) LOAD_BOX(".multicast::cluster", ", %5");
@@ -62,7 +58,7 @@ DEVICE void load_box(uint32_t target, const void *map, int inner, int outer, uin
 }
 
 DEVICE void store_box(const void *map, int inner, int outer, uint32_t source) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map), "r"(inner),
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, 0}], [%3];" ::"l"(map), "r"(inner),
                "r"(outer), "r"(source)
                : "memory");
 }
@@ -75,10 +71,15 @@ DEVICE void wait_for_stores_to_read() {
 }
 
 // The inverse of load_matrices.
+template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t address, uint4 m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m.x), "r"(m.y),
-               "r"(m.z), "r"(m.w)
-               : "memory");
+#define STORE_MATRICES(modifiers)                                                                              \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifiers ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)                                                          \
+               : "memory")
+  if (TRANSPOSE) STORE_MATRICES(".trans");
+  if (!TRANSPOSE) STORE_MATRICES("");
+#undef STORE_MATRICES
 }
 
 // ---- Clusters ----

@@ -1,24 +1,29 @@
 #include "gpu/wgmma_shape.h"
 
-#include <math.h>
+#include "gpu/plans.h"
 
 // Works out the rest of a shape. False if the kernel cannot run it.
 static bool complete(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout, ffn_wgmma_shape *shape) {
-  const int tile_tokens = shape->warpgroups * FFN_WGMMA_ROWS;
   const int squares_multiple = p->gated && !layout.interleaved ? 128 : 64;
-  if (shape->warpgroups > ffn_wgmma_max_warpgroups(shape->width)) return false;
+  shape->warpgroups = (shape->tall ? shape->width / 2 : shape->tokens) / FFN_WGMMA_ROWS;
+  if (shape->tall ? layout.x_transposed || shape->splits > 1
+                  : shape->warpgroups > ffn_wgmma_max_warpgroups(shape->width))
+    return false;
   if (layout.weight_transposed && shape->width % squares_multiple != 0) return false;
 
   shape->cluster = shape->splits * shape->pair;
-  shape->unit_rows = ffn_ceil_div(p->m, (int64_t)tile_tokens * shape->pair);
+  shape->unit_rows = ffn_ceil_div(ffn_tokens_to_expect(p), (int64_t)shape->tokens * shape->pair);
   shape->unit_columns = ffn_ceil_div(p->n * ffn_weight_count(p), shape->width);
   if (shape->cluster > FFN_WGMMA_MAX_CLUSTER || chip->resident[shape->cluster] == 0) return false;
   const bool one_wave = shape->unit_rows * shape->unit_columns <= chip->resident[shape->cluster];
-  if (shape->splits > 1 && (!one_wave || shape->splits > p->k / FFN_TILE_DEPTH)) return false;
+  if (shape->splits > 1 && (p->batch_invariant || !one_wave || shape->splits > p->k / FFN_TILE_DEPTH)) return false;
 
-  const int staging = shape->splits > 1 ? 0 : 4 * shape->warpgroups * FFN_WGMMA_WARP_STAGING;
-  const int ring_bytes = chip->shared_bytes - 1024 - staging - 16 * FFN_WGMMA_MAX_STAGES;  // alignment and barriers
-  shape->stages = (int)ffn_min(ring_bytes / ((tile_tokens + shape->width) * FFN_TILE_DEPTH * 2), FFN_WGMMA_MAX_STAGES);
+  const int warp_staging = shape->tall ? FFN_WGMMA_TALL_STAGING : shape->splits > 1 ? 0 : FFN_WGMMA_WIDE_STAGING;
+  shape->staging_bytes = 4 * shape->warpgroups * warp_staging;
+  shape->stage_bytes = (shape->tokens + shape->width) * FFN_TILE_DEPTH * 2;
+  const int others =
+      shape->staging_bytes + FFN_WGMMA_BARRIER_BYTES + (p->groups.experts ? (int)sizeof(ffn_group_table) : 0);
+  shape->stages = (int)ffn_min((chip->shared_bytes - others) / shape->stage_bytes, FFN_WGMMA_MAX_STAGES);
   return true;
 }
 
@@ -33,43 +38,93 @@ static double soft_maximum(const double *values, int count) {
 }
 
 // The constants are fitted to the times of every shape on an H100, for layers from 576 × 1536 to 8192 × 28672 and 17
-// to 4099 tokens. There the shape chosen is on average 2% slower than the best.
+// to 4099 tokens. There the shape chosen is on average 1.3% slower than the best.
 static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_wgmma_shape *shape) {
   const int64_t units = shape->unit_rows * shape->unit_columns, resident = chip->resident[shape->cluster];
   const double waves = (double)ffn_ceil_div(units, resident);
   const double steps = waves * (double)ffn_ceil_div(p->k, (int64_t)FFN_TILE_DEPTH * shape->splits);
   const double busy = (double)(ffn_min(units, resident) * shape->cluster) / chip->resident[1];  // share of the chip
-  const double tokens = (double)ffn_min(p->m, (int64_t)shape->warpgroups * FFN_WGMMA_ROWS), width = shape->width;
+  const double tokens = (double)ffn_min(p->m, shape->tokens), width = shape->width;
   const double weight_bytes = 2.0 * (double)p->n * (double)p->k * ffn_weight_count(p);
-  const double cache_bytes =
-      weight_bytes * (double)shape->unit_rows + 2.0 * (double)p->m * (double)p->k * (double)shape->unit_columns;
+  // Blocks that want a line at about the same time share one read of it.
+  const double cache_bytes = weight_bytes * powf((float)shape->unit_rows, 0.597F) +
+                             2.0 * (double)p->m * (double)p->k * powf((float)shape->unit_columns, 0.76F);
   const bool rereads = shape->unit_rows > 1, paired = shape->pair == 2;
+  const double area = shape->tokens * width;
+  const double multiplying =
+      shape->tall ? (area + 7.37 * width) * 1.89e-5 : area * (shape->warpgroups == 1 ? 1.55e-5 : 1.93e-5);
 
   const double limits[] = {
-      steps * shape->warpgroups * width * 1.23e-3,                                 // tensor cores
-      steps * 1.21 / (shape->stages - 1),                                          // latency, over the ring's depth
-      steps * (0.11 + (tokens + width) * 0.23e-3),                                 // copy engine
-      cache_bytes / (paired && rereads ? 8.2e6 : 11.1e6),                          // L2 cache
-      weight_bytes / 2.98e6 * (1 + 0.076 * (1 / busy - 1) + (rereads ? 0.2 : 0)),  // memory
+      steps * multiplying,                                                             // tensor cores
+      steps * 1.44 / (shape->stages - 1),                                              // latency, over the ring's depth
+      steps * (0.102 + tokens * 0.564e-3 + width * 0.276e-3),                          // copy engine
+      cache_bytes / (paired && rereads ? 4.51e6 : 5.14e6),                             // L2 cache
+      weight_bytes / 2.83e6 * (1 + 0.0695 * (1 / busy - 1) + (rereads ? 0.0358 : 0)),  // memory
   };
   // Idle multiprocessors let the neighbouring kernels overlap with this one.
-  const double start = 2.34 * busy + width * 1.5e-3 + (paired ? (rereads ? 1.0 : 0.7) : 0) + (rereads ? 0 : waves - 1);
-  const double end = shape->splits > 1 ? 2.1 + tokens * width * 0.19e-3
-                     : p->gated        ? waves * shape->warpgroups * width * 3.1e-3
-                                       : 0;
+  const double start = 2.05 * busy + width * 2.92e-3 + (paired ? 0.73 : 0) + (shape->tall ? 0.254 : 0) +
+                       (rereads ? 0 : 0.977 * (waves - 1));
+  const double end = shape->splits > 1 ? 2.85 + tokens * width * 0.158e-3
+                                       : waves * area * ((p->gated ? 6.39e-5 : 0) + (shape->tall ? 0.261e-5 : 0));
   return start + soft_maximum(limits, FFN_COUNT(limits)) + end;
 }
 
+// Tall tiles that share `tokens` evenly among so many of them.
+static int even_share(int64_t tokens, int64_t tiles) { return (int)ffn_round_up(ffn_ceil_div(tokens, tiles), 8); }
+
+static ffn_wgmma_shape grouped_shape(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout) {
+  const int64_t expected = ffn_tokens_to_expect(p), experts = ffn_min(p->groups.experts, p->m);
+  const int64_t large_tiles = experts * ffn_ceil_div(p->n * ffn_weight_count(p), FFN_WGMMA_MAX_WIDTH);
+  ffn_wgmma_shape shape = {.tall = true,
+                           // Real routing is uneven, so groups get more room than they are expected to need.
+                           .tokens = KNOB("TOK", (int)ffn_min(even_share(ffn_min(2 * expected, p->groups.most_rows), 1),
+                                                              FFN_WGMMA_MAX_GROUP_TOKENS)),
+                           .width = KNOB("WIDTH", expected <= 64 && large_tiles < chip->resident[1] ? 128 : 256),
+                           .pair = KNOB("PAIR", expected > FFN_WGMMA_MAX_GROUP_TOKENS + 8 && chip->resident[2] ? 2 : 1),
+                           .splits = 1};
+  complete(chip, p, layout, &shape);
+  return shape;
+}
+
+enum { FEWEST_TALL_TOKENS = 40 };
+
+typedef struct {
+  const ffn_wgmma_chip *chip;
+  const ffn_product *product;
+  ffn_tile_layout layout;
+  ffn_wgmma_shape best;
+  double best_time;
+} search;
+
+static void consider(search *s, ffn_wgmma_shape shape) {
+  for (shape.splits = 1; complete(s->chip, s->product, s->layout, &shape); shape.splits++) {
+    const double time = microseconds(s->chip, s->product, &shape);
+    if (time < s->best_time) s->best = shape, s->best_time = time;
+  }
+}
+
 ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout) {
-  ffn_wgmma_shape best = {0}, shape = {0};
-  double best_time = INFINITY;
-  for (shape.warpgroups = 1; shape.warpgroups <= ffn_min(ffn_ceil_div(product->m, FFN_WGMMA_ROWS), 3);
-       shape.warpgroups++)
-    for (shape.pair = 1; shape.pair <= (product->m > (int64_t)shape.warpgroups * FFN_WGMMA_ROWS ? 2 : 1); shape.pair++)
-      for (shape.width = FFN_WGMMA_WIDTH_STEP; shape.width <= FFN_WGMMA_MAX_WIDTH; shape.width += FFN_WGMMA_WIDTH_STEP)
-        for (shape.splits = 1; complete(chip, product, layout, &shape); shape.splits++) {
-          const double time = microseconds(chip, product, &shape);
-          if (time < best_time) best = shape, best_time = time;
-        }
-  return best;
+  if (product->groups.experts) return grouped_shape(chip, product, layout);
+  if (getenv("TOK")) {  // KNOB
+    ffn_wgmma_shape k = {.tall = KNOB("TALL", 0),
+                         .tokens = KNOB("TOK", 0),
+                         .width = KNOB("WIDTH", 256),
+                         .pair = KNOB("PAIR", 1),
+                         .splits = KNOB("SPLITS", 1)};
+    if (!complete(chip, product, layout, &k)) k.width = 0;
+    return k;
+  }
+  search s = {chip, product, layout, .best_time = INFINITY};
+  const int64_t m = product->m;
+  for (int pair = 1; pair <= 2; pair++) {
+    for (int tokens = FFN_WGMMA_ROWS; tokens <= FFN_WGMMA_MAX_TOKENS; tokens += FFN_WGMMA_ROWS)
+      for (int width = FFN_WGMMA_WIDTH_STEP; width <= FFN_WGMMA_MAX_WIDTH; width += FFN_WGMMA_WIDTH_STEP)
+        if (m > (pair == 2 ? tokens : tokens - FFN_WGMMA_ROWS))
+          consider(&s, (ffn_wgmma_shape){.tokens = tokens, .width = width, .pair = pair});
+    for (int tokens = FFN_WGMMA_MAX_TOKENS; tokens >= FEWEST_TALL_TOKENS; tokens -= 8)
+      for (int width = 128; width <= FFN_WGMMA_MAX_WIDTH; width *= 2)
+        if ((pair == 1 || m > tokens) && even_share(m, pair * ffn_ceil_div(m, pair * tokens)) == tokens)
+          consider(&s, (ffn_wgmma_shape){.tall = true, .tokens = tokens, .width = width, .pair = pair});
+  }
+  return s.best;
 }

@@ -11,10 +11,12 @@ typedef struct {
 } ffn_wgmma_chip;
 
 typedef struct {
-  int warpgroups, width, pair, splits;
+  bool tall;
+  int tokens, width;  // of a tile
+  int pair, splits;
   // These follow from the above.
-  int cluster, stages;
-  int64_t unit_rows, unit_columns;
+  int warpgroups, cluster, stages, stage_bytes, staging_bytes;
+  int64_t unit_rows, unit_columns;  // of one group, if there are groups
 } ffn_wgmma_shape;
 
 ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout);

@@ -11,3 +11,12 @@ static __global__ void copy_late(char *to, const char *from, size_t bytes) {
 void queue_late_copy(void *stream, char *to, const char *from, size_t bytes) {
   copy_late<<<1, 256, 0, (cudaStream_t)stream>>>(to, from, bytes);
 }
+
+static __global__ void copy_at_once(char *to, const char *from) { *to = *from; }
+
+void queue_hasty_copy(void *stream, char *to, const char *from) {
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {1, 1, 0, (cudaStream_t)stream, &overlap, 1};
+  cudaLaunchKernelEx(&config, copy_at_once, to, from);
+}

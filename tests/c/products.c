@@ -1,63 +1,9 @@
 // The matrix operations against float64, over shapes, strides and alignments.
-#include "harness/random.h"
-#include "tests/c/test.h"
-
-#define PICK(state, ...) ((int64_t[]){__VA_ARGS__})[random_between(state, 0, COUNT(((int64_t[]){__VA_ARGS__})) - 1)]
-
-// Spread over the orders of magnitude, and often on or beside a tile's edge.
-static int64_t random_size(uint64_t *state, int64_t max) {
-  const int64_t size = random_between(state, 1, 1 + (max >> random_between(state, 0, 4)));
-  return random_bits(state) % 2 ? size : (size + 15) / 16 * 16 + random_between(state, -1, 1);
-}
-
-static ffn_activation random_activation(uint64_t *state) {
-  ffn_activation a = {.function = (int32_t)random_between(state, FFN_SILU, FFN_SWIGLU_OAI)};
-  if (random_bits(state) % 4) return a;
-  a.alpha = a.function == FFN_SILU ? (float)PICK(state, 0, 3) / 2 : 0;
-  a.gate_limit = (float)PICK(state, 0, 1);
-  a.activated_limit = (float)PICK(state, 0, 3) / 4;
-  a.up_limit = (float)PICK(state, 0, 1);
-  a.up_offset = (float)PICK(state, 0, 1, -2);
-  return a;
-}
-
-static problem_spec random_spec(uint64_t *state) {
-  problem_spec s = {.op = (operation)random_between(state, 0, OP_COUNT - 1),
-                    .dtype = (ffn_dtype)PICK(state, FFN_BFLOAT16, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)};
-  s.m = random_bits(state) % 2 ? random_between(state, 1, 18) : random_size(state, test_quick ? 140 : 300);
-  s.n = random_size(state, 300);
-  s.k = random_size(state, test_quick ? 300 : 700);
-  s.down_rows = random_size(state, 150);
-  s.layout = (weight_layout)random_between(state, 0, LAYOUT_COUNT - 1);
-  s.activation = random_activation(state);
-  s.rounding = random_bits(state) % 4 == 0;
-  s.integers = random_bits(state) % 4 == 0;
-  s.addend_dtype = (ffn_dtype)PICK(state, 0, 0, s.dtype, FFN_FLOAT32);
-  if (s.op == OP_LINEAR || s.op == OP_GEMM)
-    s.out_dtype = (ffn_dtype)PICK(state, 0, 0, FFN_FLOAT32, FFN_FLOAT16, FFN_BFLOAT16);
-  if (s.op == OP_ACT_AND_MUL) s.layout = (weight_layout)PICK(state, LAYOUT_STACKED, LAYOUT_INTERLEAVED);
-  if (s.op == OP_GEMM) {
-    s.layout = (weight_layout)PICK(state, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED);
-    s.transpose_a = random_bits(state) % 2;
-    s.alpha = (float)PICK(state, 2, 2, -4, 1) / 2;
-    s.beta = s.addend_dtype ? (float)PICK(state, 2, -3) / 2 : 0;
-    s.in_place = s.addend_dtype && random_bits(state) % 2;
-  }
-  if (random_bits(state) % 3 == 0) {
-    s.padding = random_between(state, 0, 5);
-    s.misalignment = random_between(state, 0, 3);
-  } else {  // what the fastest kernels need
-    s.padding = PICK(state, 0, 8);
-    s.k = (s.k + 7) / 8 * 8;
-    if (s.transpose_a) s.m = (s.m + 7) / 8 * 8;
-    if (random_bits(state) % 4) s.n = (s.n + 7) / 8 * 8, s.down_rows = (s.down_rows + 7) / 8 * 8;
-  }
-  return s;
-}
+#include "tests/c/random_specs.h"
 
 TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
   uint64_t state = 1;
-  for (int i = 0; i < (test_quick ? 250 : 1000); i++) test_problem(random_spec(&state));
+  for (int i = 0; i < (test_quick ? 360 : 1800); i++) test_problem(random_spec(&state, (operation)(i % OP_COUNT)));
   ffn_tier tier = 0;
   for (int i = 0; ffn_kernel_name(i, &tier); i++)
     if (tier == test_context.max_tier)
@@ -148,7 +94,10 @@ TEST(products, empty_sizes, ON_BOTH) {
                                     .down_rows = 8,
                                     .addend_dtype = addend,
                                     .alpha = 2,
-                                    .beta = addend ? 3 : 0});
+                                    .beta = addend ? 3 : 0,
+                                    .experts = 3,
+                                    .top_k = zeros == 6 ? 0 : 2,
+                                    .order = 12});
 }
 
 TEST(products, gemm_reads_nothing_that_a_zero_multiplies, ON_BOTH) {

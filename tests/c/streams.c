@@ -2,14 +2,24 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "harness/routing.h"
 #include "tests/c/test.h"
 
 #if HAS_CUDA
 #include "tests/c/late_writer.h"
 
 static problem_spec layer(int64_t tokens, uint64_t seed) {
-  return (problem_spec){
-      .op = OP_MLP, .dtype = FFN_BFLOAT16, .m = tokens, .n = 512, .k = 256, .addend_dtype = FFN_BFLOAT16, .seed = seed};
+  return (problem_spec){.op = OP_MLP,
+                        .dtype = FFN_BFLOAT16,
+                        .m = tokens,
+                        .n = 512,
+                        .k = 256,
+                        .addend_dtype = FFN_BFLOAT16,
+                        .alpha = 1,
+                        .seed = seed,
+                        .experts = 4,
+                        .top_k = 2,
+                        .order = 4};
 }
 
 static ffn_context on_new_stream(void) {
@@ -28,15 +38,19 @@ static cudaGraph_t capture(const problem *p, const ffn_context *context) {
 
 // This comes first, so that when the suite runs alone nothing has been warmed up.
 static void test_graphs(void) {
-  FOR_EACH (int64_t, m, 4, 100) {
+  for (int kind = 0; kind < 2 * OP_COUNT; kind++) {
     const ffn_context context = on_new_stream();
-    problem p = problem_new(FFN_DEVICE_GPU, layer(m, 1)), other = problem_new(FFN_DEVICE_GPU, layer(3 * m, 2));
+    problem_spec spec = layer(kind % 2 ? 4 : 100, 1), larger = layer(3 * spec.m, 2);
+    spec.op = larger.op = (operation)(kind / 2);
+    problem p = problem_new(FFN_DEVICE_GPU, spec), other = problem_new(FFN_DEVICE_GPU, larger);
     cudaGraph_t graph = capture(&p, &context);
     cudaGraphExec_t replay = NULL;
     cuda_or_die(cudaGraphInstantiate(&replay, graph, 0));
     for (size_t round = 0; round < 2; round++) {
       memcpy(p.buffers[X].host, other.buffers[X].host + round * p.buffers[X].bytes, p.buffers[X].bytes);
+      routing_fill(&p, 10 + round);
       buffer_upload(&p.buffers[X]);
+      buffer_upload(&p.buffers[IDS]);
       EXPECT_OK(problem_run(&other, &context));
       cuda_or_die(cudaGraphLaunch(replay, context.stream));
       expect_right(&p);
@@ -52,9 +66,11 @@ static void test_graphs(void) {
 
 static void test_launch_counts(void) {
   FOR_EACH (int64_t, m, 1, 16, 100)
-    FOR_EACH (operation, op, OP_GATED_LINEAR, OP_MLP) {
+    for (int kind = 0; kind < 2 * OP_COUNT; kind++) {
       problem_spec spec = layer(m, 1);
-      spec.op = op;
+      const operation op = spec.op = (operation)(kind / 2);
+      spec.n = spec.k = 64;
+      spec.experts = kind % 2 ? 2 : 200;
       ffn_context context = on_new_stream();
       problem p = problem_new(FFN_DEVICE_GPU, spec);
       buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context));
@@ -63,7 +79,7 @@ static void test_launch_counts(void) {
       cudaGraph_t graph = capture(&p, &context);
       size_t nodes = 0;  // an allocation would be one too
       cuda_or_die(cudaGraphGetNodes(graph, NULL, &nodes));
-      EXPECT(nodes == (op == OP_MLP ? 2 : 1));
+      EXPECT(nodes == (op == OP_MOE ? 3U + (m == 100) : op == OP_MLP ? 2 : 1));
       cudaGraphDestroy(graph);
       cudaStreamDestroy(context.stream);
       buffer_free(&workspace);
@@ -71,15 +87,37 @@ static void test_launch_counts(void) {
     }
 }
 
+// Shows that the test below can fail: a kernel that does not wait reads the old value.
+static void expect_the_writer_to_be_late(void) {
+  const ffn_context context = on_new_stream();
+  buffer bytes = buffer_new(FFN_DEVICE_GPU, 3);  // the new value, the operand, and what was read
+  for (int round = 0; round < 2; round++) {      // the first loads the kernels
+    memcpy(bytes.host, (char[]){1, 2, 3}, 3);
+    buffer_upload(&bytes);
+    queue_late_copy(context.stream, bytes.data + 1, bytes.data, 1);
+    queue_hasty_copy(context.stream, bytes.data + 2, bytes.data + 1);
+    buffer_download(&bytes);
+  }
+  EXPECT(bytes.host[1] == 1 && bytes.host[2] == 2);
+  buffer_free(&bytes);
+  cudaStreamDestroy(context.stream);
+}
+
 static void test_late_writes(void) {
-  FOR_EACH (int64_t, m, 4, 100, 9)
+  // The quick suite is for sanitizers, which run one kernel at a time.
+  if (test_context.max_tier == FFN_TIER_SM90 && !test_quick) expect_the_writer_to_be_late();
+  for (int kind = 0; kind < 2 * OP_COUNT; kind++)
     for (role late = X; late <= OUT; late++) {
-      problem_spec spec = layer(m, 1);
-      if (m == 9) spec.op = OP_ACT_AND_MUL;
-      if (!test_next_case() || (spec.op == OP_ACT_AND_MUL && late != X && late != OUT)) continue;
-      ffn_context context = on_new_stream();
-      if (late == X || late == OUT) context.flags = FFN_CONSTANT_WEIGHTS;
+      problem_spec spec = layer(kind % 2 ? 4 : 100, 1);
+      spec.op = (operation)(kind / 2);
+      if (!test_next_case()) continue;
       problem p = problem_new(FFN_DEVICE_GPU, spec);
+      if (!p.buffers[late].bytes) {
+        problem_free(&p);
+        continue;
+      }
+      ffn_context context = on_new_stream();
+      if (late == X || late >= WEIGHTS) context.flags = FFN_CONSTANT_WEIGHTS;
       buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context)),
              values = buffer_clone(&p.buffers[late]);
       context.workspace = workspace.data;
@@ -129,6 +167,6 @@ static void test_concurrent_streams(void) {
 #endif
 
 GPU_TEST(graphs_need_no_warm_up_and_follow_new_input, test_graphs)
-GPU_TEST(a_gate_is_one_launch_and_an_mlp_two, test_launch_counts)
+GPU_TEST(launch_counts_do_not_depend_on_the_experts, test_launch_counts)
 GPU_TEST(operands_written_late_by_the_previous_kernel, test_late_writes)
 GPU_TEST(threads_with_their_own_streams, test_concurrent_streams)

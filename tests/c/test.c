@@ -60,7 +60,7 @@ static void note_kernel(void *user_data, const char *name) {
 bool test_reached(const char *kernel) { return only_case || reached[kernel_index(kernel)]; }
 
 void expect_right(const problem *p) {
-  char description[300];
+  char description[400];
   const char *fault = problem_check(p, test_quick ? 3e5 : 6e6);
   problem_describe(&p->spec, description, sizeof description);
   EXPECT_THAT(!fault, "%s\n  %s", fault ? fault : "", description);
@@ -70,11 +70,11 @@ void test_problem(problem_spec spec) {
   if (!test_next_case()) return;
   spec.seed += (uint64_t)case_number;
   ffn_context context = test_context;
+  context.flags = (case_number % 2 ? FFN_CONSTANT_WEIGHTS : 0) | (case_number % 7 ? 0 : FFN_BATCH_INVARIANT);
   problem p = problem_new(context.device, spec);
   buffer workspace = buffer_new(context.device, problem_workspace(&p, &context));
   context.workspace = workspace.data;
   context.workspace_bytes = workspace.bytes;
-  context.flags = case_number % 2 ? FFN_CONSTANT_WEIGHTS : 0;
   if (EXPECT_OK(problem_run(&p, &context))) expect_right(&p);
   EXPECT(buffer_guards_intact(&workspace));
   buffer_free(&workspace);

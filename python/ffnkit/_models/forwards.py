@@ -6,38 +6,24 @@ deepcopy and pickle. Anything that it cannot show to be equivalent goes to the c
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ffnkit._models.plain import PLAIN_TENSORS, activation_name, call_problem, has_global_hooks, linear_problem
+from ffnkit._models.plain import activation_name, call_problem, can_run, has_global_hooks, linear_problem
 from ffnkit._models.recognize import GatedLayout
 from ffnkit._operations import gated_linear, linear, mlp
 
 
 def _can_run(x: object, layers: tuple[Any, ...]) -> bool:
-    """Whether plain Linears, the first of which takes x, would compute just x Wᵀ + b, with no gradient."""
-    if not isinstance(x, Tensor) or type(x) not in PLAIN_TENSORS or x.is_nested or x.layout != torch.strided:
-        return False
-    weight, device = layers[0]._parameters["weight"], x.device
-    if x.dtype != weight.dtype or any(layer._parameters["weight"].device != device for layer in layers):
-        return False
-    if torch.is_autocast_enabled(device.type) and any(
-        layer._parameters["weight"].dtype != torch.get_autocast_dtype(device.type) for layer in layers
-    ):
-        return False
-    if torch.autograd.forward_ad._current_level >= 0:
-        return False
-    return not torch.is_grad_enabled() or not (
-        x.requires_grad
-        or any(p is not None and p.requires_grad for layer in layers for p in layer._parameters.values())
+    return can_run(
+        x, [layer._parameters["weight"] for layer in layers], [layer._parameters["bias"] for layer in layers]
     )
 
 
 class Forward:
     from_ffnkit = True
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, batch_invariant: bool) -> None:
+        self.module, self.batch_invariant = module, batch_invariant
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result = self.run(arguments[0]) if len(arguments) == 1 and not keywords else None
@@ -53,13 +39,13 @@ class LinearForward(Forward):
         if linear_problem(self.module) or not _can_run(x, (self.module,)):
             return None
         parameters: dict[str, Any] = self.module._parameters
-        result: Tensor = linear(x, parameters["weight"], parameters["bias"])
+        result: Tensor = linear(x, parameters["weight"], parameters["bias"], batch_invariant=self.batch_invariant)
         return result
 
 
 class GatedForward(Forward):
-    def __init__(self, module: nn.Module, layout: GatedLayout) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, batch_invariant: bool, layout: GatedLayout) -> None:
+        super().__init__(module, batch_invariant)
         self.layout = layout
         self.linears = tuple(dict.fromkeys((layout.gate, layout.up, layout.down)))
         self.other_classes = {name: type(module._modules[name]) for name in (layout.activation, *layout.dropouts)}
@@ -96,15 +82,18 @@ class GatedForward(Forward):
             gate, up = _halves(gate, layout.gate_half)
             if gate_bias is not None:
                 gate_bias, up_bias = _halves(gate_bias, layout.gate_half)
-        activation = activation_name(children[layout.activation]) or ""
+        options: dict[str, Any] = {
+            "activation": activation_name(children[layout.activation]),
+            "gate_bias": gate_bias,
+            "up_bias": up_bias,
+            "batch_invariant": self.batch_invariant,
+        }
 
         if down.dtype == x.dtype:
-            result: Tensor = mlp(
-                x, gate, up, down, activation=activation, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
-            )
+            result: Tensor = mlp(x, gate, up, down, down_bias=down_bias, **options)
         else:
-            hidden = gated_linear(x, gate, up, activation=activation, gate_bias=gate_bias, up_bias=up_bias)
-            result = linear(hidden.to(down.dtype), down, down_bias)
+            hidden = gated_linear(x, gate, up, **options)
+            result = linear(hidden.to(down.dtype), down, down_bias, batch_invariant=self.batch_invariant)
         return result
 
 

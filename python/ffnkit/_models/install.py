@@ -4,6 +4,7 @@ import re
 
 from torch import nn
 
+from ffnkit._models import experts
 from ffnkit._models.forwards import Forward, GatedForward, LinearForward
 from ffnkit._models.plain import activation_name, linear_problem
 from ffnkit._models.recognize import NotEquivalent, recognize
@@ -29,31 +30,41 @@ def _looks_like_feed_forward(module: nn.Module) -> bool:
     )
 
 
-def _gated_forward(module: nn.Module) -> GatedForward:
-    forward = GatedForward(module, recognize(module))
+def _gated_forward(module: nn.Module, batch_invariant: bool) -> GatedForward:
+    forward = GatedForward(module, batch_invariant, recognize(module))
     _check_own_forward(module)
     if problem := forward.problem():
         raise NotEquivalent(problem)
     return forward
 
 
-def _linear_forward(module: nn.Module) -> LinearForward:
+def _linear_forward(module: nn.Module, batch_invariant: bool) -> LinearForward:
     _check_own_forward(module)
     if problem := linear_problem(module):
         raise NotEquivalent(f"it {problem}")
-    return LinearForward(module)
+    return LinearForward(module, batch_invariant)
 
 
-def install(model: nn.Module, linears: bool, replaced: dict[str, str], skipped: dict[str, str]) -> None:
+def install(
+    model: nn.Module, linears: bool, batch_invariant: bool, replaced: dict[str, str], skipped: dict[str, str]
+) -> None:
     _check_model(model)
     uninstall(model)
     fused: set[nn.Module] = set()
     for name, module in model.named_modules():
+        if experts.interface_of(module) is not None:
+            try:
+                replaced[name] = (
+                    f"{type(module).__name__} by ffnkit.moe with {experts.select(model, module, batch_invariant)}"
+                )
+            except NotEquivalent as reason:
+                skipped[name] = f"{type(module).__name__}: {reason}"
+            continue
         is_linear = isinstance(module, nn.Linear)
         if (is_linear and not linears) or module in fused:
             continue
         try:
-            forward = _linear_forward(module) if is_linear else _gated_forward(module)
+            forward = (_linear_forward if is_linear else _gated_forward)(module, batch_invariant)
         except NotEquivalent as reason:
             if is_linear or _looks_like_feed_forward(module):
                 skipped[name] = f"{type(module).__name__}: {reason}"
@@ -71,4 +82,4 @@ def uninstall(model: nn.Module) -> int:
     patched = [module for module in model.modules() if isinstance(module.__dict__.get("forward"), Forward)]
     for module in patched:
         del module.__dict__["forward"]
-    return len(patched)
+    return len(patched) + experts.deselect(model)

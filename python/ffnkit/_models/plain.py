@@ -1,5 +1,7 @@
 """Whether a module does only what its class says, so that reading its weights is the same as calling it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
@@ -50,6 +52,10 @@ def linear_problem(module: nn.Module) -> str | None:
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     if weight is None or "bias" not in module._parameters:
         return "computes its weight or bias"
+    return weight_problem(weight, bias)
+
+
+def weight_problem(weight: Tensor, bias: Tensor | None) -> str | None:
     if type(weight) not in PLAIN_TENSORS or (bias is not None and type(bias) not in PLAIN_TENSORS):
         return f"has a weight of type {type(weight).__name__}, not a plain tensor"
     if weight.dtype not in DTYPES or (bias is not None and bias.dtype != weight.dtype):
@@ -57,3 +63,19 @@ def linear_problem(module: nn.Module) -> str | None:
     if not (weight.is_cpu or weight.is_cuda) or weight.layout != torch.strided:
         return f"has a {weight.layout} weight on the {weight.device.type} device"
     return None
+
+
+def can_run(x: Any, weights: list[Any], others: list[Any]) -> bool:
+    """Whether products with plain weights, the first of which takes x, would be just that, with no gradient."""
+    if type(x) not in PLAIN_TENSORS or x.is_nested or x.layout != torch.strided:
+        return False
+    device = x.device
+    if x.dtype != weights[0].dtype or any(weight.device != device for weight in weights):
+        return False
+    if torch.is_autocast_enabled(device.type) and any(
+        w.dtype != torch.get_autocast_dtype(device.type) for w in weights
+    ):
+        return False
+    if torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in (x, *weights, *others))

@@ -2,12 +2,14 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 
-enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024 };
+enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024, STREAMING_BYTES = 32 << 20 };
 
 // Where the gate, up and output start.
 typedef struct {
   const char *gate, *up;
   char *out;
+  bool streams;
+  int ahead;
 } row;
 
 // The results from `column` on, of which there are `count`, or LANES if that is fewer.
@@ -29,15 +31,25 @@ FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, con
                             int64_t count) {
   for (int64_t column = 0; column < count; column += ROUND) {
     vec values[VECTORS];
+    if (interleaved) {
+      UNROLL
+      for (int i = 0; i < VECTORS; i++) values[i] = results(dtype, function, true, gate, r, column + i * LANES, LANES);
+      UNROLL
+      for (int i = 0; i < VECTORS; i++) vec_store(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i]);
+      continue;
+    }
     UNROLL
-    for (int i = 0; i < VECTORS; i++)
-      values[i] = results(dtype, function, interleaved, gate, r, column + i * LANES, LANES);
+    for (int i = 0; i < VECTORS; i++) {
+      const int64_t pair = column + i / 2 * 2 * LANES;
+      values[i] = vec_activate(function, vec_load_half(dtype, ffn_element(r.gate, dtype, pair), i % 2)) *
+                  vec_load_half(dtype, ffn_element(r.up, dtype, pair), i % 2);
+    }
     UNROLL
-    for (int i = 0; i < VECTORS; i++) vec_store(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i]);
-    if (interleaved) continue;
+    for (int i = 0; i < VECTORS; i += 2)
+      vec_store_halves(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i], values[i + 1], r.streams);
     for (int64_t line = 0; line < ROUND * ffn_dtype_bytes(dtype); line += CACHE_LINE) {
-      prefetch_to_l2(ffn_element(r.gate, dtype, column) + AHEAD_BYTES + line);
-      prefetch_to_l2(ffn_element(r.up, dtype, column) + AHEAD_BYTES + line);
+      prefetch_to_l2(ffn_element(r.gate, dtype, column) + r.ahead + line);
+      prefetch_to_l2(ffn_element(r.up, dtype, column) + r.ahead + line);
     }
   }
 }
@@ -52,14 +64,19 @@ FFN_INLINE void gate_row(ffn_dtype dtype, bool interleaved, const ffn_gate *gate
                     results(dtype, ANY_GATE, interleaved, gate, r, column, count - column), count - column);
 }
 
-void SIMD(ffn_cpu_act_and_mul)(const ffn_gating *job, int64_t token, int64_t column, int64_t count) {
+void SIMD(ffn_cpu_act_and_mul)(const void *gating, int64_t token, int64_t column, int64_t count) {
+  const ffn_gating *job = gating;
+  char *out = ffn_element(job->out, job->dtype, token * job->out_stride + column);
+  // An output that no cache would hold is not worth reading in before it is overwritten.
+  const bool streams = KNOB("NT", 1) && job->m * job->n * ffn_dtype_bytes(job->dtype) >= STREAMING_BYTES &&
+                       (uintptr_t)out % CACHE_LINE == 0;
   const ffn_gate gate = job->gate;
   const int64_t first = token * job->x_stride + column;
   const row r = {ffn_element(job->x, job->dtype, first + (job->interleaved ? column : 0)),
-                 ffn_element(job->x, job->dtype, first + job->n),
-                 ffn_element(job->out, job->dtype, token * job->out_stride + column)};
+                 ffn_element(job->x, job->dtype, first + job->n), out, streams, KNOB("AHEAD", AHEAD_BYTES)};
   if (job->interleaved)
     WITH_DTYPE(gate_row, job->dtype, true, &gate, r, count);
   else
     WITH_DTYPE(gate_row, job->dtype, false, &gate, r, count);
+  if (streams) finish_streaming();
 }

@@ -3,13 +3,13 @@
 // x is packed as floats, [token][k]. DEPTH columns of the weights stream past together, and each is added to the sums
 // of every token, scaled by that token's input. Each sum adds its products in order of k.
 #include "cpu/kernels.h"
-#include "cpu/kernels/widen.h"
+#include "cpu/kernels/operand.h"
 
 enum { DEPTH = REGISTERS / 4, VECTORS = 2, WIDTH = VECTORS * LANES, AHEAD = 2 * DEPTH };
 
 static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
   SIMD(ffn_cpu_widen)
-  (dtype, operand_at(dtype, x, 0, begin), tokens, end - begin, (float *)packed + begin, ffn_round_up(k, LANES));
+  (dtype, x, tokens, end - begin, (float *)packed + begin, ffn_round_up(k, LANES));
 }
 
 // `depth` columns and up to WIDTH rows of the weights.
@@ -54,4 +54,5 @@ static void multiply(const ffn_cpu_block *block) {
   WITH_DTYPE(multiply_as, block->dtype, *block);
 }
 
-const ffn_cpu_kernel SIMD(ffn_cpu_axpy) = {.row_multiple = 32, .pack = pack, .multiply = multiply};
+const ffn_cpu_kernel SIMD(ffn_cpu_axpy) = {
+    .row_multiple = 32, .token_multiple = 1, .takes_wide_blocks = true, .pack = pack, .multiply = multiply};

@@ -6,7 +6,7 @@
 //
 // Each sum is kept as a vector: lanes add their products in order of k, and are added together at the end.
 #include "cpu/kernels.h"
-#include "cpu/kernels/widen.h"
+#include "cpu/kernels/operand.h"
 
 enum {
   STEP = 2 * LANES,
@@ -23,7 +23,7 @@ enum {
 FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t begin, int64_t end, float *packed) {
   for (int64_t column = begin; column < end; column += STEP)
     for (int64_t token = 0; token < tokens; token++) {
-      const void *source = operand_at(dtype, x, token, column).data;
+      const void *source = operand_at(dtype, x, token, column - begin).data;
       float dense[STEP];
       if (x.column_stride != 1 || column + STEP > end) {
         memset(dense, 0, sizeof dense);
@@ -180,4 +180,4 @@ static void multiply(const ffn_cpu_block *block) {
   }
 }
 
-const ffn_cpu_kernel SIMD(ffn_cpu_dot) = {.row_multiple = 24, .pack = pack, .multiply = multiply};
+const ffn_cpu_kernel SIMD(ffn_cpu_dot) = {.row_multiple = 24, .token_multiple = 1, .pack = pack, .multiply = multiply};

@@ -2,6 +2,8 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 
+enum { NO_GATE = -1, VECTORS = 2, ROUND = VECTORS * LANES };
+
 FFN_INLINE vec value_at(const ffn_product *product, const ffn_cpu_sums *block, int slot, int64_t token,
                         int64_t column) {
   const int64_t count = block->columns - column;
@@ -16,14 +18,44 @@ FFN_INLINE vec value_at(const ffn_product *product, const ffn_cpu_sums *block, i
   return vec_fma(extra, vec_splat(product->beta), scaled);
 }
 
-FFN_INLINE void finish(ffn_dtype out_dtype, const ffn_product *product, const ffn_cpu_sums *block) {
+// The usual case, with no addend and no special gate.
+FFN_INLINE void finish_plainly(ffn_dtype dtype, int function, const float *sums, const float *up, float alpha,
+                               int64_t count, char *out) {
+  for (int64_t column = 0; column < count; column += ROUND) {
+    UNROLL
+    for (int64_t at = column; at < column + ROUND; at += LANES) {
+      const vec sum = vec_load_floats(sums + at);
+      vec_store(dtype, ffn_element(out, dtype, at),
+                function == NO_GATE ? sum * vec_splat(alpha) : vec_activate(function, sum) * vec_load_floats(up + at));
+    }
+  }
+}
+
+FFN_INLINE char *out_row(const ffn_product *product, const ffn_cpu_sums *block, int64_t token) {
+  const int64_t position = block->first_token + token,
+                row = product->groups.order ? product->groups.order[position] : position;
+  return ffn_element(product->out, product->out_dtype, row * product->out_stride + block->first_column);
+}
+
+FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block) {
+  enum { AHEAD = 4 };  // rows; they are too short and far apart for the processor to prefetch by itself
+  const bool plain = block->sums_step == 1 && !product->addend[0].data && !product->addend[1].data &&
+                     (!product->gated || product->gate.plain);
+  const int64_t whole = plain ? block->columns / ROUND * ROUND : 0;
   for (int64_t token = 0; token < block->tokens; token++) {
-    const int64_t first = (block->first_token + token) * product->out_stride + block->first_column;
-    for (int64_t column = 0; column < block->columns; column += LANES) {
+    char *out = out_row(product, block, token);
+    for (int64_t line = 0; token + AHEAD < block->tokens && line < block->columns * ffn_dtype_bytes(dtype);
+         line += CACHE_LINE)
+      prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
+    UNROLL
+    for (int function = NO_GATE; function <= FFN_RELU; function++)
+      if (function == (product->gated ? product->gate.function : NO_GATE))
+        finish_plainly(dtype, function, block->sums[0] + token * block->sums_stride,
+                       block->sums[1] + token * block->sums_stride, product->alpha, whole, out);
+    for (int64_t column = whole; column < block->columns; column += LANES) {
       vec value = value_at(product, block, 0, token, column);
-      if (product->gated)
-        value = vec_gate(out_dtype, &product->gate, value, value_at(product, block, 1, token, column));
-      vec_store_first(out_dtype, ffn_element(product->out, out_dtype, first + column), value, block->columns - column);
+      if (product->gated) value = vec_gate(dtype, &product->gate, value, value_at(product, block, 1, token, column));
+      vec_store_first(dtype, ffn_element(out, dtype, column), value, block->columns - column);
     }
   }
 }

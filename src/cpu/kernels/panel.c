@@ -22,7 +22,7 @@ static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int6
   for (int64_t column = begin; column < end; column += CHUNK) {
     const int64_t depth = ffn_min(CHUNK, k - column);
     for (int64_t token = 0; token < tokens; token += PANEL) SIMD(ffn_cpu_widen)
-    (dtype, operand_transposed(operand_at(dtype, x, token, column)), depth, ffn_min(PANEL, tokens - token),
+    (dtype, ffn_transposed(operand_at(dtype, x, token, column - begin)), depth, ffn_min(PANEL, tokens - token),
      (float *)packed + column * padded + token * depth, ffn_min(PANEL, padded - token));
   }
 }
@@ -88,4 +88,5 @@ static void multiply(const ffn_cpu_block *block) {
   deliver_transposed(block, totals, tokens);
 }
 
-const ffn_cpu_kernel SIMD(ffn_cpu_panel) = {.row_multiple = 24, .pack = pack, .multiply = multiply};
+const ffn_cpu_kernel SIMD(ffn_cpu_panel) = {
+    .row_multiple = 24, .token_multiple = LANES, .pack = pack, .multiply = multiply};

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "cpu/kernels.h"
-#include "cpu/kernels/widen.h"
+#include "cpu/kernels/operand.h"
 
 // Goes along k within a span, whose x fits the second-level cache, then down the rows, then on to the next span.
 typedef struct {
@@ -48,7 +48,7 @@ typedef struct {
 FFN_INLINE prefetcher prefetcher_for(const ffn_cpu_block *block, walk w) {
   if (w.column >= block->k) return (prefetcher){0};
   ffn_operand piece = operand_at(block->dtype, block->weight, w.row, w.column);
-  if (!w.by_rows) piece = operand_transposed(piece);
+  if (!w.by_rows) piece = ffn_transposed(piece);
   const int64_t bytes = ffn_dtype_bytes(block->dtype), misalignment = (int64_t)((uintptr_t)piece.data % CACHE_LINE);
   return (prefetcher){.run = piece.data,
                       .run_bytes = (w.by_rows ? w.depth : w.rows) * piece.column_stride * bytes + misalignment,

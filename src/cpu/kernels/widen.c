@@ -1,4 +1,4 @@
-#include "cpu/kernels/widen.h"
+#include "cpu/kernels/operand.h"
 
 #include <stdlib.h>
 

@@ -57,6 +57,19 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
   }
 }
 
+FFN_INLINE void vec_store_halves(ffn_dtype dtype, void *p, vec a, vec b, bool streaming) {
+  __m256i words[2] = {_mm256_castps_si256(a), _mm256_castps_si256(b)};
+  if (dtype == FFN_FLOAT16)
+    words[0] =
+        _mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+  if (dtype == FFN_BFLOAT16)
+    words[0] = _mm256_blend_epi16(_mm256_srli_epi32(round_to_upper_halves(a), 16), round_to_upper_halves(b), 0xaa);
+  for (int i = 0; i < ffn_dtype_bytes(dtype) / 2; i++)
+    streaming ? _mm256_stream_si256((__m256i *)p + i, words[i]) : _mm256_storeu_si256((__m256i_u *)p + i, words[i]);
+}
+
+FFN_INLINE void finish_streaming(void) { _mm_sfence(); }
+
 FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   if (dtype == FFN_FLOAT32) return v;
   if (dtype == FFN_FLOAT16) return _mm256_cvtph_ps(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
@@ -76,6 +89,12 @@ FFN_INLINE vec vec_shift_into_exponent(vec v) {
 FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) {
   const vec within_lanes = odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
   return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(within_lanes), 0xd8));
+}
+
+FFN_INLINE vec vec_swap(vec v, int distance) {
+  return distance == 1   ? _mm256_permute_ps(v, 0xb1)
+         : distance == 2 ? _mm256_permute_ps(v, 0x4e)
+                         : _mm256_permute2f128_ps(v, v, 1);
 }
 
 FFN_INLINE float vec_sum(vec v) {

@@ -52,6 +52,20 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
     _mm256_storeu_si256(p, _mm512_cvtepi32_epi16(_mm512_srli_epi32(round_to_upper_halves(v), 16)));
 }
 
+FFN_INLINE void vec_store_halves(ffn_dtype dtype, void *p, vec a, vec b, bool streaming) {
+  __m512i words[2] = {_mm512_castps_si512(a), _mm512_castps_si512(b)};
+  if (dtype == FFN_FLOAT16)
+    words[0] = _mm512_inserti64x4(_mm512_castsi256_si512(narrow_float16(a)), narrow_float16(b), 1);
+  if (dtype == FFN_BFLOAT16)
+    words[0] =
+        _mm512_mask_blend_epi16(0xaaaaaaaa, _mm512_srli_epi32(round_to_upper_halves(a), 16), round_to_upper_halves(b));
+  for (int i = 0; i < ffn_dtype_bytes(dtype) / 2; i++)
+    streaming ? _mm512_stream_si512((__m512i *)p + i, words[i])
+              : _mm512_storeu_si512((char *)p + i * sizeof a, words[i]);
+}
+
+FFN_INLINE void finish_streaming(void) { _mm_sfence(); }
+
 FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   if (dtype == FFN_FLOAT32) return v;
   return dtype == FFN_FLOAT16 ? _mm512_cvtph_ps(narrow_float16(v)) : upper_halves(round_to_upper_halves(v));
@@ -73,6 +87,11 @@ FFN_INLINE vec vec_shift_into_exponent(vec v) {
 FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) {
   const __m512i even = _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
   return _mm512_permutex2var_ps(a, _mm512_add_epi32(even, _mm512_set1_epi32(odd)), b);
+}
+
+FFN_INLINE vec vec_swap(vec v, int distance) {
+  if (distance <= 2) return distance == 1 ? _mm512_permute_ps(v, 0xb1) : _mm512_permute_ps(v, 0x4e);
+  return distance == 4 ? _mm512_shuffle_f32x4(v, v, 0xb1) : _mm512_shuffle_f32x4(v, v, 0x4e);
 }
 
 FFN_INLINE float vec_sum(vec v) { return _mm512_reduce_add_ps(v); }

@@ -36,6 +36,14 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
     vst1_u8(p, vreinterpret_u8_u16(narrow(dtype, v)));
 }
 
+FFN_INLINE void vec_store_halves(ffn_dtype dtype, void *p, vec a, vec b, bool streaming) {
+  (void)streaming;  // these cores notice a stream of stores by themselves
+  vec_store(dtype, p, a);
+  vec_store(dtype, ffn_element(p, dtype, LANES), b);
+}
+
+FFN_INLINE void finish_streaming(void) {}
+
 FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   if (dtype == FFN_FLOAT32) return v;
   const uint16x4_t halves = narrow(dtype, v);
@@ -52,6 +60,7 @@ FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(v), 23));
 }
 FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) { return odd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b); }
+FFN_INLINE vec vec_swap(vec v, int distance) { return distance == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2); }
 FFN_INLINE float vec_sum(vec v) { return vaddvq_f32(v); }
 
 FFN_INLINE void vec_transpose(vec v[LANES]) {

@@ -66,6 +66,14 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
   }
 }
 
+FFN_INLINE void vec_store_halves(ffn_dtype dtype, void *p, vec a, vec b, bool streaming) {
+  (void)streaming;
+  vec_store(dtype, p, a);
+  vec_store(dtype, ffn_element(p, dtype, 1), b);
+}
+
+FFN_INLINE void finish_streaming(void) {}
+
 FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   vec_store(dtype, &v, v);
   return vec_load(dtype, &v);
@@ -79,5 +87,6 @@ FFN_INLINE vec vec_abs(vec v) { return fabsf(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return v < 0 ? a : b; }
 FFN_INLINE vec vec_shift_into_exponent(vec v) { return float_of(bits_of(v) << 23); }
 FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) { return odd ? b : a; }
+FFN_INLINE vec vec_swap(vec v, int distance) { return (void)distance, v; }
 FFN_INLINE float vec_sum(vec v) { return v; }
 FFN_INLINE void vec_transpose(const vec v[LANES]) { (void)v; }

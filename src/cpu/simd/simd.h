@@ -5,6 +5,9 @@
 //   vec_load(dtype, p)            LANES elements, widened
 //   vec_load_half(dtype, p, h)    half h of 2·LANES elements, split in whichever way is cheapest for the type
 //   vec_store(dtype, p, v)        rounds to nearest even
+//   vec_store_halves(dtype, p, a, b, streaming)
+//                                 the inverse of vec_load_half. If streaming, p is on a cache line and the caches are
+//                                 bypassed, until finish_streaming()
 //   vec_round(dtype, v)           what a store and a load would give
 //   vec_accumulate(&sum, a, b)    sum += a·b, in place and all in registers
 //   vec_fma(a, b, c)              a·b + c
@@ -13,6 +16,7 @@
 //   vec_if_negative(v, a, b)      a where v < 0, else b; either for -0 and NaN
 //   vec_shift_into_exponent(v)    the bits of v, shifted left by 23
 //   vec_unzip(a, b, odd)          the even or the odd lanes of a, and then of b
+//   vec_swap(v, distance)         lane i takes lane i ^ distance
 //   vec_sum(v)                    the sum of the lanes, in a fixed order
 //   vec_transpose(v[LANES])
 #pragma once

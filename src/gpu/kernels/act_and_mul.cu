@@ -6,31 +6,6 @@
 #include "gpu/kernels/portable.h"
 #include "gpu/overlap.cuh"
 
-template <ffn_dtype DTYPE, int COUNT>
-DEVICE void load_run(const void *data, int64_t index, float *values) {
-  if constexpr (COUNT == 1) {
-    values[0] = load_element(DTYPE, data, index);
-  } else {
-    const uint4 bits = *(const uint4 *)ffn_element(data, DTYPE, index);
-    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-    UNROLL
-    for (int i = 0; i < COUNT; i++)
-      values[i] = DTYPE == FFN_FLOAT32 ? __uint_as_float(words[i % 4]) : widen(DTYPE, words[i / 2] >> i % 2 * 16);
-  }
-}
-
-template <ffn_dtype DTYPE, int COUNT>
-DEVICE void store_run(void *data, int64_t index, const float *values) {
-  if constexpr (COUNT == 1) {
-    store_element(DTYPE, data, index, values[0]);
-  } else {
-    const auto word = [&](int i) {
-      return DTYPE == FFN_FLOAT32 ? __float_as_uint(values[i]) : narrow_pair(DTYPE, values[2 * i], values[2 * i + 1]);
-    };
-    *(uint4 *)ffn_element(data, DTYPE, index) = {word(0), word(1), word(2), word(3)};
-  }
-}
-
 template <ffn_dtype DTYPE, int COUNT, bool INTERLEAVED>
 static __global__ void __launch_bounds__(FFN_GATING_THREADS) act_and_mul(const __grid_constant__ ffn_gating job) {
   const uint64_t run = (uint64_t)blockIdx.x * FFN_GATING_THREADS + threadIdx.x, runs_per_row = (uint64_t)job.n / COUNT;
@@ -64,7 +39,5 @@ static const void *instance(bool aligned, bool interleaved) {
 }
 
 const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, bool interleaved) {
-  return (dtype == FFN_BFLOAT16  ? instance<FFN_BFLOAT16>
-          : dtype == FFN_FLOAT16 ? instance<FFN_FLOAT16>
-                                 : instance<FFN_FLOAT32>)(aligned, interleaved);
+  return instance_for(dtype, [&](auto type) { return instance<type.value>(aligned, interleaved); });
 }

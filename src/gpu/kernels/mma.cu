@@ -5,7 +5,6 @@
 // can give. Each sum adds its products in order of k.
 #include "gpu/fragments.cuh"
 #include "gpu/kernels/tiles.h"
-#include "gpu/tile_order.cuh"
 
 constexpr int ROW_BYTES = 2 * FFN_TILE_DEPTH;
 
@@ -48,6 +47,35 @@ struct half_loader {
   }
 };
 
+// The same for a group's tokens, which lie anywhere.
+template <int HALF>
+struct half_gatherer {
+  using dense = half_loader<HALF, false>;
+  const char *source;
+  uint32_t row_bytes, target;
+  int rows[HALF / dense::LINES];  // negative where there is no token
+
+  __device__ half_gatherer(const ffn_product &p, int half, const row_span &tokens)
+      : source((const char *)p.x.data + 2 * dense::own_input()),
+        row_bytes(2 * (uint32_t)p.x.row_stride),
+        target(chunk_offset<false>(half * HALF + dense::own_row(), dense::own_input())) {
+    UNROLL
+    for (int i = 0; i < FFN_COUNT(rows); i++) {
+      const int token = half * HALF + i * dense::LINES + dense::own_row();
+      rows[i] = token < tokens.count ? (int)tokens.x_row(p, token) : -1;
+    }
+  }
+
+  __device__ void load_next(uint32_t stage, int inputs_left) {
+    UNROLL
+    for (int i = 0; i < FFN_COUNT(rows); i++)
+      if (rows[i] >= 0)
+        copy_or_zero_async(stage + target + i * dense::LINES * ROW_BYTES,
+                           source + (uint64_t)(uint32_t)rows[i] * row_bytes, dense::own_input() < inputs_left);
+    source += ROW_BYTES;
+  }
+};
+
 // 16 rows by 16 inputs, as four matrices: first down the rows for x, and first along the inputs for weights.
 template <bool TRANSPOSED, bool ROWS_FIRST>
 DEVICE uint4 load_fragments(uint32_t stage, int row, int input) {
@@ -57,22 +85,30 @@ DEVICE uint4 load_fragments(uint32_t stage, int row, int input) {
   return load_matrices<TRANSPOSED>(stage + chunk_offset<TRANSPOSED>(row, input));
 }
 
-template <ffn_dtype DTYPE, int SIDE, bool X_TRANSPOSED, bool WEIGHT_TRANSPOSED>
+template <ffn_dtype DTYPE, int SIDE, bool X_TRANSPOSED, bool WEIGHT_TRANSPOSED, bool GROUPED>
 static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
     mma_kernel(const __grid_constant__ ffn_product p, const ffn_tile_layout layout) {
   constexpr int HALF = SIDE / 2, BLOCKS = HALF / 16, OPERAND_BYTES = SIDE * ROW_BYTES, STEPS = FFN_TILE_DEPTH / 16;
   extern __shared__ __align__(128) char shared[];
-  const uint32_t token_tiles = (uint32_t)ffn_ceil_div(p.m, SIDE);
-  const tile_position tile = tile_at(blockIdx.x, token_tiles, gridDim.x / token_tiles, 16);
-  const int64_t token = (int64_t)tile.row * SIDE, column = (int64_t)tile.column * (SIDE / ffn_weight_count(&p));
+  const int outputs = SIDE / ffn_weight_count(&p);
+  const block_tile tile = tile_of_block<GROUPED>(p, SIDE, outputs);
+  if (tile.tokens.count == 0) return;
+  const int64_t column = (int64_t)tile.column * outputs;
 
   using weight_loader = half_loader<HALF, WEIGHT_TRANSPOSED>;
   const auto weight_half = [&](int half) {
     return layout.interleaved
-               ? weight_loader(p.weight[0], half, 2 * column + half * HALF, 2 * p.n)
-               : weight_loader(weight_of_half(p, half), half, first_row_of_half(p, half, column, HALF), p.n);
+               ? weight_loader(weight_of_half(p, 0, tile.tokens.expert), half, 2 * column + half * HALF, 2 * p.n)
+               : weight_loader(weight_of_half(p, half, tile.tokens.expert), half,
+                               first_row_of_half(p, half, column, HALF), p.n);
   };
-  half_loader<HALF, X_TRANSPOSED> x_loaders[2] = {{p.x, 0, token, p.m}, {p.x, 1, token + HALF, p.m}};
+  const auto x_half = [&](int half) {
+    if constexpr (GROUPED)
+      return half_gatherer<HALF>(p, half, tile.tokens);
+    else
+      return half_loader<HALF, X_TRANSPOSED>(p.x, half, tile.tokens.first + half * HALF, p.m);
+  };
+  decltype(x_half(0)) x_loaders[2] = {x_half(0), x_half(1)};
   weight_loader weight_loaders[2] = {weight_half(0), weight_half(1)};
   const auto stage_at = [&](int stage) { return shared_address(shared) + stage * 2 * OPERAND_BYTES; };
   const auto load_stage = [&](int stage, int inputs_left) {
@@ -140,21 +176,25 @@ static __global__ void __launch_bounds__(FFN_MMA_THREADS, 2)
   ROLLED
   for (int item = threadIdx.x; item < SIDE * FOURS; item += FFN_MMA_THREADS) {
     const four *first = (const four *)(staged + item / FOURS * PITCH) + item % FOURS;
-    finish_halves(p, token + item / FOURS, column + item % FOURS * 4, HALF, first[0], first[FOURS]);
+    finish_halves(p, tile.tokens, item / FOURS, column + item % FOURS * 4, HALF, first[0], first[FOURS]);
   }
 }
 
-template <ffn_dtype DTYPE, int SIDE>
-static const void *instance(ffn_tile_layout layout) {
-  if (layout.x_transposed)
-    return (const void *)(layout.weight_transposed ? mma_kernel<DTYPE, SIDE, true, true>
-                                                   : mma_kernel<DTYPE, SIDE, true, false>);
-  return (const void *)(layout.weight_transposed ? mma_kernel<DTYPE, SIDE, false, true>
-                                                 : mma_kernel<DTYPE, SIDE, false, false>);
+template <ffn_dtype DTYPE, int SIDE, bool WEIGHT_TRANSPOSED>
+static const void *instance(bool x_transposed, bool grouped) {
+  return (const void *)(grouped        ? mma_kernel<DTYPE, SIDE, false, WEIGHT_TRANSPOSED, true>
+                        : x_transposed ? mma_kernel<DTYPE, SIDE, true, WEIGHT_TRANSPOSED, false>
+                                       : mma_kernel<DTYPE, SIDE, false, WEIGHT_TRANSPOSED, false>);
 }
 
-const void *ffn_mma_kernel(ffn_dtype dtype, int side, ffn_tile_layout layout) {
+template <ffn_dtype DTYPE, int SIDE>
+static const void *instance(ffn_tile_layout layout, bool grouped) {
+  return layout.weight_transposed ? instance<DTYPE, SIDE, true>(layout.x_transposed, grouped)
+                                  : instance<DTYPE, SIDE, false>(layout.x_transposed, grouped);
+}
+
+const void *ffn_mma_kernel(ffn_dtype dtype, int side, ffn_tile_layout layout, bool grouped) {
   if (dtype == FFN_BFLOAT16)
-    return side == 64 ? instance<FFN_BFLOAT16, 64>(layout) : instance<FFN_BFLOAT16, 128>(layout);
-  return side == 64 ? instance<FFN_FLOAT16, 64>(layout) : instance<FFN_FLOAT16, 128>(layout);
+    return side == 64 ? instance<FFN_BFLOAT16, 64>(layout, grouped) : instance<FFN_BFLOAT16, 128>(layout, grouped);
+  return side == 64 ? instance<FFN_FLOAT16, 64>(layout, grouped) : instance<FFN_FLOAT16, 128>(layout, grouped);
 }

@@ -28,14 +28,14 @@ DEVICE square load_square(const ffn_operand &weight, int64_t row, int64_t rows, 
 }
 
 template <ffn_dtype DTYPE, int TOKENS, bool TRANSPOSED, bool ALIGNED>
-DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t row, int64_t token, int slice,
-                       float (&sums)[TOKENS][4]) {
+DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t row, const int64_t (&x_rows)[TOKENS],
+                       int slice, float (&sums)[TOKENS][4]) {
 #pragma unroll(ALIGNED ? (TOKENS == 1 ? 4 : 2) : 1)
   for (int64_t input = 4 * slice; input < p.k; input += 4 * SLICES) {
     const square w = load_square<DTYPE, TRANSPOSED, ALIGNED>(weight, row, p.n - row, input, p.k - input);
     UNROLL
     for (int t = 0; t < TOKENS; t++) {
-      const void *source = address_in(DTYPE, p.x, ffn_min(token + t, p.m - 1), input);
+      const void *source = address_in(DTYPE, p.x, x_rows[t], input);
       const four x =
           ALIGNED ? load_aligned_four(DTYPE, source) : load_four(DTYPE, source, p.x.column_stride, p.k - input);
       UNROLL
@@ -44,50 +44,54 @@ DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t 
   }
 }
 
-template <ffn_dtype DTYPE, int TOKENS>
+template <ffn_dtype DTYPE, int TOKENS, bool GROUPED>
 static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_dot(const __grid_constant__ ffn_product p) {
   __shared__ float partial[TOKENS * FFN_DOT_ROWS][SLICES + 1];
-  const uint32_t token_blocks = (uint32_t)ffn_ceil_div(p.m, TOKENS);
   const int outputs = FFN_DOT_ROWS / ffn_weight_count(&p);
-  const int64_t token = blockIdx.x % token_blocks * TOKENS, column = (int64_t)(blockIdx.x / token_blocks) * outputs;
+  const block_tile tile = tile_of_block<GROUPED>(p, TOKENS, outputs);
+  if (tile.tokens.count == 0) return;
+  const int64_t column = (int64_t)tile.column * outputs;
+  int64_t x_rows[TOKENS];
+  UNROLL
+  for (int t = 0; t < TOKENS; t++) x_rows[t] = tile.tokens.x_row(p, min(t, tile.tokens.count - 1));
 
   // Neighbouring threads read neighbouring memory.
   const bool transposed = llabs(p.weight[0].row_stride) < llabs(p.weight[0].column_stride);
   const int group = transposed ? threadIdx.x % GROUPS : threadIdx.x / SLICES;
   const int slice = transposed ? threadIdx.x / GROUPS : threadIdx.x % SLICES;
-  const ffn_operand weight = weight_of_half(p, group * 4 / HALF);
+  const ffn_operand weight = weight_of_half(p, group * 4 / HALF, tile.tokens.expert);
   const int64_t row = first_row_of_half(p, group * 4 / HALF, column, HALF) + group * 4 % HALF;
   const bool aligned = row + 4 <= p.n && p.k % 4 == 0 && has_aligned_fours(DTYPE, weight, transposed) &&
                        has_aligned_fours(DTYPE, p.x, false);
 
   float sums[TOKENS][4] = {};
-  if (transposed && aligned) accumulate<DTYPE, TOKENS, true, true>(p, weight, row, token, slice, sums);
-  if (transposed && !aligned) accumulate<DTYPE, TOKENS, true, false>(p, weight, row, token, slice, sums);
-  if (!transposed && aligned) accumulate<DTYPE, TOKENS, false, true>(p, weight, row, token, slice, sums);
-  if (!transposed && !aligned) accumulate<DTYPE, TOKENS, false, false>(p, weight, row, token, slice, sums);
+  if (transposed && aligned) accumulate<DTYPE, TOKENS, true, true>(p, weight, row, x_rows, slice, sums);
+  if (transposed && !aligned) accumulate<DTYPE, TOKENS, true, false>(p, weight, row, x_rows, slice, sums);
+  if (!transposed && aligned) accumulate<DTYPE, TOKENS, false, true>(p, weight, row, x_rows, slice, sums);
+  if (!transposed && !aligned) accumulate<DTYPE, TOKENS, false, false>(p, weight, row, x_rows, slice, sums);
 
   UNROLL
   for (int i = 0; i < TOKENS * 4; i++) partial[i / 4 * FFN_DOT_ROWS + group * 4 + i % 4][slice] = sums[i / 4][i % 4];
   __syncthreads();
   const int t = threadIdx.x / FFN_DOT_ROWS, output = threadIdx.x % FFN_DOT_ROWS;
-  if (t >= TOKENS || token + t >= p.m || output >= outputs || column + output >= p.n) return;
+  if (t >= tile.tokens.count || output >= outputs || column + output >= p.n) return;
   float sum = 0, up = 0;
   for (int s = 0; s < SLICES; s++) {
     sum += partial[threadIdx.x][s];
     if (p.gated) up += partial[threadIdx.x + HALF][s];
   }
-  finish_one(p, token + t, column + output, sum, up);
+  finish_one(p, tile.tokens, t, column + output, sum, up);
 }
 
-template <ffn_dtype DTYPE>
+template <ffn_dtype DTYPE, bool GROUPED>
 static const void *instance(int tokens) {
-  return (const void *)(tokens == 1   ? portable_dot<DTYPE, 1>
-                        : tokens == 4 ? portable_dot<DTYPE, 4>
-                                      : portable_dot<DTYPE, 8>);
+  return (const void *)(tokens == 1   ? portable_dot<DTYPE, 1, GROUPED>
+                        : tokens == 4 ? portable_dot<DTYPE, 4, GROUPED>
+                                      : portable_dot<DTYPE, 8, GROUPED>);
 }
 
-const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens) {
-  return dtype == FFN_BFLOAT16  ? instance<FFN_BFLOAT16>(tokens)
-         : dtype == FFN_FLOAT16 ? instance<FFN_FLOAT16>(tokens)
-                                : instance<FFN_FLOAT32>(tokens);
+const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped) {
+  return instance_for(dtype, [&](auto type) {
+    return grouped ? instance<type.value, true>(tokens) : instance<type.value, false>(tokens);
+  });
 }

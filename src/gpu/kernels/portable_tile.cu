@@ -5,7 +5,6 @@
 // its products in order of k.
 #include "gpu/epilogue.cuh"
 #include "gpu/kernels/portable.h"
-#include "gpu/tile_order.cuh"
 
 constexpr int HALF = FFN_PORTABLE_TILE / 2, DEPTH = 8, PITCH = FFN_PORTABLE_TILE + 4;
 static_assert(FFN_PORTABLE_TILE * DEPTH == 4 * FFN_PORTABLE_THREADS, "each thread brings four elements of a slab");
@@ -18,14 +17,15 @@ struct slab_loader {
   int input, rows, target;
   bool transposed, aligned;
 
-  // Half of the threads serve each half of the tile.
-  __device__ slab_loader(const ffn_operand &matrix, int half, int64_t first_row, int64_t total_rows) {
+  // Half of the threads serve each half of the tile. Row i of the half is row_of(i) of the matrix, if i < `existing`.
+  template <class RowOf>
+  __device__ slab_loader(const ffn_operand &matrix, int half, int64_t existing, bool in_order, RowOf row_of) {
     const int thread = threadIdx.x % (FFN_PORTABLE_THREADS / 2);
-    transposed = llabs(matrix.row_stride) < llabs(matrix.column_stride);
+    transposed = in_order && llabs(matrix.row_stride) < llabs(matrix.column_stride);
     const int row = transposed ? thread % (HALF / 4) * 4 : thread / (DEPTH / 4);
     input = transposed ? thread / (HALF / 4) : thread % (DEPTH / 4) * 4;
-    rows = (int)ffn_max(ffn_min(total_rows - first_row - row, 4), 0);
-    source = (const char *)address_in(DTYPE, matrix, first_row + row, input);
+    rows = (int)ffn_max(ffn_min(existing - row, 4), 0);
+    source = (const char *)address_in(DTYPE, matrix, rows ? row_of(row) : 0, input);
     stride = transposed ? matrix.row_stride : matrix.column_stride;
     slab_bytes = DEPTH * matrix.column_stride * ffn_dtype_bytes(DTYPE);
     aligned = has_aligned_fours(DTYPE, matrix, transposed) && rows >= (transposed ? 4 : 1);
@@ -50,22 +50,23 @@ struct slab_loader {
   }
 };
 
-static __device__ __noinline__ void finish(const ffn_product &p, int64_t token, int64_t column, four first,
+static __device__ __noinline__ void finish(const ffn_product &p, row_span tokens, int token, int64_t column, four first,
                                            four second) {
-  finish_halves(p, token, column, HALF, first, second);
+  finish_halves(p, tokens, token, column, HALF, first, second);
 }
 
-template <ffn_dtype DTYPE>
+template <ffn_dtype DTYPE, bool GROUPED>
 static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(const __grid_constant__ ffn_product p) {
   __shared__ alignas(16) float x_slabs[2][DEPTH * PITCH], weight_slabs[2][DEPTH * PITCH];
-  const uint32_t token_tiles = (uint32_t)ffn_ceil_div(p.m, FFN_PORTABLE_TILE);
-  const tile_position tile = tile_at(blockIdx.x, token_tiles, gridDim.x / token_tiles, 16);
-  const int64_t token = (int64_t)tile.row * FFN_PORTABLE_TILE;
-  const int64_t column = (int64_t)tile.column * (FFN_PORTABLE_TILE / ffn_weight_count(&p));
+  const int outputs = FFN_PORTABLE_TILE / ffn_weight_count(&p), half = threadIdx.x / (FFN_PORTABLE_THREADS / 2);
+  const block_tile tile = tile_of_block<GROUPED>(p, FFN_PORTABLE_TILE, outputs);
+  if (tile.tokens.count == 0) return;
+  const int64_t column = (int64_t)tile.column * outputs, row = first_row_of_half(p, half, column, HALF);
 
-  const int half = threadIdx.x / (FFN_PORTABLE_THREADS / 2);
-  slab_loader<DTYPE> x_loader(p.x, half, token + half * HALF, p.m);
-  slab_loader<DTYPE> weight_loader(weight_of_half(p, half), half, first_row_of_half(p, half, column, HALF), p.n);
+  slab_loader<DTYPE> x_loader(p.x, half, tile.tokens.count - half * HALF, !GROUPED,
+                              [&](int i) { return tile.tokens.x_row(p, half * HALF + i); });
+  slab_loader<DTYPE> weight_loader(weight_of_half(p, half, tile.tokens.expert), half, p.n - row, true,
+                                   [&](int i) { return row + i; });
   // Each run of 32 threads covers 4 × 8 squares, which shared memory serves in few passes.
   const int own_token = (threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8) * 4;
   const int own_column = (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * 4;
@@ -97,11 +98,10 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
   }
   UNROLL
   for (int t = 0; t < 8; t++)
-    finish(p, token + t / 4 * HALF + own_token + t % 4, column + own_column, sums[t][0], sums[t][1]);
+    finish(p, tile.tokens, t / 4 * HALF + own_token + t % 4, column + own_column, sums[t][0], sums[t][1]);
 }
 
-const void *ffn_portable_tile_kernel(ffn_dtype dtype) {
-  return (const void *)(dtype == FFN_BFLOAT16  ? portable_tile<FFN_BFLOAT16>
-                        : dtype == FFN_FLOAT16 ? portable_tile<FFN_FLOAT16>
-                                               : portable_tile<FFN_FLOAT32>);
+const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped) {
+  return instance_for(
+      dtype, [&](auto type) { return grouped ? portable_tile<type.value, true> : portable_tile<type.value, false>; });
 }

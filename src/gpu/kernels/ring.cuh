@@ -20,40 +20,88 @@
 constexpr int CONSUMER_THREADS = FFN_RING_CONSUMERS * WARP;
 
 struct ring_tile {
+  row_span tokens;
   int64_t column;
   int width;       // output columns
   int half_width;  // weight rows in the first half
   int rows;        // in both
 
-  __device__ ring_tile(const ffn_product &p, const ffn_ring_plan &plan, int index)
-      : column((int64_t)index * plan.narrow_width + min(index, plan.wide_tiles)),
+  __device__ ring_tile(const ffn_product &p, const ffn_ring_plan &plan, row_span tokens, int index)
+      : tokens(tokens),
+        column((int64_t)index * plan.narrow_width + min(index, plan.wide_tiles)),
         width(plan.narrow_width + (index < plan.wide_tiles)),
         half_width(min(width, FFN_RING_HALF)),
         rows(width * ffn_weight_count(&p)) {}
 };
 
+// The block's tiles are number blockIdx.x and every `stride`th after it. A larger group is taken plan.tokens at a time.
+template <bool GROUPED>
+struct ring_schedule {
+  const ffn_product &p;
+  const ffn_ring_plan &plan;
+  ffn_ring_groups &groups;
+  uint32_t end, stride;
+
+  // Called by every thread. Finding a group's tile takes about as long as multiplying a short one, so the first are
+  // found side by side.
+  __device__ ring_schedule(const ffn_product &p, const ffn_ring_plan &plan, ffn_ring_groups &groups)
+      : p(p), plan(plan), groups(groups), end(plan.tiles), stride(gridDim.x) {
+    // Unsorted ids that are not settled are first scheduled as they stand, only to bring this code into the caches
+    // while the previous kernel still runs. Any values in them are safe.
+    ROLLED
+    for (int rehearsals = !p.groups.settled && plan.rehearses; GROUPED && rehearsals >= 0; rehearsals--) {
+      if (!p.groups.settled && !rehearsals) let_next_kernel_start(false);
+      build_group_table(p, plan.tokens, groups.table);
+      end = plan.tiles * count_units(groups.table);
+      stride = blocks_for_even_rounds(end, gridDim.x);
+      if (blockIdx.x >= stride) end = 0;
+      const uint32_t index = blockIdx.x + threadIdx.x * stride;
+      if (threadIdx.x < FFN_COUNT(groups.first_tiles) && index < end) groups.first_tiles[threadIdx.x] = find(index);
+      __syncthreads();
+    }
+    if (!GROUPED) __syncthreads();
+  }
+
+  __device__ ffn_ring_group_tile find(uint32_t index) const {
+    const group_tile tile = find_group_tile(p, groups.table, plan.tokens, plan.tiles, 16, index);
+    const row_span tokens = part_of(tile.group, tile.position.row, plan.tokens);
+    return {{tokens.expert, (int32_t)tokens.first, tokens.count}, (int32_t)tile.position.column};
+  }
+
+  // `index` is the block's tile number `round`.
+  __device__ ring_tile at(uint32_t index, int round) const {
+    if (!GROUPED) return {p, plan, {0, plan.tokens}, (int)index};
+    const ffn_ring_group_tile tile = round < FFN_COUNT(groups.first_tiles) ? groups.first_tiles[round] : find(index);
+    return {p, plan, {tile.tokens.first, tile.tokens.rows, tile.tokens.expert, order_of(p, groups.table)}, tile.column};
+  }
+};
+
 // Calls visit(own_row, rows, bytes) for each of the block's stages until it returns false. Lane i learns where row i's
 // segment starts.
-template <class Visit>
-DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, bool of_x, Visit visit) {
+template <class Schedule, class Visit>
+DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, bool of_x,
+                           Visit visit) {
   const int lane = threadIdx.x % WARP, k = (int)p.k;
-  for (int index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
-    const ring_tile tile(p, plan, index);
+  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += tiles.stride, round++) {
+    const ring_tile tile = tiles.at(index, round);
     const int half = lane >= tile.half_width;
     const int64_t row = first_row_of_half(p, half, tile.column, tile.half_width) + lane - half * tile.half_width;
-    const uint16_t *own_row = (const uint16_t *)(of_x ? address_in(FFN_FLOAT16, p.x, lane, 0)
-                                                      : address_in(FFN_FLOAT16, weight_of_half(p, half), row, 0));
+    const uint16_t *own_row =
+        (const uint16_t *)(of_x
+                               ? address_in(FFN_FLOAT16, p.x, tile.tokens.x_row(p, min(lane, tile.tokens.count - 1)), 0)
+                               : address_in(FFN_FLOAT16, weight_of_half(p, half, tile.tokens.expert), row, 0));
     for (int input = 0; input < k; input += plan.segment)
-      if (!visit((const char *)(own_row + input), of_x ? (int)p.m : tile.rows, 2 * min(plan.segment, k - input)))
+      if (!visit((const char *)(own_row + input), of_x ? tile.tokens.count : tile.rows,
+                 2 * min(plan.segment, k - input)))
         return;
   }
 }
 
-template <class Loader>
-DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, pipeline ring, uint32_t stages, int warp,
-                    bool loads_x) {
+template <class Loader, class Schedule>
+DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring,
+                    uint32_t stages, int warp, bool loads_x) {
   if (loads_x) stages += plan.x_offset;
-  for_each_stage(p, plan, loads_x, [&](const char *own_row, int rows, int bytes) {
+  for_each_stage(p, plan, tiles, loads_x, [&](const char *own_row, int rows, int bytes) {
     ring.wait_until_empty();
     Loader::load(warp, stages + ring.stage * plan.stage_bytes, plan.pitch, own_row, rows, bytes, ring.full(), !loads_x);
     ring.advance();
@@ -64,10 +112,10 @@ DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
 
 // Keeps memory busy while the previous kernel ends, with the first weights that cannot be loaded yet. It is safe for
 // weights that are still being written, too, because writes go through the same L2 cache.
-template <class Loader>
-DEVICE void prefetch(const ffn_product &p, const ffn_ring_plan &plan, int warp) {
+template <class Loader, class Schedule>
+DEVICE void prefetch(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, int warp) {
   int loadable = p.constant_weights ? plan.stages : 0, left = plan.prefetch_bytes;
-  for_each_stage(p, plan, false, [&](const char *own_row, int rows, int bytes) {
+  for_each_stage(p, plan, tiles, false, [&](const char *own_row, int rows, int bytes) {
     if (loadable-- > 0) return true;
     const int lane = threadIdx.x % WARP;
     if (lane < rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(own_row, min(bytes, left));
@@ -75,20 +123,20 @@ DEVICE void prefetch(const ffn_product &p, const ffn_ring_plan &plan, int warp) 
   });
 }
 
-template <ffn_dtype DTYPE, int OCTETS, class Loader>
-DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ring, uint32_t stages, float *partial,
-                    int warp) {
-  const int lane = threadIdx.x % WARP, k = (int)p.k, tokens = (int)p.m;
-  // Rows and tokens that do not exist repeat the last that does; their sums are dropped.
+template <ffn_dtype DTYPE, int OCTETS, class Loader, class Schedule>
+DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring,
+                    uint32_t stages, float *partial, int warp) {
+  const int lane = threadIdx.x % WARP, k = (int)p.k;
+  // Rows and tokens that do not exist repeat the last that does, or are stale; their sums are dropped.
   const int own_input = lane % 4 * 8;
   uint32_t x_offset[OCTETS];
   UNROLL
   for (int i = 0; i < OCTETS; i++)
-    x_offset[i] = plan.x_offset + min(8 * i + lane / 4, tokens - 1) * plan.pitch + 2 * own_input;
+    x_offset[i] = plan.x_offset + min(8 * i + lane / 4, plan.tokens - 1) * plan.pitch + 2 * own_input;
 
-  for (int index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
-    const ring_tile tile(p, plan, index);
-    const int halves = tile.rows > tile.half_width ? 2 : 1;
+  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += tiles.stride, round++) {
+    const ring_tile tile = tiles.at(index, round);
+    const int tokens = tile.tokens.count, halves = tile.rows > tile.half_width ? 2 : 1;
     uint32_t weight_offset[4];
     UNROLL
     for (int i = 0; i < 4; i++)
@@ -125,7 +173,7 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
       if (lane == 0) barrier_arrive(ring.empty());
     }
 
-    if (index != blockIdx.x) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
+    if (round > 0) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
     UNROLL
     for (int i = 0; i < 2 * OCTETS * 4; i++) {
       const int h = i / (4 * OCTETS), octet = i / 4 % OCTETS, token = octet * 8 + lane % 4 * 2 + i % 2;
@@ -143,13 +191,13 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, pipeline ri
         sum += row[0];
         if (p.gated) up += row[FFN_RING_HALF];
       }
-      finish_one(p, token, tile.column + output, sum, up);
+      finish_one(p, tile.tokens, token, tile.column + output, sum, up);
     }
   }
 }
 
 // OCTETS is the number of tokens in eights.
-template <ffn_dtype DTYPE, int OCTETS, class Loader>
+template <ffn_dtype DTYPE, int OCTETS, bool GROUPED, class Loader>
 static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
     ring_kernel(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_ring_plan plan) {
   extern __shared__ __align__(128) char shared[];
@@ -157,22 +205,22 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
   const uint32_t stages = shared_address(shared + plan.ring_offset);
   ring.init(Loader::ARRIVALS_PER_WARP * 2 * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
   Loader::publish_barriers();
-  __syncthreads();
+  const ring_schedule<GROUPED> tiles(p, plan, *(ffn_ring_groups *)(shared + plan.groups_offset));
 
   const int warp = warp_index(), producer = warp - FFN_RING_CONSUMERS;
   const bool loads_x = producer >= FFN_RING_LOADERS;
-  if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, warp);
+  if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
   let_next_kernel_start(p.constant_weights);
   if (producer < 0 || loads_x) wait_for_earlier_kernels();
   if (producer < 0)
-    consume<DTYPE, OCTETS, Loader>(p, plan, ring, stages, (float *)(shared + FFN_RING_BARRIER_BYTES), warp);
+    consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, stages, (float *)(shared + FFN_RING_BARRIER_BYTES), warp);
   else
-    produce<Loader>(p, plan, ring, stages, producer % FFN_RING_LOADERS, loads_x);
+    produce<Loader>(p, plan, tiles, ring, stages, producer % FFN_RING_LOADERS, loads_x);
 }
 
-template <class Loader>
-static const void *ring_instance(ffn_dtype dtype, int64_t tokens) {
-  if (dtype == FFN_BFLOAT16)
-    return (const void *)(tokens <= 8 ? ring_kernel<FFN_BFLOAT16, 1, Loader> : ring_kernel<FFN_BFLOAT16, 2, Loader>);
-  return (const void *)(tokens <= 8 ? ring_kernel<FFN_FLOAT16, 1, Loader> : ring_kernel<FFN_FLOAT16, 2, Loader>);
+template <class Loader, ffn_dtype DTYPE>
+static const void *ring_instance(int tokens, bool grouped) {
+  if (grouped)
+    return (const void *)(tokens <= 8 ? ring_kernel<DTYPE, 1, true, Loader> : ring_kernel<DTYPE, 2, true, Loader>);
+  return (const void *)(tokens <= 8 ? ring_kernel<DTYPE, 1, false, Loader> : ring_kernel<DTYPE, 2, false, Loader>);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/product.h"
+#include "gpu/group_table.h"
 
 enum {
   FFN_RING_MAX_TOKENS = 16,
@@ -15,15 +16,28 @@ enum {
 };
 
 typedef struct {
-  int tiles;
+  int tokens;                    // the most in a tile
+  int tiles;                     // across the outputs
   int narrow_width, wide_tiles;  // the first wide_tiles have one output column more than the rest
   int segment;                   // inputs in a stage, a multiple of 64
   int stages;
+  bool rehearses;
 
-  // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers and the partial sums.
-  int pitch, x_offset, stage_bytes, ring_offset;
+  // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers, the partial sums and
+  // any ffn_ring_groups.
+  int pitch, x_offset, stage_bytes, groups_offset, ring_offset;
   int prefetch_bytes;  // along the rows, beyond what the ring takes, into the L2 cache
 } ffn_ring_plan;
 
-FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int64_t tokens);
-FFN_EXTERN_C const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int64_t tokens);
+typedef struct {
+  ffn_group tokens;
+  int32_t column;  // in tiles
+} ffn_ring_group_tile;
+
+typedef struct {
+  ffn_group_table table;
+  ffn_ring_group_tile first_tiles[32];
+} ffn_ring_groups;
+
+FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int tokens, bool grouped);
+FFN_EXTERN_C const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int tokens, bool grouped);

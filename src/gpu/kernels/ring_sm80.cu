@@ -24,4 +24,7 @@ struct lane_loader {
   DEVICE void finish_reading() {}
 };
 
-const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int64_t tokens) { return ring_instance<lane_loader>(dtype, tokens); }
+const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int tokens, bool grouped) {
+  return (dtype == FFN_BFLOAT16 ? ring_instance<lane_loader, FFN_BFLOAT16>
+                                : ring_instance<lane_loader, FFN_FLOAT16>)(tokens, grouped);
+}

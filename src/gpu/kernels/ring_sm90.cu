@@ -21,4 +21,7 @@ struct bulk_loader {
   DEVICE void finish_reading() { fence_before_async_use(); }  // or the next copy could overtake a read
 };
 
-const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int64_t tokens) { return ring_instance<bulk_loader>(dtype, tokens); }
+const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int tokens, bool grouped) {
+  return (dtype == FFN_BFLOAT16 ? ring_instance<bulk_loader, FFN_BFLOAT16>
+                                : ring_instance<bulk_loader, FFN_FLOAT16>)(tokens, grouped);
+}

@@ -10,13 +10,17 @@ enum {
   FFN_MMA_THREADS = 128,
   FFN_MMA_STAGES = 3,
 
-  FFN_WGMMA_ROWS = 64,  // tokens of one consumer warpgroup
+  FFN_WGMMA_ROWS = 64,  // the instruction's fixed side
+  FFN_WGMMA_MAX_TOKENS = 192,
+  FFN_WGMMA_MAX_GROUP_TOKENS = 160,  // which leaves room for four stages, and registers for gathering
   FFN_WGMMA_WIDTH_STEP = 32,
   FFN_WGMMA_MAX_WIDTH = 256,
   FFN_WGMMA_MAX_STAGES = 16,
   FFN_WGMMA_MAX_SPLITS = 8,
-  FFN_WGMMA_WARP_STAGING = 4096,  // bytes through which a consumer warp's results leave
-  FFN_WGMMA_SUMS_PADDING = 8,     // floats after each row of a split's sums
+  FFN_WGMMA_BARRIER_BYTES = 16 * FFN_WGMMA_MAX_STAGES,
+  FFN_WGMMA_WIDE_STAGING = 4096,  // bytes through which a consumer warp's results leave
+  FFN_WGMMA_TALL_STAGING = 2048,
+  FFN_WGMMA_SUMS_PADDING = 8,  // floats after each row of a split's sums
 };
 
 typedef struct {
@@ -34,23 +38,27 @@ typedef struct {
   ffn_operand_maps x, weight[2];
   CUtensorMap out;
   ffn_tile_layout layout;
-  bool stores_boxes;  // the output needs no addend or special gate, and `out` describes it
+  bool plain_output;  // it is aligned and needs no addend or special gate; for wide tiles, `out` describes it
   bool weights_read_once;
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
-  int warpgroups, splits, stages;
+  int tile_tokens, tile_outputs;
+  int warpgroups, steps, splits, stages;
+  int stage_bytes, staging_bytes;
   int unit_rows, unit_columns, band;  // the grid of units of work, each a tile or a pair of tiles
 } ffn_wgmma_plan;
 
-// Consumer warpgroups, whose sums must fit the registers. The producers have one more.
+// Consumer warpgroups of a wide tile, whose sums must fit the registers. The producers have one more.
 FFN_CONSTEXPR int ffn_wgmma_max_warpgroups(int width) { return width <= 192 ? 3 : 2; }
 FFN_CONSTEXPR int ffn_wgmma_threads(int width) { return 128 * (ffn_wgmma_max_warpgroups(width) + 1); }
 
 // Columns in one box of the output, for a tile of `outputs` columns.
 FFN_INLINE int ffn_wgmma_box_width(int outputs) { return outputs % 64 == 0 ? 64 : outputs % 32 == 0 ? 32 : 16; }
 
-// Takes an ffn_product and an ffn_wgmma_plan. `width` is the weight rows of a tile.
-FFN_EXTERN_C const void *ffn_wgmma_kernel_float16(int width);
-FFN_EXTERN_C const void *ffn_wgmma_kernel_bfloat16(int width);
+// These take an ffn_product and an ffn_wgmma_plan. `width` is the weight rows of a tile.
+FFN_EXTERN_C const void *ffn_wide_kernel_float16(int width);
+FFN_EXTERN_C const void *ffn_wide_kernel_bfloat16(int width);
+FFN_EXTERN_C const void *ffn_tall_kernel_float16(bool weight_transposed, bool grouped);
+FFN_EXTERN_C const void *ffn_tall_kernel_bfloat16(bool weight_transposed, bool grouped);
 
 // Takes an ffn_product and an ffn_tile_layout. Tiles are square, 64 or 128 a side.
-FFN_EXTERN_C const void *ffn_mma_kernel(ffn_dtype dtype, int side, ffn_tile_layout layout);
+FFN_EXTERN_C const void *ffn_mma_kernel(ffn_dtype dtype, int side, ffn_tile_layout layout, bool grouped);

@@ -2,33 +2,46 @@
 // copy, and the main loop knows tiles only through it.
 #pragma once
 
+#include "gpu/groups.cuh"
 #include "gpu/kernels/tiles.h"
-#include "gpu/tile_order.cuh"
 
-struct dense_schedule {
+template <bool GROUPED>
+struct wgmma_schedule {
   int pair;           // blocks that share their weights: 1 or 2
   int member, split;  // this block's place in its pair, and its pair's in the cluster
   int first_step, end_step;
-  int token, column;  // where the current tile starts
+  row_span tokens;  // of the current tile
+  int column;
 
-  __device__ dense_schedule(const ffn_product &p, const ffn_wgmma_plan &plan, int width)
-      : plan(plan), outputs(width / ffn_weight_count(&p)) {
+  // A grouped schedule's table must have been built.
+  __device__ wgmma_schedule(const ffn_product &p, const ffn_wgmma_plan &plan, const ffn_group_table &table, int splits)
+      : p(p), plan(plan), table(table) {
     pair = plan.pair;
-    const uint32_t cluster = pair * plan.splits, steps = (uint32_t)ffn_ceil_div(p.k, FFN_TILE_DEPTH);
+    const uint32_t cluster = pair * splits;
     member = blockIdx.x & (pair - 1);
-    split = blockIdx.x % cluster >> (pair - 1);
-    first_step = steps * split / plan.splits;
-    end_step = steps * (split + 1) / plan.splits;
+    split = splits == 1 ? 0 : blockIdx.x % cluster >> (pair - 1);
+    first_step = plan.steps * split / splits;
+    end_step = plan.steps * (split + 1) / splits;
     unit = blockIdx.x / cluster;
-    clusters = gridDim.x / cluster;
+    units = (GROUPED ? count_units(table) : plan.unit_rows) * plan.unit_columns;
+    clusters = GROUPED ? blocks_for_even_rounds(units, gridDim.x / cluster) : gridDim.x / cluster;
+    if (unit >= clusters) units = 0;
   }
 
-  // Moves on to the next tile. The second of a pair may lie outside the output; it still loads its share.
+  // Moves on to the next tile. The second of a pair may have no tokens; it still loads its share of the weights.
   __device__ bool next() {
-    if (unit >= plan.unit_rows * plan.unit_columns) return false;
-    const tile_position tile = tile_at(unit, plan.unit_rows, plan.unit_columns, plan.band);
-    token = (tile.row * pair + member) * plan.warpgroups * FFN_WGMMA_ROWS;
-    column = tile.column * outputs;
+    if (unit >= units) return false;
+    tile_position tile;
+    if (GROUPED) {  // a group is cut into equal tiles
+      const group_tile found = find_group_tile(p, table, pair * plan.tile_tokens, plan.unit_columns, plan.band, unit);
+      tile = found.position;
+      tokens = part_of(found.group, tile.row * pair + member, 8 * units_in(found.group.count, 8 * pair * found.units));
+    } else {
+      tile = tile_at(unit, plan.unit_rows, plan.unit_columns, plan.band);
+      const int first = (tile.row * pair + member) * plan.tile_tokens;
+      tokens = {first, max(min((int)p.m - first, plan.tile_tokens), 0)};
+    }
+    column = tile.column * plan.tile_outputs;
     unit += clusters;
     return true;
   }
@@ -37,6 +50,8 @@ struct dense_schedule {
   __device__ int pair_rank() const { return split * pair; }
 
  private:
+  const ffn_product &p;
   const ffn_wgmma_plan &plan;
-  int outputs, unit, clusters;
+  const ffn_group_table &table;
+  uint32_t unit, units, clusters;
 };

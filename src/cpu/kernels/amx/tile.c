@@ -1,9 +1,9 @@
 // bfloat16 on AMX, for any number of tokens and any strides. Bound by reading the weights, and with many tokens by
 // loading tiles from the second-level cache.
 //
-// A tile is 16 lines of 16 pairs. Weights are the left operand, [row][pair], which is how dense rows lie already. Only
-// x has to be rearranged: it is packed as [16 tokens][32 inputs][pair][token]. Sums gather as [row][token] and are
-// transposed at the end.
+// A tile is 16 lines of 16 pairs. The instruction's left operand is [line][pair], which is how dense rows lie already,
+// and its right operand is [pair][line]. Weights take the side that spares them a transposition: the left if they are
+// dense along k, where the sums gather as [row][token], and else the right. x is packed for the other.
 //
 // Each sum adds its products in order of k. The instruction treats subnormal numbers as zero.
 #include "cpu/kernels/walk.h"
@@ -77,83 +77,169 @@ static void copy_tiles(ffn_operand from, int64_t rows, int64_t padded_rows, int6
     }
 }
 
-static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
-  copy_tiles(operand_at(dtype, x, 0, begin), tokens, tokens, end - begin, true,
-             (float *)packed + begin / STEP * TILE_FLOATS, ffn_ceil_div(k, STEP));
+static void pack_for_rows(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end,
+                          void *packed) {
+  (void)dtype;
+  copy_tiles(x, tokens, tokens, end - begin, true, (float *)packed + begin / STEP * TILE_FLOATS, ffn_ceil_div(k, STEP));
 }
 
-// Two tiles' worth of rows, wherever they lie. Distances are in bytes.
+static void pack_for_columns(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end,
+                             void *packed) {
+  (void)dtype;
+  copy_tiles(x, tokens, tokens, end - begin, false, (float *)packed + begin / STEP * TILE_FLOATS,
+             ffn_ceil_div(k, STEP));
+}
+
+// copy_tiles for whole pairs of tiles whose columns are dense, in the order of the source.
+static void interleave_columns(ffn_operand from, int64_t rows, int64_t columns, float *tiles, int64_t steps) {
+  const __m512i low = _mm512_set_epi64(11, 10, 3, 2, 9, 8, 1, 0), high = _mm512_set_epi64(15, 14, 7, 6, 13, 12, 5, 4);
+  for (int64_t column = 0; column < columns; column += 2)
+    for (int64_t row = 0; row < rows; row += HEIGHT) {
+      const uint16_t *source = (const uint16_t *)from.data + column * from.column_stride + row;
+      const __m512i even = _mm512_loadu_si512(source), odd = _mm512_loadu_si512(source + from.column_stride);
+      const __m512i a = _mm512_unpacklo_epi16(even, odd), b = _mm512_unpackhi_epi16(even, odd);
+      float *line = tiles + row / SIDE * steps * TILE_FLOATS + column / 2 * SIDE;
+      _mm512_storeu_si512(line, _mm512_permutex2var_epi64(a, low, b));
+      _mm512_storeu_si512(line + steps * TILE_FLOATS, _mm512_permutex2var_epi64(a, high, b));
+    }
+}
+
+// Two tiles' worth of lines, wherever they lie. Distances are in bytes.
 typedef struct {
   const char *data;
   int64_t line, next_step, next_tile;
 } tile_source;
 
-// Tiles 0 to 3 hold sums, 4 and 5 weights, and 6 and 7 x.
-FFN_INLINE void multiply_tiles(bool two_panels, tile_source w, const float *x, int64_t x_panel, int64_t steps,
-                               float *totals, int64_t tokens, prefetcher *ahead, int64_t prefetches) {
-  const int64_t pitch = tokens * (int64_t)sizeof(float);
-  float *lower = totals + SIDE * tokens;
-  _tile_loadd(0, totals, pitch);
-  _tile_loadd(2, lower, pitch);
-  if (two_panels) _tile_loadd(1, totals + SIDE, pitch);
-  if (two_panels) _tile_loadd(3, lower + SIDE, pitch);
+// Where four tiles of sums lie. Distances are in floats.
+typedef struct {
+  float *data;
+  int64_t line, next_weights, next_x;
+  bool fresh;  // nothing has been added yet
+} tile_sums;
+
+// Tiles 0 to 3 hold sums, 4 and 5 weights, and 6 and 7 x. The weights stay in the first-level cache, and x streams by.
+FFN_INLINE void multiply_tiles(bool weights_left, bool two_panels, tile_source w, const float *x, int64_t x_panel,
+                               int64_t steps, tile_sums sums, prefetcher *ahead, int64_t prefetches) {
+#define MULTIPLY(sum, weights, tokens)    \
+  if (weights_left)                       \
+    _tile_dpbf16ps(sum, weights, tokens); \
+  else                                    \
+    _tile_dpbf16ps(sum, tokens, weights)
+  const int64_t pitch = sums.line * (int64_t)sizeof(float);
+  float *lower = sums.data + sums.next_weights;
+  if (sums.fresh) {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  } else {
+    _tile_loadd(0, sums.data, pitch);
+    if (two_panels) _tile_loadd(1, sums.data + sums.next_x, pitch);
+    _tile_loadd(2, lower, pitch);
+    if (two_panels) _tile_loadd(3, lower + sums.next_x, pitch);
+  }
   for (int64_t step = 0; step < steps; step++, w.data += w.next_step, x += TILE_FLOATS) {
     _tile_loadd(4, w.data, w.line);
     _tile_loadd(6, x, LINE_BYTES);
-    _tile_dpbf16ps(0, 4, 6);
-    if (two_panels) _tile_loadd(7, x + x_panel, LINE_BYTES);
-    if (two_panels) _tile_dpbf16ps(1, 4, 7);
+    MULTIPLY(0, 4, 6);
+    if (two_panels) {
+      _tile_loadd(7, x + x_panel, LINE_BYTES);
+      MULTIPLY(1, 4, 7);
+    }
     _tile_loadd(5, w.data + w.next_tile, w.line);
-    _tile_dpbf16ps(2, 5, 6);
-    if (two_panels) _tile_dpbf16ps(3, 5, 7);
+    MULTIPLY(2, 5, 6);
+    if (two_panels) {
+      MULTIPLY(3, 5, 7);
+    }
     for (int64_t i = 0; i < prefetches; i++) prefetch_next(ahead);
   }
-  _tile_stored(0, totals, pitch);
+  _tile_stored(0, sums.data, pitch);
+  if (two_panels) _tile_stored(1, sums.data + sums.next_x, pitch);
   _tile_stored(2, lower, pitch);
-  if (two_panels) _tile_stored(1, totals + SIDE, pitch);
-  if (two_panels) _tile_stored(3, lower + SIDE, pitch);
+  if (two_panels) _tile_stored(3, lower + sums.next_x, pitch);
+#undef MULTIPLY
 }
 
-static void multiply(const ffn_cpu_block *block) {
+// Weights that are used once load from where they lie. Reused there, rows a page apart would evict each other.
+FFN_INLINE tile_source place_weights(bool weights_left, ffn_operand piece, walk w, bool used_once, float *copied) {
+  const int64_t steps = ffn_ceil_div(w.depth, STEP), tile_bytes = TILE_FLOATS * sizeof(float);
+  const bool whole = w.rows % HEIGHT == 0 && w.depth % STEP == 0;
+  if (weights_left && whole && used_once && piece.column_stride == 1)
+    return (tile_source){piece.data, 2 * piece.row_stride, LINE_BYTES, 2 * piece.row_stride * SIDE};
+  if (!weights_left && whole)
+    interleave_columns(piece, w.rows, w.depth, copied, steps);
+  else
+    copy_tiles(piece, w.rows, ffn_round_up(w.rows, HEIGHT), w.depth, !weights_left, copied, steps);
+  return (tile_source){(const char *)copied, LINE_BYTES, tile_bytes, steps * tile_bytes};
+}
+
+// Up to 16 tokens against dense rows of whole tiles. As in the dot kernel, the rows are cut into long sequential
+// streams, one for each line of the tile.
+static void multiply_streams(const ffn_cpu_block *block, float *totals) {
+  const int64_t stream_rows = block->rows / SIDE, row_bytes = 2 * block->weight.row_stride,
+                pitch = stream_rows * row_bytes;
+  const int ahead = KNOB("AHEAD", 512);
+  for (int64_t row = 0; row < stream_rows; row++) {
+    const char *weights = (const char *)block->weight.data + row * row_bytes;
+    _tile_zero(0);
+    for (int64_t step = 0; step < block->k / STEP; step++, weights += LINE_BYTES) {
+      UNROLL
+      for (int line = 0; line < SIDE; line++)
+        if (ahead) prefetch_to_l2(weights + line * pitch + ahead);
+      _tile_loadd(4, weights, pitch);
+      _tile_loadd(6, (const float *)block->packed_x + step * TILE_FLOATS, LINE_BYTES);
+      _tile_dpbf16ps(0, 4, 6);
+    }
+    _tile_stored(0, totals + row * SIDE, stream_rows * LINE_BYTES);
+  }
+}
+
+FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   static const struct {
     uint8_t palette, reserved[15];
     uint16_t line_bytes[16];
     uint8_t lines[16];
   } whole_tiles = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  const int64_t tokens = ffn_round_up(block->tokens, SIDE), padded_rows = ffn_round_up(block->rows, HEIGHT);
-  const int64_t x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
+  const int64_t tokens = ffn_round_up(block->tokens, SIDE), x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
   const int64_t prefetches = ffn_ceil_div(HEIGHT + 2, ffn_ceil_div(tokens, HEIGHT));  // spread over a piece's steps
-  float *totals = block->scratch, *copied = totals + padded_rows * tokens;
-  memset(totals, 0, (size_t)(padded_rows * tokens) * sizeof(float));
+  float *totals = weights_left ? block->scratch : block->sums;
+  float *copied = (float *)block->scratch + (weights_left ? ffn_round_up(block->rows, HEIGHT) * tokens : 0);
+  const int64_t row_step = weights_left ? tokens : 1, token_step = weights_left ? 1 : block->sums_stride;
+  const bool streams = KNOB("STREAMS", 1) && weights_left && tokens == SIDE && block->weight.column_stride == 1 &&
+                       block->rows % SIDE == 0 && block->k % STEP == 0;
   _tile_loadconfig(&whole_tiles);
+  if (streams) multiply_streams(block, totals);
+  compiler_barrier();
 
-  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (2 * tokens)), next; w.column < block->k; w = next) {
+  for (walk w = walk_begin(block, HEIGHT, CHUNK, KNOB("SPAN", X_SPAN_BYTES >> 10) * 1024 / (2 * tokens)), next;
+       !streams && w.column < block->k; w = next) {
     const ffn_operand piece = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column);
-    const int64_t steps = ffn_ceil_div(w.depth, STEP), tile_bytes = TILE_FLOATS * sizeof(float);
-    // Weights that are used once load from where they lie. Reused there, rows a page apart would evict each other.
-    const bool in_place = tokens <= HEIGHT && piece.column_stride == 1 && w.rows == HEIGHT && w.depth % STEP == 0;
-    tile_source weights = in_place
-                              ? (tile_source){piece.data, 2 * piece.row_stride, LINE_BYTES, 2 * piece.row_stride * SIDE}
-                              : (tile_source){(const char *)copied, LINE_BYTES, tile_bytes, steps * tile_bytes};
-    if (!in_place) copy_tiles(piece, w.rows, ffn_round_up(w.rows, HEIGHT), w.depth, false, copied, steps);
+    tile_source weights = place_weights(weights_left, piece, w, tokens <= HEIGHT, copied);
     compiler_barrier();
 
     next = walk_next(block, w);
     prefetcher ahead = prefetcher_for(block, next);
-    for (int64_t row = 0; row < w.rows; row += HEIGHT, weights.data += 2 * weights.next_tile)
+    const int64_t steps = ffn_ceil_div(w.depth, STEP);
+    for (int64_t row = w.row; row < w.row + w.rows; row += HEIGHT, weights.data += 2 * weights.next_tile)
       for (int64_t token = 0; token < tokens; token += HEIGHT) {
         const float *x = (const float *)block->packed_x + token / SIDE * x_panel + w.column / STEP * TILE_FLOATS;
-
-        float *sums = totals + (w.row + row) * tokens + token;
+        const tile_sums sums = {totals + row * row_step + token * token_step, weights_left ? row_step : token_step,
+                                SIDE * row_step, SIDE * token_step, w.column == 0};
         if (token + SIDE < tokens)
-          multiply_tiles(true, weights, x, x_panel, steps, sums, tokens, &ahead, prefetches);
+          multiply_tiles(weights_left, true, weights, x, x_panel, steps, sums, &ahead, prefetches);
         else
-          multiply_tiles(false, weights, x, x_panel, steps, sums, tokens, &ahead, prefetches);
+          multiply_tiles(weights_left, false, weights, x, x_panel, steps, sums, &ahead, prefetches);
       }
     compiler_barrier();
   }
   _tile_release();
-  deliver_transposed(block, totals, tokens);
+  if (weights_left) deliver_transposed(block, totals, tokens);
 }
 
-const ffn_cpu_kernel ffn_cpu_tile_amx = {.row_multiple = HEIGHT, .pack = pack, .multiply = multiply};
+static void multiply_rows(const ffn_cpu_block *block) { multiply(true, block); }
+static void multiply_columns(const ffn_cpu_block *block) { multiply(false, block); }
+
+const ffn_cpu_kernel ffn_cpu_rows_amx = {
+    .row_multiple = HEIGHT, .token_multiple = SIDE, .pack = pack_for_rows, .multiply = multiply_rows};
+const ffn_cpu_kernel ffn_cpu_columns_amx = {
+    .row_multiple = HEIGHT, .token_multiple = SIDE, .pack = pack_for_columns, .multiply = multiply_columns};

@@ -1,0 +1,39 @@
+"""What the public operations share: the way to the extension, and the encoding of their options."""
+
+import sys
+from typing import Any, TypeVar
+
+from ffnkit import _native
+
+Tensor = TypeVar("Tensor")  # torch.Tensor or numpy.ndarray, the same throughout a call
+_OPERATIONS = vars(_native)
+
+
+def call(operation: str, *arguments: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        result = _OPERATIONS[operation](*arguments)
+        if result is not NotImplemented:
+            return result
+    from ffnkit._torch_ops import dispatch
+
+    return dispatch(operation, *arguments)
+
+
+def flags(constant_weights: bool, batch_invariant: bool) -> int:
+    """As in ffnkit.h."""
+    return (1 if constant_weights else 0) + (2 if batch_invariant else 0)
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
+    """The value's place among the choices, which are in the order of ffnkit.h."""
+    if value not in choices:
+        raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
+    return choices.index(value)
+
+
+def positive(name: str, value: int | None) -> int:
+    """To the library, 0 means the default."""
+    if value == 0:
+        raise ValueError(f"{name}: expected a positive integer, got 0")
+    return 0 if value is None else value

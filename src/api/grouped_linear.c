@@ -1,0 +1,48 @@
+#include <inttypes.h>
+
+#include "api/products.h"
+
+static ffn_indices read_list(ffn_call *call, const char *name, const ffn_matrix *list, int64_t length,
+                             const char *reason) {
+  const ffn_indices indices = ffn_check_indices(call, name, list);
+  if (list->rows != 1) ffn_check_shape(call, name, list, 1, length);
+  if (list->columns != length)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected length %" PRId64 ", %s, got %" PRId64, name, length, reason,
+                  list->columns);
+  return indices;
+}
+
+static ffn_call *describe(ffn_product_call *whole, const ffn_context *context, const ffn_grouped_linear_args *given) {
+  ffn_call *call = &whole->call;
+  ffn_grouped_linear_args args;
+  ffn_product_call_open(whole, context);
+  ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_grouped_linear_args, out));
+  ffn_check_reserved(call, "args", args.reserved);
+
+  ffn_product *product = &whole->product;
+  *product = ffn_product_of(call, &args.x);
+  ffn_check_range(call, "x", " rows", args.x.rows, 0, FFN_MAX_GROUPED_ROWS);
+  ffn_set_experts(call, product, "weight", args.weight);
+  ffn_set_weight(call, product, 0, "weight", args.weight, "the columns of x");
+  ffn_set_bias(call, product, 0, "bias", args.bias);
+
+  ffn_groups *groups = &product->groups;
+  const bool counted = args.counts.dtype || args.counts.data;
+  groups->offsets = read_list(call, "offsets", &args.offsets, groups->experts + !counted,
+                              counted ? "one for each expert" : "one more than the experts");
+  if (counted) groups->counts = read_list(call, "counts", &args.counts, groups->experts, "one for each expert");
+  ffn_set_output(call, product, &args.out, args.x.dtype);
+  groups->most_rows = (int32_t)args.x.rows;
+  return call;
+}
+
+ffn_status ffn_grouped_linear(const ffn_context *context, const ffn_grouped_linear_args *args) {
+  ffn_product_call call;
+  return ffn_call_run(describe(&call, context, args));
+}
+
+ffn_status ffn_grouped_linear_workspace(const ffn_context *context, const ffn_grouped_linear_args *args,
+                                        size_t *bytes) {
+  ffn_product_call call;
+  return ffn_call_workspace(describe(&call, context, args), bytes);
+}

@@ -1,0 +1,77 @@
+// The steps of an expert layer that are not products. The API layer has validated them.
+#pragma once
+
+#include <math.h>
+
+#include "core/groups.h"
+
+// Lists the slots by expert, in any order within each. Slots of no expert are left out.
+typedef struct {
+  ffn_choices choices;
+  int32_t slots, experts;
+  int32_t *offsets;  // [experts + 1]
+  int32_t *order;    // [slots]
+} ffn_sorting;
+
+// out[t] = Σ weights[t][j] · rows[t · top_k + j], in order of j, over the slots that name an expert.
+typedef struct {
+  int64_t m, n;
+  ffn_choices choices;
+  int32_t experts;
+  ffn_dtype dtype, weights_dtype;
+  const void *weights, *rows;  // each of the rows starts on a 16-byte boundary, and is padded to the next
+  void *out;
+  int64_t weights_stride, rows_stride, out_stride;
+} ffn_mixing;
+
+typedef struct {
+  int64_t m;
+  int32_t experts, top_k, groups, top_groups;
+  bool sigmoid, renormalize, groups_by_best;
+  float scale;
+  ffn_dtype dtype, bias_dtype, ids_dtype;
+  const void *logits, *bias;
+  float *weights;
+  void *ids;
+  int64_t logits_stride, bias_stride, weights_stride, ids_stride;
+} ffn_routing;
+
+#define FFN_RENORMALIZE_EPSILON 1e-20F
+
+// Orders candidates by score and then by lower index, with NaN last. No two are equal, and none is zero.
+FFN_INLINE uint64_t ffn_rank_key(float score, int32_t index) {
+  uint32_t bits = 0;
+  score += 0.0F;  // -0 ties with 0
+  __builtin_memcpy(&bits, &score, sizeof bits);
+  const uint32_t ordered = score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000U;
+  return (uint64_t)ordered << 32 | ~(uint32_t)index;
+}
+
+FFN_INLINE int32_t ffn_index_of_key(uint64_t key) { return (int32_t) ~(uint32_t)key; }
+
+// The best of a group's scores, or the sum of its two best. NaN is passed over.
+FFN_INLINE float ffn_group_score(const ffn_routing *job, const float *scores, int32_t group) {
+  const int32_t size = job->experts / job->groups;
+  float best = -INFINITY, second = -INFINITY;
+  for (int32_t i = group * size; i < (group + 1) * size; i++) {
+    if (scores[i] > second) second = scores[i] > best ? best : scores[i];
+    if (scores[i] > best) best = scores[i];
+  }
+  return job->groups_by_best || size == 1 ? best : best + second;
+}
+
+FFN_INLINE void ffn_store_choice(const ffn_routing *job, int64_t token, int32_t place, int32_t expert, float score) {
+  job->weights[token * job->weights_stride + place] = score;
+  if (job->ids_dtype == FFN_INT64)
+    ((int64_t *)job->ids)[token * job->ids_stride + place] = expert;
+  else
+    ((int32_t *)job->ids)[token * job->ids_stride + place] = expert;
+}
+
+// Turns a token's stored scores into its weights.
+FFN_INLINE void ffn_scale_choices(const ffn_routing *job, int64_t token, float sum) {
+  float *weights = job->weights + token * job->weights_stride;
+  for (int32_t place = 0; place < job->top_k; place++)
+    weights[place] =
+        (job->renormalize ? weights[place] / (sum + FFN_RENORMALIZE_EPSILON) : weights[place]) * job->scale;
+}

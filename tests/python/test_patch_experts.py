@@ -1,0 +1,242 @@
+"""experts_implementation="ffnkit" and patch, on tiny random models with experts."""
+
+import copy
+import subprocess
+import sys
+from unittest import mock
+
+import ffnkit
+import pytest
+import torch
+from ffnkit._models import experts
+from test_patch import IDS, assert_close, logits, tiny
+from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+CHOICES = {"num_experts_per_tok": 2}
+MODELS = {
+    "mixtral": {"num_local_experts": 6},
+    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 24, "norm_topk_prob": True},
+    "olmoe": {"num_experts": 6},
+    "granitemoe": {"num_local_experts": 6},
+    "deepseek_v3": {
+        "n_routed_experts": 12, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 24, "first_k_dense_replace": 0,
+        "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 32, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    },
+    "gpt_oss": {"num_local_experts": 6, "swiglu_limit": 1.5},
+}  # fmt: skip
+
+
+def eager(kind):
+    model = tiny(kind, **MODELS[kind], **CHOICES)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(std=0.2)
+    model.set_experts_implementation("eager")
+    return model
+
+
+def first(model, suffix):
+    return next(module for module in model.modules() if type(module).__name__.lower().endswith(suffix))
+
+
+@pytest.fixture
+def moe_calls():
+    with mock.patch.object(experts, "moe", wraps=experts.moe) as spy:
+        yield spy
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_models_match_eager(device, kind, moe_calls):
+    model = eager(kind).to(device)
+    expected = logits(model)
+    model.set_experts_implementation("ffnkit")
+    assert_close(logits(model), expected)
+    assert moe_calls.call_count == 2
+    assert moe_calls.call_args.args[1].data_ptr() == model.get_submodule(last_experts(model)).gate_up_proj.data_ptr()
+
+
+def last_experts(model):
+    return [name for name, module in model.named_modules() if hasattr(module, "gate_up_proj")][-1]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_patch_selects_it_and_unpatch_restores(kind, moe_calls):
+    model = eager(kind)
+    expected = logits(model)
+    report = ffnkit.patch(model)
+    assert not report.skipped and len(report.replaced) == (4 if kind == "deepseek_v3" else 2)  # with the shared experts
+    assert model.config._experts_implementation == "ffnkit"
+    assert_close(logits(copy.deepcopy(model)), expected)
+    assert moe_calls.call_count == 2
+    assert ffnkit.unpatch(model) == len(report.replaced)
+    assert model.config._experts_implementation == "eager" and torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_route_matches_each_router(device, kind):
+    router = first(eager(kind).to(device), "router")
+    with torch.no_grad():
+        outputs = router(torch.randn(50, 64, device=device))
+    (ids,) = (t for t in outputs if not t.is_floating_point())
+    weights, router_logits = sorted((t for t in outputs if t.is_floating_point()), key=lambda t: t.shape[-1])
+    options = {"renormalize": getattr(router, "norm_topk_prob", True)}
+    if kind == "deepseek_v3":
+        bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
+        options |= {"scoring": "sigmoid", "bias": bias, "groups": 3, "top_groups": 2, "scale": scale}
+    if kind in ("mixtral", "qwen3_moe", "olmoe") and (router_logits >= 0).all():  # some versions return the softmax
+        router_logits = router_logits.log()
+    our_weights, our_ids = ffnkit.route(router_logits, 2, **options)
+    (ids, order), (our_ids, our_order) = ids.sort(), our_ids.sort()
+    assert torch.equal(our_ids, ids)
+    torch.testing.assert_close(our_weights.gather(1, our_order), weights.gather(1, order))
+
+
+def inputs(count=6):
+    weights, ids = torch.rand(9, count).topk(2)
+    return 3 * torch.randn(9, 64), ids, weights
+
+
+def with_gate(gate, **settings):
+    module = first(eager("mixtral"), "experts")
+    module.__class__ = type("Overridden", (type(module),), {"_apply_gate": gate})
+    module.config._experts_implementation = "ffnkit"
+    for name, value in settings.items():
+        setattr(module, name, value)
+    return module
+
+
+def gate_of(model_type):
+    source = pytest.importorskip(f"transformers.models.{model_type}.modeling_{model_type}")
+    return next(
+        vars(c)["_apply_gate"] for name, c in vars(source).items() if name.endswith("Experts") and isinstance(c, type)
+    )
+
+
+@torch.no_grad()
+def assert_like_transformers(module):
+    arguments = inputs()
+    assert_close(module(*arguments), ALL_EXPERTS_FUNCTIONS["batched_mm"](module, *arguments))
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gpt_oss", "openai_privacy_filter", "minimax_m3_vl", "deepseek_v4", "glm5_next", "hy_v4", "step3p7"]
+)
+def test_overridden_gates_are_understood(model_type, moe_calls):
+    module = with_gate(gate_of(model_type), limit=0.7, swiglu_limit=0.7, alpha=1.3, swiglu_alpha=1.3)
+    assert_like_transformers(module)
+    module.limit = module.swiglu_limit = 1.9
+    assert_like_transformers(module)
+    assert moe_calls.call_count == 2
+
+
+def doubled(self, both):
+    gate, up = both.chunk(2, dim=-1)
+    return self.act_fn(gate) * up * 2
+
+
+def swapped(self, both):
+    up, gate = both.chunk(2, dim=-1)
+    return self.act_fn(gate) * up
+
+
+def lopsided(self, both):
+    gate, up = both.chunk(2, dim=-1)
+    return self.act_fn(gate) * up.clamp(min=-1, max=2)
+
+
+def normalised(self, both):
+    gate, up = both.chunk(2, dim=-1)
+    return self.act_fn(gate) * up / up.norm(dim=-1, keepdim=True)
+
+
+@pytest.mark.parametrize("gate", [doubled, swapped, lopsided, normalised])
+def test_an_unknown_gate_falls_back(gate, moe_calls):
+    module = with_gate(gate)
+    with pytest.warns(UserWarning, match="ffnkit leaves Overridden to transformers: its gate"):
+        assert_like_transformers(module)
+    assert "its gate" in ffnkit.patch(module).skipped[""]
+    assert not moe_calls.called
+
+
+@pytest.mark.filterwarnings("ignore:ffnkit leaves")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module, "act_fn", nn.Tanh()),
+        lambda module: module.act_fn.register_forward_hook(lambda _, __, out: out + 1),
+        lambda module: setattr(module, "_apply_gate", lambda both: both.chunk(2, -1)[0]),
+        lambda module: nn.utils.parametrize.register_parametrization(module, "down_proj", nn.Tanh()),
+    ],
+    ids=["activation", "hook", "instance's gate", "parametrized"],
+)
+def test_later_changes_are_respected(change, moe_calls):
+    module = first(eager("mixtral"), "experts")
+    ffnkit.patch(module)
+    assert_like_transformers(module)
+    change(module)
+    assert_like_transformers(module)
+    assert moe_calls.call_count == 1
+
+
+def test_gradients_come_from_transformers(moe_calls):
+    model = eager("mixtral")
+    gradients = []
+    for _ in range(2):
+        model.zero_grad()
+        model(IDS, labels=IDS).loss.backward()
+        gradients.append(first(model, "experts").down_proj.grad)
+        ffnkit.patch(model)
+    assert_close(*gradients)
+    assert not moe_calls.called
+
+
+@torch.no_grad()
+def test_another_ranks_slots_are_skipped(device):
+    module = first(eager("mixtral"), "experts").to(device)
+    x, ids, weights = (t.to(device) for t in inputs())
+    ids[0], ids[1, 0], weights[0], weights[1, 0] = 6, 6, 0, 0
+    expected = module(x, ids.clamp(max=5), weights)
+    ffnkit.patch(module)
+    assert_close(module(x, ids, weights), expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_compiles_whole_and_notices_a_new_limit(kind):
+    module, arguments = first(eager(kind), "experts"), inputs()
+    module.config._experts_implementation = "ffnkit"
+    experts._known_gates.clear()
+    graphs = []
+    torch.compiler.reset()
+    function = torch.compile(module, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    with torch.no_grad():
+        for module.limit in (1.5, 0.5, 0.25):
+            assert_close(function(*arguments), ALL_EXPERTS_FUNCTIONS["batched_mm"](module, *arguments))
+    assert all("ffnkit.moe" in graph for graph in graphs)
+
+
+def test_generate_with_a_static_cache_under_compile(device):
+    model, prompt = eager("qwen3_moe").to(device), IDS[:1].to(device)
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    expected = model.generate(prompt, **options)
+    ffnkit.patch(model)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert torch.equal(model.generate(prompt, cache_implementation="static", disable_compile=True, **options), expected)
+
+
+@pytest.mark.parametrize("imports", ["ffnkit, transformers", "transformers.integrations.moe, ffnkit"])
+def test_from_pretrained_in_either_order_of_import(tmp_path, imports):
+    model = eager("mixtral")
+    ffnkit.patch(model)
+    model.save_pretrained(tmp_path)
+    assert "ffnkit" not in (tmp_path / "config.json").read_text()
+    program = f"""import {imports}
+model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r}, experts_implementation="ffnkit")
+print(model.config._experts_implementation)"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "ffnkit\n"
+
+
+def test_importing_ffnkit_imports_no_framework():
+    program = "import sys, ffnkit; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
