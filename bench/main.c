@@ -94,7 +94,7 @@ static void measure_limits(const ffn_context *context, ffn_dtype dtype, device *
 // False if the device is absent.
 static bool run_on(const options *o, ffn_device kind, int index, int threads) {
   const ffn_context context = {.size = sizeof context,
-                               .flags = FFN_CONSTANT_WEIGHTS,
+                               .flags = FFN_CONSTANT_WEIGHTS | (o->batch_invariant ? FFN_BATCH_INVARIANT : 0),
                                .device = kind,
                                .device_index = index,
                                .max_tier = o->tier,

@@ -38,6 +38,7 @@ static _Noreturn void print_help(void) {
       "  --activation NAME  silu, gelu, gelu_tanh, relu or swiglu_oai\n"
       "  --layout NAME      of the weights: separate (default), stacked, interleaved, transposed (gemm's default),\n"
       "                     transposed-interleaved, scattered or reversed\n"
+      "  --batch-invariant  set FFN_BATCH_INVARIANT\n"
       "  --device NAME      all (default), cpu or gpu\n"
       "  --tier NAME        use no kernel above scalar, neon, avx2, avx512, avx512_bf16, amx, portable, sm80 or sm90\n"
       "  --threads LIST     CPU threads, such as 1,2,4 (default: all that are allowed)\n"
@@ -201,6 +202,8 @@ options parse_options(int argc, char **argv) {
     if (strcmp(word, "--version") == 0) exit(printf("ffnkit %s\n", ffn_version()) < 0);
     if (strcmp(word, "--json") == 0) {
       o.json = true;
+    } else if (strcmp(word, "--batch-invariant") == 0) {
+      o.batch_invariant = true;
     } else if (word[0] != '-') {
       o.spec.op = (operation)choose("operation", word, operation_names, OP_COUNT);
     } else {

@@ -17,7 +17,7 @@ typedef struct {
   ffn_device device;  // or ANY_DEVICE
   ffn_tier tier;
   double seconds;
-  bool json;
+  bool json, batch_invariant;
 } options;
 
 // Ends the program after --help or a mistake.

@@ -35,6 +35,3 @@ FFN_INLINE int64_t ffn_element_bytes(ffn_dtype dtype) {
 FFN_INLINE char *ffn_element(const void *data, ffn_dtype dtype, int64_t index) {
   return (char *)data + index * ffn_dtype_bytes(dtype);
 }
-
-#include <stdlib.h>  // KNOB
-#define KNOB(name, fallback) (getenv(name) ? atoi(getenv(name)) : (fallback))

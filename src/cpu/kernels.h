@@ -43,6 +43,11 @@ typedef struct {
 
 typedef void ffn_cpu_epilogue(const ffn_product *product, const ffn_cpu_sums *block);
 
+// An output that no cache would hold is not worth reading in before it is overwritten.
+FFN_INLINE bool ffn_cpu_streams(int64_t elements, ffn_dtype dtype) {
+  return elements * ffn_dtype_bytes(dtype) >= 32 << 20;
+}
+
 // Computes `count` columns of one token of an ffn_gating, ffn_mixing or ffn_routing.
 typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, int64_t count);
 
@@ -50,6 +55,8 @@ typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, 
 typedef struct {
   const float *table;
   int32_t row[FFN_MAX_ORDER], column[FFN_MAX_ORDER];
+  // Of a built-in M, for columns 4f to 4f + 3 of a row: 16f, plus a bit for each that is negative. [a / 4][f][a % 4]
+  const uint16_t *picks;
 } ffn_cpu_factors;
 
 // Whole runs that lie one after another.
@@ -57,7 +64,8 @@ typedef struct {
   const void *x, *next_x;  // the second is only prefetched
   void *out;
   int64_t count;
-  float *scratch;  // for whole steps over `count`, one more, and FFN_CPU_PADDING for each row of M
+  bool streams, is_last;  // see ffn_cpu_streams; the last of a thread's segments waits for its stores
+  float *scratch;         // for whole steps over `count`, one more, and 4 · FFN_CPU_PADDING for each row of M
 } ffn_cpu_segment;
 
 typedef void ffn_cpu_hadamard_kernel(const ffn_transform *job, const ffn_cpu_factors *factors,

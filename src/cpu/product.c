@@ -156,11 +156,10 @@ static int64_t count_column_blocks(const pass *p, const strip *s) {
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(p->product->n, multiple);
   // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
   const bool wide = s->entry->kernel->takes_wide_blocks;
-  const int64_t max_rows =
-      (wide ? DENSE_COLUMNS_SUMS / s->tokens : KNOB("MAXROWS", FFN_CPU_MAX_ROWS)) / (p->interleaved ? 2 : 1);
+  const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
   // Each block reads all of its x, so it is not made narrower than it is tall merely for balance.
   const int64_t squares = p->product->n * p->count / (p->workers * padded(s->tokens));
-  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(KNOB("SPARE", BLOCKS_PER_WORKER), squares), 1);
+  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(BLOCKS_PER_WORKER, squares), 1);
   const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(p->workers * spare, p->count));
   return ffn_min(p->count == 1 ? ffn_round_up(blocks, p->workers) : blocks, units);
 }
@@ -173,7 +172,7 @@ static void run_pass(pass *p) {
     items += s->column_blocks;
     tokens += s->tokens;
   }
-  const int packers = (int)ffn_min(p->workers, tokens * p->product->k / KNOB("PACKPER", PACKING_PER_THREAD));
+  const int packers = (int)ffn_min(p->workers, tokens * p->product->k / PACKING_PER_THREAD);
   ffn_cpu_parallel(p->context, packers, p->count * ffn_ceil_div(p->product->k, FFN_CPU_PACKING_STEP), pack_piece, p);
   ffn_cpu_parallel(p->context, p->workers, items, multiply_block, p);
   p->packed_tokens = p->count = 0;

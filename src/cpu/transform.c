@@ -24,12 +24,12 @@ static int worker_count(const ffn_context *context, const ffn_transform *job) {
 }
 
 static int64_t table_floats(const ffn_transform *job) {
-  return job->signs ? FFN_SIGN_TABLE : ffn_round_up((int64_t)job->order * job->order, FFN_CPU_PADDING);
+  return FFN_SIGN_TABLE + ffn_round_up((int64_t)job->order * job->order, FFN_CPU_PADDING);  // enough for either kind
 }
 
 static int64_t scratch_floats(const ffn_transform *job) {
   return ffn_round_up(ffn_max(ffn_run_length(job), SEGMENT), FFN_CPU_HADAMARD_STEP) + FFN_CPU_HADAMARD_STEP +
-         (int64_t)job->order * FFN_CPU_PADDING;
+         (int64_t)job->order * 4 * FFN_CPU_PADDING;
 }
 
 int64_t ffn_cpu_transform_workspace(const ffn_context *context, const ffn_transform *job) {
@@ -45,11 +45,14 @@ static void transform_share(void *data, int64_t item, int worker) {
     runs = ffn_min(ffn_max(SEGMENT / length, 1), end - run);
     if (!dense) runs = ffn_min(runs, job->runs_per_row - run % job->runs_per_row);
     const int64_t next = run + runs < end ? run + runs : run;
-    const ffn_cpu_segment segment = {.x = ffn_element(job->x, job->dtype, ffn_run_start(job, run, job->x_stride)),
-                                     .next_x = ffn_element(job->x, job->dtype, ffn_run_start(job, next, job->x_stride)),
-                                     .out = ffn_element(job->out, job->dtype, ffn_run_start(job, run, job->out_stride)),
-                                     .count = runs * length,
-                                     .scratch = p->scratch + worker * scratch_floats(job)};
+    const ffn_cpu_segment segment = {
+        .x = ffn_element(job->x, job->dtype, ffn_run_start(job, run, job->x_stride)),
+        .next_x = ffn_element(job->x, job->dtype, ffn_run_start(job, next, job->x_stride)),
+        .out = ffn_element(job->out, job->dtype, ffn_run_start(job, run, job->out_stride)),
+        .count = runs * length,
+        .streams = job->x != job->out && ffn_cpu_streams(job->m * job->runs_per_row * length, job->dtype),
+        .is_last = next == run,
+        .scratch = p->scratch + worker * scratch_floats(job)};
     p->entry->hadamard(job, &p->factors, &segment);
   }
 }
@@ -61,10 +64,19 @@ static void spell_out_matrix(plan *p, float *table) {
     p->factors.row[i] = job->signs ? job->signs->row[i] : i * job->order;
     p->factors.column[i] = job->signs ? job->signs->column[i] : i;
   }
-  if (job->signs)
-    for (int i = 0; i < job->signs->entries; i++) table[i] = ffn_entry_is_negative(job->signs, i) ? -1 : 1;
-  else
+  if (!job->signs) {
     ffn_cpu_widen_scalar(job->matrix_dtype, job->matrix, job->order, job->order, table, job->order);
+    return;
+  }
+  for (int i = 0; i < job->signs->entries; i++) table[i] = ffn_entry_is_negative(job->signs, i) ? -1 : 1;
+  uint16_t *pick = (uint16_t *)(table + FFN_SIGN_TABLE);
+  p->factors.picks = pick;
+  for (int first = 0; first < job->order; first += 4)
+    for (int b = 0; b < job->order; b += 4)
+      for (int a = first; a < first + 4; a++, pick++) {
+        *pick = (uint16_t)(4 * b);
+        for (int i = 0; i < 4; i++) *pick |= (table[p->factors.row[a] + p->factors.column[b + i]] < 0) << i;
+      }
 }
 
 ffn_status ffn_cpu_transform(const ffn_context *context, const ffn_transform *job, void *workspace) {

@@ -3,10 +3,16 @@
 #include "gpu/plans.h"
 
 enum {
-  TILE_ELEMENTS = 4096,  // unless one run is longer
-  STAGED_TILE_ELEMENTS = 16384,
+  // Elements in a tile, unless one run is longer. A larger M gives a warp more to do for each strip, and needs more
+  // strips
+  // to occupy them all.
+  PLAIN_TILE = 4096,
+  SMALL_ORDER_TILE = 8192,
+  LARGE_ORDER_TILE = 24576,
+  SMALL_ORDER = 32,
   LONG_RUN = 32768,  // from which a multiprocessor has room for only one block
   THREAD_ELEMENTS = 64,
+  ONE_PASS_BITS = 9,
   MAX_SPILLED_BYTES = 256 << 20,
 };
 
@@ -15,22 +21,26 @@ static bool is_aligned(const ffn_transform *job) {
          (job->x_stride | job->out_stride) * ffn_dtype_bytes(job->dtype) % 16 == 0;
 }
 
-static int tile_runs(const ffn_transform *job) {
-  return (int)ffn_max(KNOB("HT", job->order > 32       ? 24576
-                                 : ffn_has_matrix(job) ? 8192
-                                                       : TILE_ELEMENTS) /
-                          ffn_run_length(job),
-                      1);
-}
-
-static int64_t tile_bytes(const ffn_transform *job) {
-  return ffn_padded_index((int)ffn_round_up(tile_runs(job) * ffn_run_length(job), FFN_HADAMARD_SPAN)) *
-         (int64_t)sizeof(float);
-}
-
 static int matrix_bytes(const ffn_transform *job, bool as_fragments) {
   const int64_t side = as_fragments ? ffn_round_up(job->order, 16) : 0;
   return ffn_has_matrix(job) ? (int)(ffn_round_up(sizeof(ffn_signs), 16) + 2 * side * side) : 0;
+}
+
+static int tile_runs(const ffn_context *context, const ffn_transform *job) {
+  // An element takes 7 bytes at most, staged and widened.
+  const int64_t room = (ffn_gpu_facts_of(context)->shared_bytes - matrix_bytes(job, true)) / 7;
+  const int64_t elements = !ffn_has_matrix(job)        ? PLAIN_TILE
+                           : job->order <= SMALL_ORDER ? SMALL_ORDER_TILE
+                                                       : ffn_max(ffn_min(LARGE_ORDER_TILE, room), PLAIN_TILE);
+  return (int)ffn_max(elements / ffn_run_length(job), 1);
+}
+
+static int tile_elements(const ffn_context *context, const ffn_transform *job) {
+  return tile_runs(context, job) * ffn_run_length(job);
+}
+
+static int64_t tile_bytes(const ffn_context *context, const ffn_transform *job) {
+  return ffn_padded_index((int)ffn_round_up(tile_elements(context, job), FFN_HADAMARD_SPAN)) * (int64_t)sizeof(float);
 }
 
 // Whether tensor cores would apply M, given aligned operands. A caller's matrix of another type would be rounded.
@@ -43,12 +53,13 @@ static bool suits_tensor_cores(const ffn_context *context, const ffn_transform *
 // Blocks that keep their tiles in the workspace, or 0 if a tile fits shared memory.
 static int64_t spilling_blocks(const ffn_context *context, const ffn_transform *job) {
   const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
-  if (matrix_bytes(job, suits_tensor_cores(context, job)) + tile_bytes(job) <= gpu->shared_bytes) return 0;
-  return ffn_min(ffn_min(job->m * job->runs_per_row, gpu->multiprocessors), MAX_SPILLED_BYTES / tile_bytes(job));
+  if (matrix_bytes(job, suits_tensor_cores(context, job)) + tile_bytes(context, job) <= gpu->shared_bytes) return 0;
+  return ffn_min(ffn_min(job->m * job->runs_per_row, gpu->multiprocessors),
+                 MAX_SPILLED_BYTES / tile_bytes(context, job));
 }
 
 int64_t ffn_hadamard_workspace_bytes(const ffn_context *context, const ffn_transform *job) {
-  return spilling_blocks(context, job) * tile_bytes(job);
+  return spilling_blocks(context, job) * tile_bytes(context, job);
 }
 
 static ffn_hadamard_load load_for(const ffn_context *context, const ffn_transform *job) {
@@ -58,12 +69,11 @@ static ffn_hadamard_load load_for(const ffn_context *context, const ffn_transfor
 
 // Short-lived blocks of the plain transform hide each other's loads. Others need their input staged, if it fits.
 static int staging_bytes(const ffn_context *context, const ffn_transform *job, ffn_hadamard_load load) {
-  const int64_t bytes = 2 * (int64_t)tile_runs(job) * ffn_run_length(job);
-  const bool wanted =
-      load == FFN_LOAD_PRODUCTS || (load == FFN_LOAD_VECTORS && ffn_run_length(job) >= KNOB("HS", LONG_RUN) &&
-                                    job->dtype != FFN_FLOAT32 && context->max_tier >= FFN_TIER_SM80);
-  const int64_t total = tile_bytes(job) + bytes + matrix_bytes(job, load == FFN_LOAD_PRODUCTS);
-  return wanted && total <= ffn_gpu_facts_of(context)->shared_bytes && KNOB("HS", 1) ? (int)bytes : 0;
+  const int64_t bytes = 2 * (int64_t)tile_elements(context, job);
+  const bool wanted = load == FFN_LOAD_PRODUCTS || (load == FFN_LOAD_VECTORS && ffn_run_length(job) >= LONG_RUN &&
+                                                    job->dtype != FFN_FLOAT32 && context->max_tier >= FFN_TIER_SM80);
+  const int64_t total = tile_bytes(context, job) + bytes + matrix_bytes(job, load == FFN_LOAD_PRODUCTS);
+  return wanted && total <= ffn_gpu_facts_of(context)->shared_bytes ? (int)bytes : 0;
 }
 
 bool ffn_hadamard_needs_sm80(const ffn_context *context, const ffn_transform *job) {
@@ -72,13 +82,13 @@ bool ffn_hadamard_needs_sm80(const ffn_context *context, const ffn_transform *jo
 }
 
 // Shares the bits among the passes.
-static ffn_hadamard_plan plan_passes(const ffn_transform *job, ffn_hadamard_load load) {
-  ffn_hadamard_plan plan = {.tile_runs = tile_runs(job)};
+static ffn_hadamard_plan plan_passes(const ffn_context *context, const ffn_transform *job, ffn_hadamard_load load) {
+  ffn_hadamard_plan plan = {.tile_runs = tile_runs(context, job)};
   plan.tiles = ffn_ceil_div(job->m * job->runs_per_row, plan.tile_runs);
   plan.slab = (int)ffn_round_up(ffn_ceil_div(plan.tile_runs * ffn_run_length(job), 8), 8);
   const bool plain_vectors = load == FFN_LOAD_VECTORS && !ffn_has_matrix(job);
   while (plain_vectors && plan.slab << plan.top_bits < 1 << job->bits) plan.top_bits++;
-  plan.tile_floats = (int)(tile_bytes(job) / (int64_t)sizeof(float));
+  plan.tile_floats = (int)(tile_bytes(context, job) / (int64_t)sizeof(float));
   return plan;
 }
 
@@ -86,28 +96,30 @@ ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const 
   static const ffn_signs no_signs;
   const ffn_hadamard_load load = load_for(context, job);
   const int64_t spilling = spilling_blocks(context, job);
-  ffn_hadamard_plan plan = plan_passes(job, load);
+  ffn_hadamard_plan plan = plan_passes(context, job, load);
   plan.spilled_tiles = workspace;
   plan.staging_bytes = spilling ? 0 : staging_bytes(context, job, load);
   plan.swizzle = plan.staging_bytes && load == FFN_LOAD_PRODUCTS && job->bits >= 6 ? 48 : 0;
-  plan.prefetches = KNOB("HA", load != FFN_LOAD_ELEMENTS && ffn_run_length(job) < LONG_RUN);
+  plan.prefetches = load != FFN_LOAD_ELEMENTS && ffn_run_length(job) < LONG_RUN;
 
-  const bool few_tiles = plan.tiles <= ffn_gpu_facts_of(context)->multiprocessors;
-  const int64_t threads = ffn_round_up(ffn_ceil_div(plan.tile_runs * ffn_run_length(job), THREAD_ELEMENTS), 64);
+  const int shared_bytes = (spilling ? 0 : (int)tile_bytes(context, job)) + plan.staging_bytes +
+                           matrix_bytes(job, load == FFN_LOAD_PRODUCTS);
+  const bool alone = spilling || 2 * shared_bytes > ffn_gpu_facts_of(context)->shared_bytes;  // on its multiprocessor
+  const int64_t wanted = ffn_ceil_div(tile_elements(context, job), THREAD_ELEMENTS);
+  const int64_t threads = ffn_round_up(wanted, wanted > 64 ? 128 : 64);
   ffn_gpu_launch launch = {
       .name = name,
       .kernel = load == FFN_LOAD_PRODUCTS || plan.staging_bytes
                     ? ffn_hadamard_kernel_sm80(job->dtype, load, plan.staging_bytes, spilling)
                     : ffn_hadamard_kernel(job->dtype, load, spilling),
-      .threads = (int)ffn_min(KNOB("HTH", few_tiles ? 2 * threads : threads), FFN_HADAMARD_MAX_THREADS),
-      .shared_bytes =
-          (spilling ? 0 : (int)tile_bytes(job)) + plan.staging_bytes + matrix_bytes(job, load == FFN_LOAD_PRODUCTS),
+      .threads = alone ? FFN_HADAMARD_MAX_THREADS : (int)ffn_min(threads, FFN_HADAMARD_MAX_THREADS),
+      .shared_bytes = shared_bytes,
       .overlaps = true};
   const int64_t resident = spilling ? spilling : ffn_gpu_resident_blocks(context, &launch);
-  // A block stays only if it has something to keep, since blocks that come and go read memory faster.
+  // A block stays only if it has something to keep, since blocks that come and go even out the multiprocessors.
   const bool persistent = spilling || plan.staging_bytes || ffn_has_matrix(job);
-  launch.blocks = ffn_min(plan.tiles, persistent ? resident * (spilling ? 1 : KNOB("HG", 1)) : INT32_MAX);
+  launch.blocks = ffn_min(plan.tiles, persistent ? resident * (alone ? 1 : 2) : INT32_MAX);
   plan.ahead = (int)(persistent ? launch.blocks : resident);
-  plan.one_pass = job->bits <= KNOB("H1", 9);
+  plan.one_pass = job->bits <= ONE_PASS_BITS;
   return ffn_gpu_start(context, &launch, (const void *[]){job, &plan, job->signs ? job->signs : &no_signs});
 }

@@ -11,6 +11,7 @@ enum {
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
   PREFETCH_BYTES = 32 << 10,
+  GROUP_PREFETCH_BYTES = 96 << 10,
 };
 
 static bool has_aligned_rows(const ffn_operand *matrix) {
@@ -18,9 +19,9 @@ static bool has_aligned_rows(const ffn_operand *matrix) {
 }
 
 bool ffn_ring_accepts(const ffn_product *p) {
-  return !p->batch_invariant && ffn_tokens_to_expect(p) <= KNOB("RINGMAX", FFN_RING_MAX_TOKENS) &&
-         ffn_experts_aligned(p) && p->dtype != FFN_FLOAT32 && p->k > 0 && p->k % 8 == 0 && p->k <= MAX_SIZE &&
-         p->n <= MAX_SIZE && has_aligned_rows(&p->x) && has_aligned_rows(&p->weight[0]) &&
+  return !p->batch_invariant && ffn_tokens_to_expect(p) <= FFN_RING_MAX_TOKENS && ffn_experts_aligned(p) &&
+         p->dtype != FFN_FLOAT32 && p->k > 0 && p->k % 8 == 0 && p->k <= MAX_SIZE && p->n <= MAX_SIZE &&
+         has_aligned_rows(&p->x) && has_aligned_rows(&p->weight[0]) &&
          has_aligned_rows(&p->weight[ffn_weight_count(p) - 1]);
 }
 
@@ -33,7 +34,7 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   const int64_t room = ffn_min(ffn_round_up(ffn_tokens_to_expect(p), 8), FFN_RING_MAX_TOKENS);
   ffn_ring_plan plan = {.tokens = (int)(grouped ? ffn_min(p->groups.most_rows, room) : p->m),
                         .tiles = (int)tiles,
-                        .rehearses = KNOB("REH", 1) && hopper && p->groups.unsorted.ids.data,
+
                         .narrow_width = (int)(p->n / tiles),
                         .wide_tiles = (int)(p->n % tiles)};
   plan.groups_offset =
@@ -41,8 +42,7 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   plan.ring_offset = (int)ffn_round_up(plan.groups_offset + (grouped ? (int)sizeof(ffn_ring_groups) : 0), 128);
 
   const int ring_bytes = shared_bytes - plan.ring_offset;
-  const int64_t longest =
-      (ring_bytes / KNOB("MINST", MIN_STAGES) / (weight_rows + plan.tokens) - ROW_PADDING) / 2 / 64 * 64;
+  const int64_t longest = (ring_bytes / MIN_STAGES / (weight_rows + plan.tokens) - ROW_PADDING) / 2 / 64 * 64;
   plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
   // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
   plan.pitch = 2 * plan.segment + (hopper ? 0 : ROW_PADDING);
@@ -50,7 +50,7 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   plan.stage_bytes = (weight_rows + plan.tokens) * plan.pitch;
   // Which experts are wanted is known early only if the groups are settled.
   if (hopper && (!grouped || p->groups.settled))
-    plan.prefetch_bytes = (int)ffn_round_up(KNOB("PF", PREFETCH_BYTES >> 10) * 1024 / weight_rows, 128);
+    plan.prefetch_bytes = (int)ffn_round_up((grouped ? GROUP_PREFETCH_BYTES : PREFETCH_BYTES) / weight_rows, 128);
   plan.stages = (int)ffn_min(ring_bytes / plan.stage_bytes, FFN_RING_MAX_STAGES);
   return plan;
 }
@@ -58,19 +58,16 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
 ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product) {
   const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
   const bool hopper = context->max_tier == FFN_TIER_SM90;
-  const int64_t blocks =
-      product->groups.experts
-          ? gpu->multiprocessors
-          : ffn_min(product->gated ? gpu->multiprocessors : KNOB("BLOCKS", gpu->multiprocessors), product->n);
+  const int64_t blocks = product->groups.experts ? gpu->multiprocessors : ffn_min(gpu->multiprocessors, product->n);
   const int64_t experts = product->groups.experts ? ffn_min(product->groups.experts, product->m) : 1;
   // A short kernel leaves room for the next one to start beside it and fill its ring. A long one gains more from longer
   // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
   // the on-chip memory differently cannot share a multiprocessor.
-  const bool is_short = hopper && experts * product->n * product->k * ffn_weight_count(product) * 2 / blocks <=
-                                      KNOB("SHORT", SHORT_KERNEL_BYTES >> 10) * 1024L;
+  const bool is_short =
+      hopper && experts * product->n * product->k * ffn_weight_count(product) * 2 / blocks <= SHORT_KERNEL_BYTES;
   const int shared_bytes = is_short ? (gpu->shared_bytes - SYSTEM_SHARED_BYTES) / 2 : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
-  if (is_short && product->constant_weights && !getenv("PF"))
+  if (is_short && product->constant_weights)
     plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = (hopper ? ffn_ring_kernel_sm90 : ffn_ring_kernel_sm80)(

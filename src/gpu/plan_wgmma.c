@@ -34,11 +34,10 @@ static bool map_matrices(CUtensorMap *map, matrices m, int box_lines, int box_le
   const cuuint64_t sizes[] = {(cuuint64_t)m.length, (cuuint64_t)m.lines, (cuuint64_t)m.count};
   const cuuint64_t strides[] = {2 * (cuuint64_t)m.line_stride,
                                 2 * (cuuint64_t)(m.count > 1 ? m.stride : m.line_stride)};
-  return encode_tensor_map &&
-         encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)m.data, sizes, strides,
-                           (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines, 1}, (cuuint32_t[]){1, 1, 1},
-                           CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, (CUtensorMapL2promotion)KNOB("PROMO", promotion),
-                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encode_tensor_map && encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)m.data, sizes, strides,
+                                                (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines, 1},
+                                                (cuuint32_t[]){1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                                promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 static bool map_operand(ffn_operand_maps *maps, const ffn_product *p, const ffn_operand *operand, int64_t expert_stride,
@@ -102,11 +101,10 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
   const ffn_wgmma_chip chip = chip_of(context);
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
   const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&chip, product, layout);
-  if (!shape.width) return FFN_UNSUPPORTED;  // KNOB
 
   ffn_wgmma_plan plan = {.layout = layout,
                          .plain_output = shape.splits == 1 && has_plain_output(product, layout),
-                         .weights_read_once = KNOB("ONCE", shape.unit_rows == 1),
+                         .weights_read_once = shape.unit_rows == 1,
                          .pair = shape.pair,
                          .tile_tokens = shape.tokens,
                          .tile_outputs = shape.width / ffn_weight_count(product),
@@ -119,7 +117,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
 
                          .unit_rows = (int)shape.unit_rows,
                          .unit_columns = (int)shape.unit_columns,
-                         .band = KNOB("BAND", BAND_TILES) / shape.pair};
+                         .band = BAND_TILES / shape.pair};
   if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 

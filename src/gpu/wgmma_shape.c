@@ -72,15 +72,17 @@ static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, con
 // Tall tiles that share `tokens` evenly among so many of them.
 static int even_share(int64_t tokens, int64_t tiles) { return (int)ffn_round_up(ffn_ceil_div(tokens, tiles), 8); }
 
+// The groups' sizes are unknown here, so there is nothing to model. Real routing is uneven, so a tile has room for
+// twice the tokens expected. Tiles are halved if there would be too few to occupy the chip.
 static ffn_wgmma_shape grouped_shape(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout) {
   const int64_t expected = ffn_tokens_to_expect(p), experts = ffn_min(p->groups.experts, p->m);
-  const int64_t large_tiles = experts * ffn_ceil_div(p->n * ffn_weight_count(p), FFN_WGMMA_MAX_WIDTH);
+  const int64_t room = ffn_min(ffn_min(2 * expected, p->groups.most_rows), FFN_WGMMA_MAX_GROUP_TOKENS);
+  const int64_t whole_tiles = experts * ffn_ceil_div(p->n * ffn_weight_count(p), FFN_WGMMA_MAX_WIDTH);
+  const bool halved = expected <= FFN_WGMMA_ROWS && whole_tiles < chip->resident[1];
   ffn_wgmma_shape shape = {.tall = true,
-                           // Real routing is uneven, so groups get more room than they are expected to need.
-                           .tokens = KNOB("TOK", (int)ffn_min(even_share(ffn_min(2 * expected, p->groups.most_rows), 1),
-                                                              FFN_WGMMA_MAX_GROUP_TOKENS)),
-                           .width = KNOB("WIDTH", expected <= 64 && large_tiles < chip->resident[1] ? 128 : 256),
-                           .pair = KNOB("PAIR", expected > FFN_WGMMA_MAX_GROUP_TOKENS + 8 && chip->resident[2] ? 2 : 1),
+                           .tokens = even_share(room, 1),
+                           .width = FFN_WGMMA_MAX_WIDTH / (halved ? 2 : 1),
+                           .pair = expected > FFN_WGMMA_MAX_GROUP_TOKENS + 8 && chip->resident[2] ? 2 : 1,
                            .splits = 1};
   complete(chip, p, layout, &shape);
   return shape;
@@ -105,15 +107,6 @@ static void consider(search *s, ffn_wgmma_shape shape) {
 
 ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout) {
   if (product->groups.experts) return grouped_shape(chip, product, layout);
-  if (getenv("TOK")) {  // KNOB
-    ffn_wgmma_shape k = {.tall = KNOB("TALL", 0),
-                         .tokens = KNOB("TOK", 0),
-                         .width = KNOB("WIDTH", 256),
-                         .pair = KNOB("PAIR", 1),
-                         .splits = KNOB("SPLITS", 1)};
-    if (!complete(chip, product, layout, &k)) k.width = 0;
-    return k;
-  }
   search s = {chip, product, layout, .best_time = INFINITY};
   const int64_t m = product->m;
   for (int pair = 1; pair <= 2; pair++) {

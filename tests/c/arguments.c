@@ -16,7 +16,10 @@ static void begin(operation op) {
                                                             .k = 16,
                                                             .addend_dtype = FFN_BFLOAT16,
                                                             .alpha = 1,
-                                                            .beta = 1});
+                                                            .beta = 1,
+                                                            .experts = 6,
+                                                            .top_k = 2,
+                                                            .order = 12});
 }
 
 static void restore(void) {
@@ -148,5 +151,67 @@ TEST(arguments, struct_sizes, ON_BOTH) {
   EXPECT(ffn_linear(&context, &newer.known) == FFN_UNSUPPORTED);
   newer.added = 0;
   if (EXPECT_OK(ffn_linear(&context, &newer.known))) expect_right(&subject);
+  problem_free(&subject);
+}
+
+TEST(arguments, grouped_linear, ON_BOTH) {
+  begin(OP_GROUPED_LINEAR);
+  REFUSED(a.weights[GATE].experts = 0, "weight: expected 1 to 4096 experts, got 0");
+  REFUSED(a.weights[GATE].experts = INT64_MAX, "weight: expected 1 to 4096 experts");
+  REFUSED(a.weights[GATE].expert_stride = INT64_MIN, "weight: expected at most 2^52 bytes");
+  REFUSED(a.weights[GATE_ADDEND].experts = 1, "bias: expected 6 experts, got 1");
+  REFUSED(a.grouped_linear.offsets.columns = 6, "offsets: expected length 7");
+  REFUSED(a.grouped_linear.offsets.dtype = FFN_FLOAT32, "offsets: expected dtype int32 or int64, got float32");
+  REFUSED(a.grouped_linear.offsets.data = NULL, "offsets: expected data");
+  REFUSED(a.grouped_linear.offsets.data = (char *)a.grouped_linear.offsets.data + 4,
+          "offsets: expected data aligned to 8");
+  REFUSED(a.grouped_linear.counts = a.grouped_linear.offsets, "offsets: expected length 6");
+  REFUSED(a.grouped_linear.x.dtype = FFN_INT32, "x: expected dtype float32, float16 or bfloat16, got int32");
+  REFUSED(a.grouped_linear.x.rows = 1 << 30, "x: expected 0 to 536870912 rows");
+  REFUSED(a.grouped_linear.out.data = (char *)a.weights[GATE].data + 5 * 24 * 16 * 2,
+          "out: expected memory of its own");
+  problem_free(&subject);
+}
+
+TEST(arguments, moe, ON_BOTH) {
+  begin(OP_MOE);
+  REFUSED(a.weights[DOWN].experts = 5, "down: expected 6 experts, got 5");
+  REFUSED(a.moe.ids.rows = 3, "ids: expected shape [4, 2], got [3, 2]");
+  REFUSED(a.moe.ids.columns = 5000, "ids: expected 0 to 4096 choices");
+  REFUSED(a.moe.ids.columns = INT64_MAX, "ids: expected at most 2^52 bytes");
+  REFUSED(a.moe.weights.columns = 1, "weights: expected shape [4, 2]");
+  REFUSED(a.moe.weights.dtype = FFN_FLOAT16, "weights: expected the input's dtype");
+  REFUSED(a.moe.out.data = a.moe.ids.data, "out: expected memory of its own");
+  REFUSED(a.moe.gate = NULL, "gate: expected a pointer");
+  problem_free(&subject);
+}
+
+TEST(arguments, route, ON_BOTH) {
+  begin(OP_ROUTE);
+  REFUSED(a.route.scoring = 2, "scoring");
+  REFUSED(a.route.group_scoring = -1, "group_scoring");
+  REFUSED(a.route.renormalize = 2, "renormalize: expected 0 or 1");
+  REFUSED(a.route.groups = 4, "groups: expected a divisor of the 6 experts");
+  REFUSED(a.route.groups = -1, "groups");
+  REFUSED(a.route.groups = 6, "top_k: expected 0 to 1");
+  REFUSED(a.route.top_groups = 2, "top_groups: expected 1 to 1");
+  REFUSED(a.route.logits.columns = 0, "logits: expected 1 to 4096 experts");
+  REFUSED(a.route.weights.dtype = FFN_BFLOAT16, "weights: expected dtype float32");
+  REFUSED(a.route.ids.data = a.route.weights.data, "ids: expected memory of its own, but it overlaps weights");
+  REFUSED(a.route.ids.row_stride = 1, "ids: expected a row stride of at least 2");
+  problem_free(&subject);
+}
+
+TEST(arguments, hadamard, ON_BOTH) {
+  begin(OP_HADAMARD);
+  REFUSED(a.hadamard.family = 2, "family");
+  REFUSED(a.hadamard.transpose = 2, "transpose");
+  REFUSED(a.hadamard.scale = INFINITY, "scale");
+  REFUSED(a.hadamard.block = -8, "block: expected a divisor");
+  REFUSED(a.hadamard.block = 8, "block: expected a length of 12 times a power of two, got 8; block=24 would work");
+  REFUSED(a.weights[GATE].rows = 11, "matrix: expected a square");
+  REFUSED((a.hadamard.matrix = NULL, a.hadamard.order = -12), "order");
+  REFUSED(a.hadamard.out.columns = 12, "out: expected shape [4, 24]");
+  REFUSED(a.hadamard.x.data = (char *)a.hadamard.out.data + 2, "out: expected memory of its own");
   problem_free(&subject);
 }

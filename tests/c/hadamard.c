@@ -99,7 +99,7 @@ TEST(hadamard, quarot_takes_its_own_orders, ON_BOTH) {
 
 // Enough rows for each block or thread to take several tiles, with a part of one left over.
 TEST(hadamard, many_rows, ON_BOTH) {
-  const int64_t elements = test_quick ? 150000 : test_context.device == FFN_DEVICE_GPU ? 12000000 : 1000000;
+  const int64_t elements = test_quick ? 150000 : test_context.max_tier == FFN_TIER_SCALAR ? 1000000 : 17000000;
   FOR_EACH (int64_t, length, 2, 64, 2880, 4096, 14336, 65536)
     FOR_EACH (int64_t, padding, 0, 8) {
       problem_spec spec = transform(FFN_BFLOAT16, elements / length + 1, length, smallest_order_for(length));

@@ -115,3 +115,50 @@ TEST(large, offsets_beyond_32_bits, ON_BOTH) {
       }
   unreserve(far, span);
 }
+
+// The last expert starts more than 2³¹ elements after the first.
+TEST(large, experts_beyond_32_bits, ON_BOTH) {
+  const size_t span = (size_t)5 << 30, pitch = (span - 65536) / 2 / 16 * 16;
+  char *far = reserve(span);
+  FOR_EACH (int64_t, m, 3, 300)
+    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
+      FOR_EACH (role, which, UP, DOWN) {
+        const problem_spec spec = {
+            .op = OP_MOE, .dtype = FFN_BFLOAT16, .m = m, .n = 24, .k = 32, .layout = layout, .experts = 3, .top_k = 3};
+        problem p = problem_new(test_context.device, spec);
+        problem_arguments arguments;
+        problem_fill_arguments(&p, &arguments);
+        copy_rows(&p.buffers[which], far, 3, pitch, true);
+        arguments.weights[which].data = far;
+        arguments.weights[which].expert_stride = (int64_t)pitch / 2;
+        if (EXPECT_OK(ffn_moe(&test_context, &arguments.moe))) expect_right(&p);
+        problem_free(&p);
+      }
+  unreserve(far, span);
+}
+
+TEST(large, rows_of_other_operations_beyond_32_bits, ON_BOTH) {
+  const size_t span = (size_t)5 << 30, pitch = (span - 65536) / 2 / 16 * 16;
+  char *far = reserve(span);
+  FOR_EACH (operation, op, OP_ACT_AND_MUL, OP_GROUPED_LINEAR, OP_MOE, OP_ROUTE, OP_HADAMARD)
+    FOR_EACH (role, which, X, OUT) {
+      const problem_spec spec = {.op = op,
+                                 .dtype = FFN_BFLOAT16,
+                                 .m = 3,
+                                 .n = 192,
+                                 .k = 32,
+                                 .alpha = 1,
+                                 .experts = 8,
+                                 .top_k = 2,
+                                 .order = 12};
+      problem p = problem_new(test_context.device, spec), spread = p;
+      copy_rows(&p.buffers[which], far, 3, pitch, true);
+      spread.buffers[which].data = far;
+      spread.tensors[which].row_stride = (int64_t)pitch / element_bytes(p.tensors[which].dtype);
+      EXPECT_OK(problem_run(&spread, &test_context));
+      copy_rows(&p.buffers[which], far, 3, pitch, false);
+      expect_right(&p);
+      problem_free(&p);
+    }
+  unreserve(far, span);
+}

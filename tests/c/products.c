@@ -146,3 +146,8 @@ TEST(products, workspace_serves_fewer_tokens_and_grows_linearly, ON_BOTH) {
     if (m % 10 == 0) EXPECT(bytes[m] <= 10 * bytes[m / 10]);
   }
 }
+
+// Large enough to be written past the caches.
+TEST(products, a_large_output_of_act_and_mul, ON_CPU) {
+  test_problem((problem_spec){.op = OP_ACT_AND_MUL, .dtype = FFN_FLOAT32, .m = test_quick ? 9 : 1030, .n = 8208});
+}

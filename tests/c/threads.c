@@ -47,6 +47,33 @@ TEST(threads, same_bits_at_any_count_and_through_a_hook, ON_CPU) {
     }
 }
 
+TEST(threads, same_bits_in_every_other_operation, ON_CPU) {
+  FOR_EACH (operation, op, OP_ACT_AND_MUL, OP_GROUPED_LINEAR, OP_MOE, OP_ROUTE, OP_HADAMARD) {
+    const problem_spec spec = {.op = op,
+                               .dtype = FFN_FLOAT32,
+                               .m = op == OP_ROUTE ? 2000 : 90,
+                               .n = 448,
+                               .k = 104,
+                               .alpha = 1,
+                               .experts = 9,
+                               .top_k = 2,
+                               .order = 28};
+    problem p = problem_new(FFN_DEVICE_CPU, spec);
+    const buffer *out = &p.buffers[OUT];
+    char *first = allocate_or_die(out->bytes);
+    ffn_context context = test_context;
+    FOR_EACH (int, threads, 1, 2, 3, 7) {
+      context.threads = threads;
+      problem_reset_output(&p);
+      EXPECT_OK(problem_run(&p, &context));
+      if (threads == 1) memcpy(first, out->host, out->bytes);
+      EXPECT_THAT(memcmp(first, out->host, out->bytes) == 0, "%s on %d threads differs", operation_names[op], threads);
+    }
+    free(first);
+    problem_free(&p);
+  }
+}
+
 TEST(threads, a_forked_child_does_not_hang, ON_CPU) {
   ffn_context context = test_context;
   context.threads = 2;

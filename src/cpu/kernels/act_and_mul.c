@@ -2,14 +2,13 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 
-enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024, STREAMING_BYTES = 32 << 20 };
+enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024 };
 
 // Where the gate, up and output start.
 typedef struct {
   const char *gate, *up;
   char *out;
   bool streams;
-  int ahead;
 } row;
 
 // The results from `column` on, of which there are `count`, or LANES if that is fewer.
@@ -48,8 +47,8 @@ FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, con
     for (int i = 0; i < VECTORS; i += 2)
       vec_store_halves(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i], values[i + 1], r.streams);
     for (int64_t line = 0; line < ROUND * ffn_dtype_bytes(dtype); line += CACHE_LINE) {
-      prefetch_to_l2(ffn_element(r.gate, dtype, column) + r.ahead + line);
-      prefetch_to_l2(ffn_element(r.up, dtype, column) + r.ahead + line);
+      prefetch_to_l2(ffn_element(r.gate, dtype, column) + AHEAD_BYTES + line);
+      prefetch_to_l2(ffn_element(r.up, dtype, column) + AHEAD_BYTES + line);
     }
   }
 }
@@ -67,13 +66,11 @@ FFN_INLINE void gate_row(ffn_dtype dtype, bool interleaved, const ffn_gate *gate
 void SIMD(ffn_cpu_act_and_mul)(const void *gating, int64_t token, int64_t column, int64_t count) {
   const ffn_gating *job = gating;
   char *out = ffn_element(job->out, job->dtype, token * job->out_stride + column);
-  // An output that no cache would hold is not worth reading in before it is overwritten.
-  const bool streams = KNOB("NT", 1) && job->m * job->n * ffn_dtype_bytes(job->dtype) >= STREAMING_BYTES &&
-                       (uintptr_t)out % CACHE_LINE == 0;
+  const bool streams = ffn_cpu_streams(job->m * job->n, job->dtype) && (uintptr_t)out % CACHE_LINE == 0;
   const ffn_gate gate = job->gate;
   const int64_t first = token * job->x_stride + column;
   const row r = {ffn_element(job->x, job->dtype, first + (job->interleaved ? column : 0)),
-                 ffn_element(job->x, job->dtype, first + job->n), out, streams, KNOB("AHEAD", AHEAD_BYTES)};
+                 ffn_element(job->x, job->dtype, first + job->n), out, streams};
   if (job->interleaved)
     WITH_DTYPE(gate_row, job->dtype, true, &gate, r, count);
   else

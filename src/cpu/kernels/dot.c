@@ -148,6 +148,7 @@ static void multiply(const ffn_cpu_block *block) {
   const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4, X_CHUNK_BYTES);
   const int64_t chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP), band = chunks > 1 ? BAND : 1;
   vec *parked = block->scratch;
+  const int ahead_bytes = LANES == 8 && tokens <= TALL_TOKENS ? AHEAD_BYTES / 2 : AHEAD_BYTES;
 
   for (int64_t first = 0; first < stream_rows; first += band) {
     const int64_t count = ffn_min(band, stream_rows - first);
@@ -156,7 +157,7 @@ static void multiply(const ffn_cpu_block *block) {
     for (int64_t column = 0; column < k; column += chunk) {
       const int64_t columns = ffn_min(chunk, k - column), whole = columns / STEP * STEP;
       strip s = {.x = (const float *)block->packed_x + column * tokens, .tokens = tokens, .steps = whole / STEP};
-      s.ahead = chunks == 1 ? AHEAD_BYTES : column + chunk < k ? chunk * bytes : band * row_bytes - column * bytes;
+      s.ahead = chunks == 1 ? ahead_bytes : column + chunk < k ? chunk * bytes : band * row_bytes - column * bytes;
       for (int64_t i = 0; i < count; i++) {
         s.sums = parked + i * tokens * height;
         for (int r = 0; r < height; r++) {  // a stream that has run out repeats the last row

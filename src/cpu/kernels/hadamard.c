@@ -1,9 +1,9 @@
 // The Hadamard transform of a few whole runs. Bound by memory, or with a large M by FMAs.
 //
 // The runs are widened into scratch, where S is applied three bits at a time and then M. The first bits are done on the
-// way in, and without M the last on the way out. The passes between prefetch the next segment.
+// way in, and the passes after that prefetch the next segment.
 //
-// Bits are taken from the lowest up, and each sum over M is in order of its columns.
+// The order of the sums depends only on the length and the type.
 #include "cpu/kernels.h"
 #include "cpu/simd/simd.h"
 
@@ -47,35 +47,38 @@ FFN_INLINE void first_bits(vec *v, int bits, float *target) {
   for (int i = 0; i < RADIX; i++) vec_store_floats(target + i * LANES, v[i]);
 }
 
+// Where a run fills pairs of vectors, each pair may hold its elements in whichever order is cheapest to widen. That
+// only renumbers bits which are all transformed.
+FFN_INLINE bool in_halves(int bits) { return bits > LANE_BITS; }
+
 FFN_INLINE void load(ffn_dtype dtype, ffn_cpu_segment s, int bits) {
   int64_t first = 0;
   for (; first + RADIX * LANES <= s.count; first += RADIX * LANES) {
     vec v[RADIX];
     UNROLL
-    for (int i = 0; i < RADIX; i++) v[i] = vec_load(dtype, ffn_element(s.x, dtype, first + i * LANES));
-    for (int64_t line = 0; line < RADIX * LANES * ffn_dtype_bytes(dtype); line += CACHE_LINE)
-      prefetch_to_l2(ffn_element(s.out, dtype, first) + line);
+    for (int i = 0; i < RADIX; i++)
+      v[i] = in_halves(bits) ? vec_load_half(dtype, ffn_element(s.x, dtype, first + i / 2 * 2 * LANES), i % 2)
+                             : vec_load(dtype, ffn_element(s.x, dtype, first + i * LANES));
     first_bits(v, bits, s.scratch + first);
   }
-  vec tail[RADIX];
-  for (int64_t i = 0, at = first; i < RADIX; i++, at += LANES)
-    tail[i] = at < s.count ? vec_gather(dtype, ffn_element(s.x, dtype, at), 1, s.count - at) : vec_zero();
+  vec tail[RADIX] = {0};
+  for (int64_t i = 0, at = first; at < s.count; i++, at += LANES)
+    tail[i] = in_halves(bits) ? vec_load_half(dtype, ffn_element(s.x, dtype, first + i / 2 * 2 * LANES), i % 2)
+                              : vec_gather(dtype, ffn_element(s.x, dtype, at), 1, s.count - at);
   first_bits(tail, bits, s.scratch + first);
 }
 
-// Transforms `bits` bits from `low` on, from scratch to `target`. Returns how far it has prefetched.
-FFN_INLINE const char *pass(ffn_dtype dtype, int bits, ffn_cpu_segment s, int low, void *target, float scale,
-                            const char *ahead, const char *limit) {
+// Transforms `bits` bits from `low` on. Returns how far it has prefetched.
+FFN_INLINE const char *pass(int bits, ffn_cpu_segment s, int low, const char *ahead, const char *limit) {
   const int64_t stride = INT64_C(1) << low;
   for (int64_t group = 0; group < s.count; group += stride << bits)
-    for (int64_t first = group; first < group + stride; first += LANES) {
+    for (float *first = s.scratch + group; first < s.scratch + group + stride; first += LANES) {
       vec v[RADIX] = {0};
       UNROLL
-      for (int i = 0; i < 1 << bits; i++) v[i] = vec_load_floats(s.scratch + first + i * stride);
+      for (int i = 0; i < 1 << bits; i++) v[i] = vec_load_floats(first + i * stride);
       butterflies(v, bits);
       UNROLL
-      for (int i = 0; i < 1 << bits; i++)
-        vec_store(dtype, ffn_element(target, dtype, first + i * stride), v[i] * vec_splat(scale));
+      for (int i = 0; i < 1 << bits; i++) vec_store_floats(first + i * stride, v[i]);
       for (int line = 0; line < ffn_ceil_div(LANES << bits, CACHE_LINE / 2) && ahead < limit;
            line++, ahead += CACHE_LINE)
         prefetch_to_l2(ahead);
@@ -83,67 +86,92 @@ FFN_INLINE const char *pass(ffn_dtype dtype, int bits, ffn_cpu_segment s, int lo
   return ahead;
 }
 
-FFN_INLINE const char *pass_of(ffn_dtype dtype, int bits, ffn_cpu_segment s, int low, void *target, float scale,
-                               const char *ahead, const char *limit) {
-  return bits == 1   ? pass(dtype, 1, s, low, target, scale, ahead, limit)
-         : bits == 2 ? pass(dtype, 2, s, low, target, scale, ahead, limit)
-                     : pass(dtype, RADIX_BITS, s, low, target, scale, ahead, limit);
-}
-
-// Replaces `width` columns of a run, which is [order, size], with M times them. `strip` holds them meanwhile.
-FFN_INLINE void multiply_columns(int vectors, const ffn_cpu_factors *m, int32_t order, float *columns, int64_t size,
-                                 int64_t width, float *strip) {
-  for (int64_t i = 0; i < (int64_t)order * vectors; i++)
-    vec_store_floats(strip + i * LANES, vec_load_floats(columns + i / vectors * size + i % vectors * LANES));
-  for (int32_t a = 0; a < order; a += HEIGHT) {
-    vec sums[HEIGHT][VECTORS];
-    const float *rows[HEIGHT];
+// Replaces a vector's worth of the columns of a run, which is [order, size], with M times them. `strip` holds them
+// meanwhile.
+FFN_INLINE void multiply_columns(const ffn_cpu_factors *m, int32_t order, float *columns, int64_t size, vec *strip) {
+  for (int64_t b = 0; b < order; b++) strip[b] = vec_load_floats(columns + b * size);
+  for (int64_t a = 0; a < order; a += RADIX) {
+    vec sums[RADIX] = {0};
+    const float *rows[RADIX];
     UNROLL
-    for (int r = 0; r < HEIGHT; r++) {
-      rows[r] = m->table + m->row[ffn_min(a + r, order - 1)];
-      sums[r][0] = sums[r][1] = vec_zero();
-    }
+    for (int r = 0; r < RADIX; r++) rows[r] = m->table + m->row[ffn_min(a + r, order - 1)];
     for (int64_t b = 0; b < order; b++) {
       UNROLL
-      for (int i = 0; i < HEIGHT * vectors; i++)
-        vec_accumulate(&sums[i / vectors][i % vectors], vec_splat(rows[i / vectors][m->column[b]]),
-                       vec_load_floats(strip + (b * vectors + i % vectors) * LANES));
+      for (int r = 0; r < RADIX; r++) sums[r] = vec_fma(vec_splat(rows[r][m->column[b]]), strip[b], sums[r]);
     }
     UNROLL
-    for (int i = 0; i < HEIGHT * vectors; i++)
-      if (a + i / vectors < order)
-        vec_store_first(FFN_FLOAT32, columns + (a + i / vectors) * size + i % vectors * LANES,
-                        sums[i / vectors][i % vectors], width);
+    for (int r = 0; r < RADIX; r++)
+      if (a + r < order) vec_store_first(FFN_FLOAT32, columns + (a + r) * size, sums[r], size);
   }
 }
 
-static void multiply(const ffn_transform *job, const ffn_cpu_factors *m, ffn_cpu_segment s) {
+// The same for a built-in M, at a quarter of the cost: all 16 signed sums of each four rows are made once, and each row
+// of M adds up one from each four.
+FFN_INLINE void add_columns(const ffn_cpu_factors *m, int32_t order, float *columns, int64_t size, vec *sums) {
+  const int32_t fours = order / 4;
+  for (int64_t four = 0; four < fours; four++) {
+    UNROLL
+    for (int v = 0; v < VECTORS; v++) {
+      vec x[4];
+      UNROLL
+      for (int i = 0; i < 4; i++) x[i] = vec_load_floats(columns + (4 * four + i) * size + v * LANES);
+      const vec low[] = {x[0] + x[1], x[1] - x[0], x[0] - x[1], -(x[0] + x[1])};
+      const vec high[] = {x[2] + x[3], x[2] - x[3]};
+      UNROLL
+      for (int i = 0; i < 16; i++) {
+        const vec part = high[(i >> 2 ^ i >> 3) & 1];
+        sums[(16 * four + i) * VECTORS + v] = i & 4 ? low[i % 4] - part : low[i % 4] + part;
+      }
+    }
+  }
+  for (int64_t a = 0; a < order; a += HEIGHT) {
+    vec totals[HEIGHT][VECTORS] = {0};
+    const uint16_t *picks = m->picks + a * fours;
+    for (int32_t four = 0; four < fours; four++, picks += HEIGHT) {
+      UNROLL
+      for (int i = 0; i < HEIGHT * VECTORS; i++)
+        totals[i / VECTORS][i % VECTORS] += sums[picks[i / VECTORS] * VECTORS + i % VECTORS];
+    }
+    UNROLL
+    for (int i = 0; i < HEIGHT * VECTORS; i++)
+      vec_store_floats(columns + (a + i / VECTORS) * size + i % VECTORS * LANES, totals[i / VECTORS][i % VECTORS]);
+  }
+}
+
+static __attribute__((noinline)) void multiply(const ffn_transform *job, const ffn_cpu_factors *m, ffn_cpu_segment s) {
   const int64_t size = INT64_C(1) << job->bits;
-  float *strip = s.scratch + ffn_round_up(s.count, LANES) + LANES;
-  for (float *run = s.scratch; run < s.scratch + s.count; run += ffn_run_length(job)) {
-    if (size <= LANES) multiply_columns(1, m, job->order, run, size, size, strip);
-    for (int64_t column = 0; size > LANES && column < size; column += VECTORS * LANES)
-      multiply_columns(VECTORS, m, job->order, run + column, size, LANES, strip);
-  }
+  vec *strip = (vec *)(s.scratch + ffn_round_up(s.count, LANES) + LANES);
+  for (float *run = s.scratch; run < s.scratch + s.count; run += ffn_run_length(job))
+    for (int64_t column = 0; column < size; column += job->signs && size > LANES ? VECTORS * LANES : LANES) {
+      if (job->signs && size > LANES)
+        add_columns(m, job->order, run + column, size, strip);
+      else
+        multiply_columns(m, job->order, run + column, size, strip);
+    }
 }
 
-FFN_INLINE void store(ffn_dtype dtype, ffn_cpu_segment s, float scale) {
-  for (int64_t i = 0; i < s.count; i += LANES)
+FFN_INLINE void store(ffn_dtype dtype, ffn_cpu_segment s, int bits, float scale) {
+  const bool streams = s.streams && (uintptr_t)s.out % CACHE_LINE == 0;
+  for (int64_t i = 0; in_halves(bits) && i < s.count; i += 2 * LANES)
+    vec_store_halves(dtype, ffn_element(s.out, dtype, i), vec_load_floats(s.scratch + i) * vec_splat(scale),
+                     vec_load_floats(s.scratch + i + LANES) * vec_splat(scale), streams);
+  for (int64_t i = 0; !in_halves(bits) && i < s.count; i += LANES)
     vec_store_first(dtype, ffn_element(s.out, dtype, i), vec_load_floats(s.scratch + i) * vec_splat(scale),
                     s.count - i);
+  if (s.is_last) finish_streaming();
 }
 
 void SIMD(ffn_cpu_hadamard)(const ffn_transform *job, const ffn_cpu_factors *factors, const ffn_cpu_segment *segment) {
   const ffn_cpu_segment s = *segment;
   const char *ahead = s.next_x, *limit = ffn_element(ahead, job->dtype, s.count);
-  WITH_DTYPE(load, job->dtype, s, job->bits);
-  for (int low = LANE_BITS + RADIX_BITS; low < job->bits; low += RADIX_BITS) {
-    if (low + RADIX_BITS >= job->bits && !ffn_has_matrix(job)) {
-      WITH_DTYPE(pass_of, job->dtype, job->bits - low, s, low, s.out, job->scale, ahead, limit);
-      return;
-    }
-    ahead = pass_of(FFN_FLOAT32, job->bits - low, s, low, s.scratch, 1, ahead, limit);
-  }
+  if (job->bits >= LANE_BITS + RADIX_BITS)
+    WITH_DTYPE(load, job->dtype, s, LANE_BITS + RADIX_BITS);
+  else
+    WITH_DTYPE(load, job->dtype, s, job->bits);
+  for (int low = LANE_BITS + RADIX_BITS; low < job->bits; low += RADIX_BITS)
+    ahead = job->bits - low == 1   ? pass(1, s, low, ahead, limit)
+            : job->bits - low == 2 ? pass(2, s, low, ahead, limit)
+                                   : pass(RADIX_BITS, s, low, ahead, limit);
   if (ffn_has_matrix(job)) multiply(job, factors, s);
-  WITH_DTYPE(store, job->dtype, s, job->scale);
+  WITH_DTYPE(store, job->dtype, s, job->bits, job->scale);
 }

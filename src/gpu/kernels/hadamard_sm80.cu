@@ -87,16 +87,19 @@ struct product_loader {
       const int strip = item / bands * 64, down = item % bands * 2;
       // Columns that do not exist repeat the last, and are dropped.
       const int top = top_of(min(strip + lane / 4 * 8, columns - 8)), kept = strip + lane % 4 * 16;
-      const char *source = x.at(DTYPE, top) - 2 * top;
+      const char *sources[4];  // 16 rows further down, the swizzle is the same
+      const auto row_of = [&](int i) { return lane % 4 * 2 + i % 2 + i / 2 * 8; };
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        sources[i] = x.at(DTYPE, top) + 2 * (swizzled(job, plan, top + (row_of(i) << job.bits)) - top);
       float sums[HALVES][8][4] = {};
 #pragma unroll(SQUARES ? SQUARES : 2)
       for (int across = 0; across < side; across++) {
         uint4 rows[4], factors[HALVES];
         UNROLL
-        for (int i = 0; i < 4; i++) {
-          const int b = 16 * across + lane % 4 * 2 + i % 2 + i / 2 * 8;
-          rows[i] = b < job.order ? *(const uint4 *)(source + 2 * swizzled(job, plan, top + (b << job.bits))) : uint4{};
-        }
+        for (int i = 0; i < 4; i++)
+          rows[i] =
+              16 * across + row_of(i) < job.order ? *(const uint4 *)(sources[i] + (32 * across << job.bits)) : uint4{};
         UNROLL
         for (int half = 0; half < HALVES; half++)
           factors[half] = fragments[(min(down + half, side - 1) * side + across) * WARP + lane];

@@ -46,20 +46,16 @@ struct ring_schedule {
   // found side by side.
   __device__ ring_schedule(const ffn_product &p, const ffn_ring_plan &plan, ffn_ring_groups &groups)
       : p(p), plan(plan), groups(groups), end(plan.tiles), stride(gridDim.x) {
-    // Unsorted ids that are not settled are first scheduled as they stand, only to bring this code into the caches
-    // while the previous kernel still runs. Any values in them are safe.
-    ROLLED
-    for (int rehearsals = !p.groups.settled && plan.rehearses; GROUPED && rehearsals >= 0; rehearsals--) {
-      if (!p.groups.settled && !rehearsals) let_next_kernel_start(false);
+    if (GROUPED) {
+      if (!p.groups.settled) let_next_kernel_start(false);
       build_group_table(p, plan.tokens, groups.table);
-      end = plan.tiles * count_units(groups.table);
+      end *= count_units(groups.table);
       stride = blocks_for_even_rounds(end, gridDim.x);
       if (blockIdx.x >= stride) end = 0;
       const uint32_t index = blockIdx.x + threadIdx.x * stride;
       if (threadIdx.x < FFN_COUNT(groups.first_tiles) && index < end) groups.first_tiles[threadIdx.x] = find(index);
-      __syncthreads();
     }
-    if (!GROUPED) __syncthreads();
+    __syncthreads();
   }
 
   __device__ ffn_ring_group_tile find(uint32_t index) const {

@@ -21,7 +21,6 @@ typedef struct {
   int narrow_width, wide_tiles;  // the first wide_tiles have one output column more than the rest
   int segment;                   // inputs in a stage, a multiple of 64
   int stages;
-  bool rehearses;
 
   // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers, the partial sums and
   // any ffn_ring_groups.

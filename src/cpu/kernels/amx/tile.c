@@ -15,6 +15,7 @@ enum {
   TILE_FLOATS = SIDE * SIDE,
   HEIGHT = 2 * SIDE,
   CHUNK = 256,
+  AHEAD_BYTES = 512,
   X_SPAN_BYTES = 256 << 10,
 };
 
@@ -178,14 +179,12 @@ FFN_INLINE tile_source place_weights(bool weights_left, ffn_operand piece, walk 
 static void multiply_streams(const ffn_cpu_block *block, float *totals) {
   const int64_t stream_rows = block->rows / SIDE, row_bytes = 2 * block->weight.row_stride,
                 pitch = stream_rows * row_bytes;
-  const int ahead = KNOB("AHEAD", 512);
   for (int64_t row = 0; row < stream_rows; row++) {
     const char *weights = (const char *)block->weight.data + row * row_bytes;
     _tile_zero(0);
     for (int64_t step = 0; step < block->k / STEP; step++, weights += LINE_BYTES) {
       UNROLL
-      for (int line = 0; line < SIDE; line++)
-        if (ahead) prefetch_to_l2(weights + line * pitch + ahead);
+      for (int line = 0; line < SIDE; line++) prefetch_to_l2(weights + line * pitch + AHEAD_BYTES);
       _tile_loadd(4, weights, pitch);
       _tile_loadd(6, (const float *)block->packed_x + step * TILE_FLOATS, LINE_BYTES);
       _tile_dpbf16ps(0, 4, 6);
@@ -205,14 +204,14 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   float *totals = weights_left ? block->scratch : block->sums;
   float *copied = (float *)block->scratch + (weights_left ? ffn_round_up(block->rows, HEIGHT) * tokens : 0);
   const int64_t row_step = weights_left ? tokens : 1, token_step = weights_left ? 1 : block->sums_stride;
-  const bool streams = KNOB("STREAMS", 1) && weights_left && tokens == SIDE && block->weight.column_stride == 1 &&
-                       block->rows % SIDE == 0 && block->k % STEP == 0;
+  const bool streams = weights_left && tokens == SIDE && block->weight.column_stride == 1 && block->rows % SIDE == 0 &&
+                       block->k % STEP == 0;
   _tile_loadconfig(&whole_tiles);
   if (streams) multiply_streams(block, totals);
   compiler_barrier();
 
-  for (walk w = walk_begin(block, HEIGHT, CHUNK, KNOB("SPAN", X_SPAN_BYTES >> 10) * 1024 / (2 * tokens)), next;
-       !streams && w.column < block->k; w = next) {
+  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (2 * tokens)), next; !streams && w.column < block->k;
+       w = next) {
     const ffn_operand piece = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column);
     tile_source weights = place_weights(weights_left, piece, w, tokens <= HEIGHT, copied);
     compiler_barrier();
