@@ -40,7 +40,8 @@ def patch(model: "nn.Module", *, linears: bool = False, batch_invariant: bool = 
 
     Only layers whose forward is shown to be equivalent are taken. No weight is copied or moved. A patched layer uses
     its original forward whenever it needs a gradient or has since been changed, as by a LoRA adapter or a hook.
-    ``batch_invariant`` is passed to every call.
+    ``batch_invariant`` is passed to every call. transformers keeps the choice of experts in the config, so it
+    applies to every layer and model that shares that object.
     """
     from ffnkit._models.install import install
 

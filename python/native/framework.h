@@ -17,14 +17,14 @@ typedef struct {
 } framework;
 
 // Interned attribute names.
-#define FOR_EACH_NAME(X)                                                                                               \
-  X(__array_struct__)                                                                                                  \
-  X(contiguous)                                                                                                        \
-  X(copy)                                                                                                              \
-  X(index_dtype_of)                                                                                                    \
-  X(zeros)                                                                                                             \
-  X(dtype_of) X(empty) X(export) X(is_neg) X(is_watched) X(wants_gradients) X(mark_written) X(requires_grad) X(stream) \
-      X(threads)
+#define FOR_EACH_NAME(X) \
+  X(__array_struct__)    \
+  X(contiguous)          \
+  X(copy)                \
+  X(index_dtype_of)      \
+  X(zeros)               \
+  X(dtype_of)            \
+  X(empty) X(export) X(is_neg) X(is_watched) X(wants_gradients) X(mark_written) X(requires_grad) X(stream) X(threads)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct names { FOR_EACH_NAME(DECLARE_NAME) } names;
 

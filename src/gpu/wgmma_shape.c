@@ -47,25 +47,29 @@ static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, con
   const double tokens = (double)ffn_min(p->m, shape->tokens), width = shape->width;
   const double weight_bytes = 2.0 * (double)p->n * (double)p->k * ffn_weight_count(p);
   // Blocks that want a line at about the same time share one read of it.
-  const double cache_bytes = weight_bytes * powf((float)shape->unit_rows, 0.597F) +
-                             2.0 * (double)p->m * (double)p->k * powf((float)shape->unit_columns, 0.76F);
+  const double cache_bytes = weight_bytes * powf((float)shape->unit_rows, 0.571F) +
+                             2.0 * (double)p->m * (double)p->k * powf((float)shape->unit_columns, 0.742F);
   const bool rereads = shape->unit_rows > 1, paired = shape->pair == 2;
   const double area = shape->tokens * width;
   const double multiplying =
-      shape->tall ? (area + 7.37 * width) * 1.89e-5 : area * (shape->warpgroups == 1 ? 1.55e-5 : 1.93e-5);
+      shape->tall ? (area + 7.08 * width) * 1.89e-5 : area * (shape->warpgroups == 1 ? 0.967e-5 : 1.92e-5);
+  // Small tiles, and blocks that do not share, move more data. Over many waves that costs power, and so clock rate.
+  const double throttling =
+      (rereads && !paired ? (waves > 8 ? 1.03 : 1.008) : 1) * (waves > 4 && area < 24000 ? 1.25 : 1);
 
   const double limits[] = {
-      steps * multiplying,                                                             // tensor cores
-      steps * 1.44 / (shape->stages - 1),                                              // latency, over the ring's depth
-      steps * (0.102 + tokens * 0.564e-3 + width * 0.276e-3),                          // copy engine
-      cache_bytes / (paired && rereads ? 4.51e6 : 5.14e6),                             // L2 cache
-      weight_bytes / 2.83e6 * (1 + 0.0695 * (1 / busy - 1) + (rereads ? 0.0358 : 0)),  // memory
+      steps * multiplying * throttling,                                                // tensor cores
+      steps * 1.39 / (shape->stages - 1),                                              // latency, over the ring's depth
+      steps * ((paired ? 0.114 : 0.104) + tokens * 0.527e-3 + width * 0.186e-3),       // copy engine
+      cache_bytes / (paired && rereads ? 4.39e6 : 5.14e6),                             // L2 cache
+      weight_bytes / 2.95e6 * (1 + 0.0676 * (1 / busy - 1) + (rereads ? 0.0334 : 0)),  // memory
   };
   // Idle multiprocessors let the neighbouring kernels overlap with this one.
-  const double start = 2.05 * busy + width * 2.92e-3 + (paired ? 0.73 : 0) + (shape->tall ? 0.254 : 0) +
-                       (rereads ? 0 : 0.977 * (waves - 1));
-  const double end = shape->splits > 1 ? 2.85 + tokens * width * 0.158e-3
-                                       : waves * area * ((p->gated ? 6.39e-5 : 0) + (shape->tall ? 0.261e-5 : 0));
+  const double start = 2.01 * busy + width * 4.57e-3 + (paired ? (rereads ? 1.16 : 0.83) : 0) +
+                       (shape->tall ? 0.287 : 0) + (rereads ? 0 : 1.16 * (waves - 1));
+  const double end = shape->splits > 1
+                         ? 2.55 + tokens * width * 0.177e-3 + (rereads ? 0.085 + weight_bytes * 1.72e-8 : 0)
+                         : waves * area * ((p->gated ? 5.9e-5 : 0) + (shape->tall ? 0.137e-5 : 0));
   return start + soft_maximum(limits, FFN_COUNT(limits)) + end;
 }
 
@@ -98,8 +102,16 @@ typedef struct {
   double best_time;
 } search;
 
+// Small tiles that read the weights again, in pairs or in several waves. The model is too kind to them.
+static bool never_pays(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *shape) {
+  const int64_t tiles = shape->unit_rows * shape->unit_columns * shape->pair;
+  return shape->unit_rows > 1 && shape->tokens * shape->width < 16384 &&
+         (shape->pair == 2 || 2 * tiles > 3 * (int64_t)chip->resident[1]);
+}
+
 static void consider(search *s, ffn_wgmma_shape shape) {
   for (shape.splits = 1; complete(s->chip, s->product, s->layout, &shape); shape.splits++) {
+    if (never_pays(s->chip, &shape)) continue;
     const double time = microseconds(s->chip, s->product, &shape);
     if (time < s->best_time) s->best = shape, s->best_time = time;
   }

@@ -179,6 +179,13 @@ def test_later_changes_are_respected(change, moe_calls):
     assert moe_calls.call_count == 1
 
 
+def test_an_eager_model_falls_back_to_its_own_forward():
+    model = eager("mixtral").double()  # which grouped_mm would refuse
+    expected = logits(model)
+    ffnkit.patch(model.float())
+    assert_close(logits(model.double()), expected)
+
+
 def test_gradients_come_from_transformers(moe_calls):
     model = eager("mixtral")
     gradients = []

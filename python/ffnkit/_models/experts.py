@@ -3,6 +3,7 @@
 import inspect
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -118,23 +119,30 @@ def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor, batch_invariant: 
     return result
 
 
+def _closure_of(module: nn.Module) -> Mapping[str, Any]:
+    """What transformers' decorator gave the class's forward."""
+    function = type(module).forward
+    return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+
+
 def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     previous, batch_invariant = module.__dict__.get(_SELECTED, (None, False))
     result = _run(module, hidden_states, top_k_index, top_k_weights, batch_invariant)
     if result is not None:
         return result
     functions = sys.modules[EXPERTS_MODULE].ALL_EXPERTS_FUNCTIONS
-    fallback = functions[_FALLBACK if previous in (None, "eager", NAME) else previous]
+    fallback = (
+        _closure_of(module)["original_forward"]
+        if previous == "eager"
+        else functions[_FALLBACK if previous in (None, NAME) else previous]
+    )
     result = fallback(module, hidden_states, top_k_index, top_k_weights)
     return result
 
 
 def interface_of(module: nn.Module) -> object:
     """The table of implementations that the module's forward chooses from, if it is an expert class of transformers'."""
-    function = type(module).forward
-    if not hasattr(module, "has_gate") or not inspect.isfunction(function):
-        return None
-    return inspect.getclosurevars(function).nonlocals.get("experts_interface")
+    return _closure_of(module).get("experts_interface") if hasattr(module, "has_gate") else None
 
 
 def select(model: nn.Module, module: Any, batch_invariant: bool) -> str:
