@@ -29,7 +29,7 @@ def split_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 
 def split_moe(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, first: int) -> Tensor:
-    """Takes this rank's experts, which start at number `first`. The ids of all others are out of range, so are skipped."""
+    """Takes this rank's experts, which start at number `first`. All other ids fall out of range, and are skipped."""
     partial = ffnkit.moe(x, gate, up, down, ids - first, weights).float()
     dist.all_reduce(partial)
     return partial.to(x.dtype)

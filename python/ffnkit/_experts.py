@@ -15,7 +15,7 @@ def grouped_linear(
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``linear`` with ``weight[e]`` of ``[E, N, K]`` and ``bias[e]`` on group e, ``counts[e]`` rows from ``offsets[e]``.
+    """`linear` with ``weight[e]`` and ``bias[e]`` on each group e, which is ``counts[e]`` rows from ``offsets[e]``.
 
     Without ``counts``, ``offsets`` holds E + 1 boundaries. Both are int32 or int64, on the device of ``x``. Groups are
     clamped to the rows that exist, and may not overlap. Rows in no group are zero, or are left alone in ``out``.

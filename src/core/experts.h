@@ -54,6 +54,7 @@ FFN_INLINE float ffn_group_score(const ffn_routing *job, const float *scores, in
   const int32_t size = job->experts / job->groups;
   float best = -INFINITY, second = -INFINITY;
   for (int32_t i = group * size; i < (group + 1) * size; i++) {
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): it loses track of vector stores
     if (scores[i] > second) second = scores[i] > best ? best : scores[i];
     if (scores[i] > best) best = scores[i];
   }

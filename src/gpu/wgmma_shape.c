@@ -27,6 +27,8 @@ static bool complete(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_
   return true;
 }
 
+enum { TALL_HANDICAP = 5 };  // tokens
+
 // Like the largest of the values, but a little more where others come close to it.
 static double soft_maximum(const double *values, int count) {
   double sum = 0;
@@ -38,7 +40,7 @@ static double soft_maximum(const double *values, int count) {
 }
 
 // The constants are fitted to the times of every shape on an H100, for layers from 576 × 1536 to 8192 × 28672 and 17
-// to 4099 tokens. There the shape chosen is on average 1.3% slower than the best.
+// to 4099 tokens. There the shape chosen is on average 2% slower than the best.
 static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_wgmma_shape *shape) {
   const int64_t units = shape->unit_rows * shape->unit_columns, resident = chip->resident[shape->cluster];
   const double waves = (double)ffn_ceil_div(units, resident);
@@ -46,30 +48,26 @@ static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, con
   const double busy = (double)(ffn_min(units, resident) * shape->cluster) / chip->resident[1];  // share of the chip
   const double tokens = (double)ffn_min(p->m, shape->tokens), width = shape->width;
   const double weight_bytes = 2.0 * (double)p->n * (double)p->k * ffn_weight_count(p);
-  // Blocks that want a line at about the same time share one read of it.
-  const double cache_bytes = weight_bytes * powf((float)shape->unit_rows, 0.571F) +
-                             2.0 * (double)p->m * (double)p->k * powf((float)shape->unit_columns, 0.742F);
+  const double cache_bytes =
+      weight_bytes * (double)shape->unit_rows + 2.0 * (double)p->m * (double)p->k * (double)shape->unit_columns;
   const bool rereads = shape->unit_rows > 1, paired = shape->pair == 2;
-  const double area = shape->tokens * width;
-  const double multiplying =
-      shape->tall ? (area + 7.08 * width) * 1.89e-5 : area * (shape->warpgroups == 1 ? 0.967e-5 : 1.92e-5);
-  // Small tiles, and blocks that do not share, move more data. Over many waves that costs power, and so clock rate.
-  const double throttling =
-      (rereads && !paired ? (waves > 8 ? 1.03 : 1.008) : 1) * (waves > 4 && area < 24000 ? 1.25 : 1);
+  const double area = (shape->tokens + (shape->tall ? TALL_HANDICAP : 0)) * width / FFN_WGMMA_ROWS;
+  // Over many waves, the data that unpaired blocks move costs power, and so clock rate.
+  const double throttling = rereads && !paired && waves > 8 ? 1.03 : 1;
 
   const double limits[] = {
-      steps * multiplying * throttling,                                                // tensor cores
-      steps * 1.39 / (shape->stages - 1),                                              // latency, over the ring's depth
-      steps * ((paired ? 0.114 : 0.104) + tokens * 0.527e-3 + width * 0.186e-3),       // copy engine
-      cache_bytes / (paired && rereads ? 4.39e6 : 5.14e6),                             // L2 cache
-      weight_bytes / 2.95e6 * (1 + 0.0676 * (1 / busy - 1) + (rereads ? 0.0334 : 0)),  // memory
+      steps * area * 1.23e-3 * throttling,                                         // tensor cores
+      steps * 1.21 / (shape->stages - 1),                                          // latency, over the ring's depth
+      steps * (0.11 + (tokens + width) * 0.23e-3),                                 // copy engine
+      cache_bytes / (paired && rereads ? 8.2e6 : 11.1e6),                          // L2 cache
+      weight_bytes / 2.98e6 * (1 + 0.076 * (1 / busy - 1) + (rereads ? 0.2 : 0)),  // memory
   };
   // Idle multiprocessors let the neighbouring kernels overlap with this one.
-  const double start = 2.01 * busy + width * 4.57e-3 + (paired ? (rereads ? 1.16 : 0.83) : 0) +
-                       (shape->tall ? 0.287 : 0) + (rereads ? 0 : 1.16 * (waves - 1));
-  const double end = shape->splits > 1
-                         ? 2.55 + tokens * width * 0.177e-3 + (rereads ? 0.085 + weight_bytes * 1.72e-8 : 0)
-                         : waves * area * ((p->gated ? 5.9e-5 : 0) + (shape->tall ? 0.137e-5 : 0));
+  const double start = 2.34 * busy + width * 1.5e-3 + (paired ? (rereads ? 1.0 : 0.7) : 0) + (rereads ? 0 : waves - 1) +
+                       (shape->tall ? 0.7 : 0);
+  const double end = shape->splits > 1 ? 2.1 + tokens * width * 0.19e-3 + (rereads ? weight_bytes * 6e-8 : 0)
+                     : p->gated        ? waves * area * 3.1e-3
+                                       : 0;
   return start + soft_maximum(limits, FFN_COUNT(limits)) + end;
 }
 
@@ -102,16 +100,11 @@ typedef struct {
   double best_time;
 } search;
 
-// Small tiles that read the weights again, in pairs or in several waves. The model is too kind to them.
-static bool never_pays(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *shape) {
-  const int64_t tiles = shape->unit_rows * shape->unit_columns * shape->pair;
-  return shape->unit_rows > 1 && shape->tokens * shape->width < 16384 &&
-         (shape->pair == 2 || 2 * tiles > 3 * (int64_t)chip->resident[1]);
-}
-
 static void consider(search *s, ffn_wgmma_shape shape) {
   for (shape.splits = 1; complete(s->chip, s->product, s->layout, &shape); shape.splits++) {
-    if (never_pays(s->chip, &shape)) continue;
+    // Half-width tall tiles move the most data for their work. That pays only in one wave of pairs.
+    const bool one_wave = shape.unit_rows * shape.unit_columns <= s->chip->resident[shape.cluster];
+    if (shape.tall && shape.width < FFN_WGMMA_MAX_WIDTH && !(one_wave && shape.pair == 2)) return;
     const double time = microseconds(s->chip, s->product, &shape);
     if (time < s->best_time) s->best = shape, s->best_time = time;
   }

@@ -4,7 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -136,12 +136,11 @@ def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k
         if previous == "eager"
         else functions[_FALLBACK if previous in (None, NAME) else previous]
     )
-    result = fallback(module, hidden_states, top_k_index, top_k_weights)
-    return result
+    return cast(Tensor, fallback(module, hidden_states, top_k_index, top_k_weights))
 
 
 def interface_of(module: nn.Module) -> object:
-    """The table of implementations that the module's forward chooses from, if it is an expert class of transformers'."""
+    """The table of implementations that the module's forward chooses from, if it is transformers' experts."""
     return _closure_of(module).get("experts_interface") if hasattr(module, "has_gate") else None
 
 
