@@ -212,7 +212,6 @@ def test_another_ranks_slots_are_skipped(device):
 def test_compiles_whole_and_notices_a_new_limit(kind):
     module, arguments = first(eager(kind), "experts"), inputs()
     module.config._experts_implementation = "ffnkit"
-    experts._known_gates.clear()
     graphs = []
     torch.compiler.reset()
     function = torch.compile(module, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ffnkit._activation import Activation
 from ffnkit._experts import moe
-from ffnkit._models.gates import Gate, recognize_gate, setting
+from ffnkit._models.gates import Gate, gate_of
 from ffnkit._models.plain import PLAIN_TENSORS, can_run, has_global_hooks, weight_problem
 from ffnkit._models.recognize import NotEquivalent
 from ffnkit._models.registration import EXPERTS_MODULE, NAME
@@ -20,7 +20,6 @@ _SELECTED = (
     "_ffnkit_selected"  # patch leaves (the previous implementation, batch_invariant) on a module under this name
 )
 _FALLBACK = "grouped_mm"
-_known_gates: dict[object, list[Gate]] = {}
 
 
 def _layout_problem(module: Any) -> str | None:
@@ -37,43 +36,13 @@ def _layout_problem(module: Any) -> str | None:
     return None
 
 
-def _holds(gate: Gate, module: nn.Module) -> bool:
-    return "_apply_gate" not in module.__dict__ and all(setting(module, name) == value for name, value in gate.reads)
-
-
-def _gate_of(module: nn.Module) -> Gate:
-    known = _known_gates.setdefault(getattr(type(module), "_apply_gate", None), [])
-    gate = next((gate for gate in known if _holds(gate, module)), None)
-    if gate is None:
-        known.append(gate := recognize_gate(module))
-    return gate
-
-
 def _gate_or_warn(module: nn.Module) -> Gate | None:
-    try:
-        return _gate_of(module)
-    except NotEquivalent as reason:
-        if _SELECTED not in module.__dict__:  # else patch has reported it
-            warnings.warn(f"ffnkit leaves {type(module).__name__} to transformers: {reason}", stacklevel=1)
-        return None
-
-
-def _gate_as_constants(module: nn.Module) -> Any:
-    gate = _gate_or_warn(module)
-    return gate and (tuple(vars(gate.activation).values()), gate.interleaved, gate.reads)
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_gate_as_constants._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _current_gate(module: nn.Module) -> Gate | None:
-    if not torch.compiler.is_dynamo_compiling():
-        return _gate_or_warn(module)
-    if (constants := _gate_as_constants(module)) is None:
-        return None
-    gate = Gate(Activation(*constants[0]), constants[1], constants[2])
-    return gate if _holds(gate, module) else None  # which makes the compiler watch those settings
+    gate = gate_of(module)
+    if not isinstance(gate, str):
+        return gate
+    if _SELECTED not in module.__dict__ and not torch.compiler.is_dynamo_compiling():  # patch has reported it
+        warnings.warn(f"ffnkit leaves {type(module).__name__} to transformers: {gate}", stacklevel=1)
+    return None
 
 
 def _gate_and_up(both: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
@@ -95,7 +64,7 @@ def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor, batch_invariant: 
     if (
         not can_run(x, [both, down], [weights, *biases])
         or down.dtype != x.dtype
-        or (gate := _current_gate(module)) is None
+        or (gate := _gate_or_warn(module)) is None
     ):
         return None
     if module.is_transposed:
@@ -153,7 +122,9 @@ def select(model: nn.Module, module: Any, batch_invariant: bool) -> str:
         raise NotEquivalent("the model's experts have implementations of their own, as quantised ones do")
     if problem := _layout_problem(module):
         raise NotEquivalent(problem)
-    activation = _gate_of(module).activation
+    if isinstance(gate := gate_of(module), str):
+        raise NotEquivalent(gate)
+    activation = gate.activation
     if _SELECTED not in module.__dict__:
         for sharer in sharers:
             sharer.__dict__[_SELECTED] = (module.config._experts_implementation, batch_invariant)

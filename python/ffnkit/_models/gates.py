@@ -1,12 +1,14 @@
 """Shows what an expert class's _apply_gate computes. Its flags do not say, and several models override it.
 
 As in recognize.py, the function runs on symbols. It may also read numbers and activations from the module; those are
-recorded, and the answer holds for as long as they stay the same.
+looked up on every call, and the answer is kept for each set of their values.
 """
 
+import functools
 import types
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import nn
 
 from ffnkit._activation import Activation
@@ -17,10 +19,9 @@ from ffnkit._models.recognize import NotEquivalent
 class Gate(NamedTuple):
     activation: Activation
     interleaved: bool
-    reads: tuple[tuple[str, Any], ...]
 
 
-def setting(module: nn.Module, name: str) -> Any:
+def _setting(module: nn.Module, name: str) -> Any:
     """An attribute, as far as the gate can depend on it."""
     value = getattr(module, name)
     if isinstance(value, nn.Module):
@@ -80,11 +81,11 @@ def _applying(function: str) -> Any:
 
 
 class _Self:
-    def __init__(self, module: nn.Module, reads: dict[str, Any]) -> None:
-        self.__dict__.update(_module=module, _reads=reads)
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.__dict__["_settings"] = settings
 
     def __getattr__(self, name: str) -> Any:
-        value = self._reads[name] = setting(self._module, name)
+        value = self._settings.get(name, ("other", None))
         if isinstance(value, tuple) and value[1] is None:
             raise NotEquivalent(f"its gate uses self.{name}, which is no number or activation of ffnkit's")
         return _applying(value[1]) if isinstance(value, tuple) else value
@@ -134,18 +135,53 @@ def _match(activated: Any, up: Any) -> tuple[Activation, bool] | None:
     return Activation(function, alpha, gate_limit, activated_limit, up_limit, offset), gate[1]
 
 
-def recognize_gate(module: nn.Module) -> Gate:
-    function = getattr(type(module), "_apply_gate", None)
-    if "_apply_gate" in module.__dict__ or not isinstance(function, types.FunctionType) or function.__closure__:
-        raise NotEquivalent("its gate has been replaced or wrapped")
-    reads: dict[str, Any] = {}
+def _recognize(function: object, settings: dict[str, Any]) -> tuple[Activation, bool]:
+    if not isinstance(function, types.FunctionType) or function.__closure__:
+        raise NotEquivalent("its gate has been wrapped")
     try:
-        result = types.FunctionType(function.__code__, _globals_for(function))(_Self(module, reads), _Symbol("input"))
+        result = types.FunctionType(function.__code__, _globals_for(function))(_Self(settings), _Symbol("input"))
         match _plain(result):
             case ("times", tuple() as a, tuple() as b) if form := _match(a, b) or _match(b, a):
-                return Gate(*form, tuple(reads.items()))
+                return form
     except NotEquivalent:
         raise
     except Exception as error:
         raise NotEquivalent(f"its gate does more than ffnkit's ({error})") from None
     raise NotEquivalent("its gate is not one of ffnkit's")
+
+
+@functools.lru_cache(maxsize=256)
+def _verdict(function: object, settings: tuple[tuple[str, Any], ...]) -> Gate | str:
+    try:
+        return Gate(*_recognize(function, dict(settings)))
+    except NotEquivalent as reason:
+        return str(reason)
+
+
+def _names_used(cls: Any) -> tuple[str, ...]:
+    return cls._apply_gate.__code__.co_names if isinstance(cls._apply_gate, types.FunctionType) else ()
+
+
+def _verdict_as_constants(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
+    gate = _verdict(cls._apply_gate, settings)
+    return gate if isinstance(gate, str) else (tuple(vars(gate.activation).values()), gate.interleaved)
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_names_used.__dict__["_dynamo_marked_constant"] = _verdict_as_constants.__dict__["_dynamo_marked_constant"] = True
+
+
+def gate_of(module: nn.Module) -> Gate | str:
+    """The module's gate, or why it is none of ffnkit's."""
+    cls: Any = type(module)
+    if "_apply_gate" in module.__dict__:
+        return "its gate has been replaced"
+    settings = tuple((name, _setting(module, name)) for name in _names_used(cls) if hasattr(module, name))
+    if not torch.compiler.is_dynamo_compiling():
+        return _verdict(cls._apply_gate, settings)
+    # A number that has changed before is a symbol to the compiler. Asking for its value makes it recompile instead.
+    guard = torch.fx.experimental.symbolic_shapes.guard_scalar
+    gate = _verdict_as_constants(
+        cls, tuple((name, guard(v) if isinstance(v, (int, float)) else v) for name, v in settings)
+    )
+    return gate if isinstance(gate, str) else Gate(Activation(*gate[0]), gate[1])
