@@ -172,6 +172,7 @@ def test_an_unknown_gate_falls_back(gate, moe_calls):
 )
 def test_later_changes_are_respected(change, moe_calls):
     module = first(eager("mixtral"), "experts")
+    module.config._experts_implementation = "batched_mm"  # Mixtral's eager forward does not call _apply_gate
     ffnkit.patch(module)
     assert_like_transformers(module)
     change(module)
