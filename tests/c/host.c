@@ -17,11 +17,12 @@ TEST(host, amx_is_done_without_when_linux_refuses_it, ONCE) {
   if (child == 0) {
     static char too_small_for_tiles[8192];
     const stack_t signal_stack = {.ss_sp = too_small_for_tiles, .ss_size = sizeof too_small_for_tiles};
+    const ffn_context one_thread = {.size = sizeof one_thread, .threads = 1};  // qemu aborts if a child starts more
     ffn_device_info info = {.size = sizeof info};
     const problem p =
         problem_new(FFN_DEVICE_CPU, (problem_spec){.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 40, .n = 64, .k = 64});
     _exit(sigaltstack(&signal_stack, NULL) || ffn_describe_device(NULL, &info) || info.tier == FFN_TIER_AMX ||
-          problem_run(&p, NULL) || problem_check(&p, 1e7));
+          problem_run(&p, &one_thread) || problem_check(&p, 1e7));
   }
   int status = -1;
   EXPECT(waitpid(child, &status, 0) == child && status == 0);

@@ -71,14 +71,15 @@ FFN_INLINE void load(ffn_dtype dtype, ffn_cpu_segment s, int bits) {
 // Transforms `bits` bits from `low` on. Returns how far it has prefetched.
 FFN_INLINE const char *pass(int bits, ffn_cpu_segment s, int low, const char *ahead, const char *limit) {
   const int64_t stride = INT64_C(1) << low;
+  const int count = 1 << bits;
   for (int64_t group = 0; group < s.count; group += stride << bits)
     for (float *first = s.scratch + group; first < s.scratch + group + stride; first += LANES) {
       vec v[RADIX] = {0};
       UNROLL
-      for (int i = 0; i < 1 << bits; i++) v[i] = vec_load_floats(first + i * stride);
+      for (int i = 0; i < count; i++) v[i] = vec_load_floats(first + i * stride);
       butterflies(v, bits);
       UNROLL
-      for (int i = 0; i < 1 << bits; i++) vec_store_floats(first + i * stride, v[i]);
+      for (int i = 0; i < count; i++) vec_store_floats(first + i * stride, v[i]);
       for (int line = 0; line < ffn_ceil_div(LANES << bits, CACHE_LINE / 2) && ahead < limit;
            line++, ahead += CACHE_LINE)
         prefetch_to_l2(ahead);
