@@ -52,7 +52,7 @@ TEST(hadamard, every_length_to_1024, ON_BOTH) {
     problem_spec spec = transform((ffn_dtype)(FFN_FLOAT32 + length % 7 % 3), 3, length, order);
     if (!order) {  // refused, with a block that works
       problem p = problem_new(test_context.device, spec);
-      char named[32];
+      char named[64];
       snprintf(named, sizeof named, "got %" PRId64 "; block=", length);
       const char *advice =
           problem_run(&p, &test_context) == FFN_INVALID_ARGUMENT ? strstr(ffn_last_error(), named) : NULL;
