@@ -2,8 +2,9 @@
  *
  * Every operation is ffn_OP(context, args), with ffn_OP_workspace(context, args, &bytes) beside it.
  *
- * - A struct with a `size` field starts zeroed, with size = sizeof the struct. Such structs only grow, and zero in a
- *   field always means the default.
+ * - A struct with a `size` field starts zeroed, with size = sizeof the struct. Such structs only grow, so a
+ *   program built with this header runs with every later library. Zero in a field means the default, except in the
+ *   factors `alpha` of ffn_gemm and `scale` of ffn_route and ffn_hadamard, which you must set.
  * - Sizes and strides count elements. Strides may be zero or negative, as long as no two elements of an output meet.
  *   Pointers need only the alignment of one element.
  * - Arguments are checked before anything is written. An output may not overlap an input or the workspace.
@@ -17,6 +18,7 @@
 #include <stdint.h>
 
 #define FFN_VERSION "0.1.0"
+#define FFN_VERSION_NUMBER 100 /* major * 10000 + minor * 100 + patch */
 
 #ifdef FFN_BUILDING_SHARED
 #define FFN_API __attribute__((visibility("default")))
@@ -33,7 +35,7 @@ extern "C" {
 typedef enum ffn_status {
   FFN_OK = 0,
   FFN_INVALID_ARGUMENT = 1,
-  FFN_UNSUPPORTED = 2, /* a request that only a newer ffnkit understands */
+  FFN_UNSUPPORTED = 2, /* a valid request that this version or build cannot serve */
   FFN_WORKSPACE_TOO_SMALL = 3,
   FFN_OUT_OF_MEMORY = 4,
   FFN_NO_DEVICE = 5,
@@ -85,7 +87,7 @@ typedef struct ffn_context {
   int32_t device_index; /* which GPU */
   ffn_tier max_tier;    /* use no kernel above this tier */
   int32_t threads;      /* most CPU threads; 0 is what the affinity mask, cgroup quota and OMP_NUM_THREADS allow */
-  void *stream;         /* a cudaStream_t */
+  void *stream;         /* a cudaStream_t, or a hipStream_t */
 
   /* Memory on the call's device, with any alignment and contents, for one call at a time. With it, a call allocates
    * nothing. With NULL, a call allocates its own (in stream order on a GPU). */
@@ -143,6 +145,15 @@ static inline ffn_weight ffn_dense_bias(const void *data, ffn_dtype dtype, int64
   return ffn_dense_weight(data, dtype, length, 1);
 }
 
+/* [experts, N, K] without gaps. For the experts' biases, `columns` is 1. */
+static inline ffn_weight ffn_dense_experts(const void *data, ffn_dtype dtype, int64_t experts, int64_t rows,
+                                           int64_t columns) {
+  ffn_weight weight = ffn_dense_weight(data, dtype, rows, columns);
+  weight.experts = experts;
+  weight.expert_stride = rows * columns;
+  return weight;
+}
+
 /* ---- The gate ---- */
 
 enum {
@@ -156,8 +167,8 @@ enum {
 /* min(function(min(g, gate_limit)), activated_limit) * (clamp(u, -up_limit, up_limit) + up_offset).
  * All zeros is SwiGLU: a zero limit is no limit, and a zero alpha is 1. */
 typedef struct ffn_activation {
-  int32_t function;
-  float alpha; /* for FFN_SILU and FFN_SWIGLU_OAI only */
+  int32_t function; /* FFN_SILU and so on */
+  float alpha;      /* for FFN_SILU and FFN_SWIGLU_OAI only */
   float gate_limit, activated_limit, up_limit, up_offset;
 } ffn_activation;
 
@@ -168,7 +179,8 @@ enum {
 };
 
 /* ---- Operations ----
- * Weights have the type of x. Biases are optional, and have that type or float32.
+ * Weights have the type of x. Biases are optional (NULL), and have that type or float32. "Any type" is float32,
+ * float16 or bfloat16.
  *
  * ffn_OP_workspace does not look at data pointers, which may be NULL. Its answer also serves any call that differs
  * only in having fewer rows of x. */
@@ -284,7 +296,7 @@ typedef struct ffn_route_args {
   float scale;         /* of the weights. It has no default: set it to 1 for none. */
   int32_t reserved;    /* zero */
   ffn_matrix weights;  /* output: [M, top_k], float32 */
-  ffn_matrix ids;      /* output: [M, top_k] */
+  ffn_matrix ids;      /* output: [M, top_k], int32 or int64 */
 } ffn_route_args;
 
 FFN_API ffn_status ffn_route(const ffn_context *context, const ffn_route_args *args);
@@ -298,7 +310,7 @@ typedef struct ffn_moe_args {
   ffn_matrix x; /* [M, K] */
   const ffn_weight *gate, *up, *down, *gate_bias, *up_bias, *down_bias;
   ffn_activation activation;
-  ffn_matrix ids;     /* [M, top_k] */
+  ffn_matrix ids;     /* [M, top_k], int32 or int64 */
   ffn_matrix weights; /* [M, top_k], float32 or of the type of x */
   ffn_matrix out;     /* [M, rows of down], of the type of x */
 } ffn_moe_args;
