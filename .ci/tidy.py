@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every C file that the given build folders compile, once for each instruction set."""
+"""Runs clang-tidy on every C file that the given build folders compile, once for each instruction set and GPU vendor."""
 
 import json
 import os
@@ -20,7 +20,7 @@ def jobs(folders: list[str]) -> list[list[str]]:
             flags = [word for word in words[1 : words.index("-o")] if not word.startswith(("-fopenmp", "-fsched"))]
             if "aarch64" in words[0]:
                 flags.append("--target=aarch64-linux-gnu")
-            key = (entry["file"], *(flag for flag in flags if "FFN_SIMD_HEADER" in flag))
+            key = (entry["file"], *(flag for flag in flags if flag.startswith(("-DFFN_SIMD_HEADER", "-DFFN_NVIDIA"))))
             commands.setdefault(key, ["clang-tidy", "--quiet", entry["file"], "--", *flags])
     return list(commands.values())
 

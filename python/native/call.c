@@ -219,7 +219,8 @@ static void check_status(call *c, ffn_status status) {
 static void find_stream(call *c, ffn_context *context) {
   const framework *torch = framework_in(c);
   if (torch->exchange) {
-    if (torch->exchange->current_work_stream(kDLCUDA, context->device_index, &context->stream)) c->state = FAILED;
+    if (torch->exchange->current_work_stream(c->tensors[0].dlpack_device, context->device_index, &context->stream))
+      c->state = FAILED;
     return;
   }
   PyObject *stream = keep(c, PyObject_CallMethodObjArgs(torch->adapter, names.stream, c->tensors[0].object, NULL));

@@ -86,9 +86,11 @@ static view_result view_dlpack(tensor *t, const char *name, const DLTensor *sour
   if (!set_dimensions(t, name, source->ndim)) return FAILED;
 
   const DLDeviceType device = source->device.device_type;
-  if (device != kDLCPU && device != kDLCUDAHost && device != kDLCUDA) return OPAQUE;
-  t->device = device == kDLCUDA ? FFN_DEVICE_GPU : FFN_DEVICE_CPU;
-  t->device_index = device == kDLCUDA ? source->device.device_id : 0;
+  const bool on_gpu = device == kDLCUDA || device == kDLROCM;
+  if (!on_gpu && device != kDLCPU && device != kDLCUDAHost && device != kDLROCMHost) return OPAQUE;
+  t->dlpack_device = device;
+  t->device = on_gpu ? FFN_DEVICE_GPU : FFN_DEVICE_CPU;
+  t->device_index = on_gpu ? source->device.device_id : 0;
   t->data = source->data ? (char *)source->data + source->byte_offset : NULL;
   int64_t dense_stride = 1;
   for (int i = t->dimensions - 1; i >= 0; i--) {

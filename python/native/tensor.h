@@ -10,6 +10,7 @@ typedef struct {
   framework framework;
   void *data;
   ffn_dtype dtype;
+  DLDeviceType dlpack_device;  // of a torch tensor
   ffn_device device;
   int device_index;
   bool holds_indices;  // set before viewing: int32 or int64 is expected, not a floating-point type

@@ -7,7 +7,11 @@
 
 #include "ffnkit.h"
 
-#ifdef __CUDACC__
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#endif
+
+#if defined(__CUDACC__) || defined(__HIP__)
 #define FFN_INLINE static __host__ __device__ __forceinline__
 #define FFN_CONSTEXPR FFN_INLINE constexpr
 #define FFN_EXTERN_C extern "C"
@@ -34,4 +38,11 @@ FFN_INLINE int64_t ffn_element_bytes(ffn_dtype dtype) {
 // The address of an element. Like strchr, it leaves const to the caller.
 FFN_INLINE char *ffn_element(const void *data, ffn_dtype dtype, int64_t index) {
   return (char *)data + index * ffn_dtype_bytes(dtype);
+}
+
+// The nearest bfloat16, for chips that have no instruction for it.
+FFN_INLINE uint32_t ffn_to_bfloat16(float value) {
+  uint32_t bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof bits);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }

@@ -4,7 +4,8 @@
 
 static ffn_status resolve(ffn_context *context) {
   return ffn_fail(FFN_NO_DEVICE,
-                  "GPU %d is not available: this ffnkit was built without CUDA; rebuild it with nvcc on PATH",
+                  "GPU %d is not available: this ffnkit was built without CUDA; rebuild it with nvcc on PATH, or with "
+                  "FFN_HIP for AMD",
                   context->device_index);
 }
 

@@ -20,24 +20,14 @@ static void describe(const ffn_context *context, ffn_device_info *info) {
   snprintf(info->name, sizeof info->name, "%s", ffn_gpu_facts_of(context)->name);
 }
 
-// A kernel that touched host memory would end the whole CUDA context, long after the call that caused it.
+// A kernel that touched host memory would end the whole GPU context, long after the call that caused it.
 static ffn_status check_address(const ffn_context *context, const char *name, const void *address) {
-  struct cudaPointerAttributes attributes;
-  const ffn_status status = ffn_gpu_check(cudaPointerGetAttributes(&attributes, address), "look up a pointer");
-  if (status || attributes.devicePointer || ffn_gpu_facts_of(context)->reads_host_memory) return status;
-  // Memory that a graph will allocate is unknown until the graph runs.
-  enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  if (cudaStreamIsCapturing(context->stream, &capture) == cudaSuccess && capture) return FFN_OK;
+  ffn_gpu_place place = FFN_REACHABLE;
+  const ffn_status status = ffn_gpu_locate(address, &place);
+  if (status || place == FFN_REACHABLE || ffn_gpu_facts_of(context)->reads_host_memory) return status;
+  if (ffn_gpu_is_capturing(context)) return FFN_OK;  // memory that a graph will allocate is unknown until it runs
   return ffn_fail(FFN_INVALID_ARGUMENT, "%s: expected memory that GPU %d can reach, got %s", name,
-                  context->device_index, attributes.type == cudaMemoryTypeDevice ? "another GPU's" : "a host address");
-}
-
-static ffn_status allocate(const ffn_context *context, size_t bytes, void **memory) {
-  return ffn_gpu_check(cudaMallocAsync(memory, bytes, context->stream), "allocate a workspace");
-}
-
-static void release(const ffn_context *context, void *memory) {
-  if (cudaFreeAsync(memory, context->stream)) cudaGetLastError();
+                  context->device_index, place == FFN_ON_HOST ? "a host address" : "another GPU's");
 }
 
 const ffn_backend ffn_gpu_backend = {
@@ -47,8 +37,8 @@ const ffn_backend ffn_gpu_backend = {
     .enter = ffn_gpu_enter,
     .leave = ffn_gpu_leave,
     .check_address = check_address,
-    .allocate = allocate,
-    .release = release,
+    .allocate = ffn_gpu_allocate,
+    .release = ffn_gpu_release,
     .product_workspace = ffn_gpu_product_workspace,
     .product = ffn_gpu_product,
     .gating = ffn_gpu_gating,

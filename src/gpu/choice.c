@@ -1,6 +1,9 @@
 #include "gpu/choice.h"
 
 #include "gpu/plans.h"
+#if FFN_NVIDIA
+#include "gpu/cuda/plans.h"
+#endif
 
 typedef struct {
   const char *name;
@@ -16,25 +19,27 @@ static bool accepts_all(const ffn_product *product) { return product != NULL; }
 
 // The first entry that accepts a product takes it.
 static const entry entries[] = {
+#if FFN_NVIDIA
     {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, ffn_run_ring},
     {"sm90_wgmma", FFN_TIER_SM90, ffn_tiles_accept, ffn_run_wgmma},
     {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, ffn_run_ring},
     {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, ffn_run_mma},
+#endif
     {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, ffn_run_portable_dot},
     {"portable_tile", FFN_TIER_PORTABLE, accepts_all, ffn_run_portable_tile},
 };
 
-enum { TIDY, GATING, SORT, MIX, ROUTE, HADAMARD, HADAMARD_SM80 };
+enum { GATING, SORT, MIX, ROUTE, HADAMARD, TIDY, HADAMARD_SM80 };
 static const struct {
   const char *name;
   ffn_tier tier;
 } others[] = {
-    [TIDY] = {"sm80_tidy", FFN_TIER_SM80},
     [GATING] = {"portable_act_and_mul", FFN_TIER_PORTABLE},
     [SORT] = {"portable_sort", FFN_TIER_PORTABLE},
     [MIX] = {"portable_mix", FFN_TIER_PORTABLE},
     [ROUTE] = {"portable_route", FFN_TIER_PORTABLE},
     [HADAMARD] = {"portable_hadamard", FFN_TIER_PORTABLE},
+    [TIDY] = {"sm80_tidy", FFN_TIER_SM80},
     [HADAMARD_SM80] = {"sm80_hadamard", FFN_TIER_SM80},
 };
 
@@ -79,7 +84,7 @@ ffn_status ffn_gpu_transform(const ffn_context *context, const ffn_transform *jo
 
 const char *ffn_gpu_kernel_name(int index, ffn_tier *tier) {
   const int beyond = index - FFN_COUNT(entries);
-  if (beyond >= FFN_COUNT(others)) return NULL;
+  if (beyond >= (FFN_NVIDIA ? FFN_COUNT(others) : TIDY)) return NULL;
   *tier = beyond < 0 ? entries[index].tier : others[beyond].tier;
   return beyond < 0 ? entries[index].name : others[beyond].name;
 }

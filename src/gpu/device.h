@@ -1,7 +1,5 @@
-// Facts about each GPU, found once, and the thread's current device.
+// What the GPU back end asks of a vendor's runtime, apart from launches. See the folders cuda and hip.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include "core/common.h"
 
@@ -19,12 +17,12 @@ typedef struct {
 ffn_status ffn_gpu_find(int index);
 const ffn_gpu_facts *ffn_gpu_facts_of(const ffn_context *context);
 
+// As in ffn_backend.
 ffn_status ffn_gpu_enter(const ffn_context *context, void **previous);
 void ffn_gpu_leave(void *previous);
+ffn_status ffn_gpu_allocate(const ffn_context *context, size_t bytes, void **memory);
+void ffn_gpu_release(const ffn_context *context, void *memory);
 
-// Turns a CUDA result into a status, with `action` in the message, and leaves no error pending.
-ffn_status ffn_gpu_check(cudaError_t error, const char *action);
-
-// A function of the driver, which the library does not link against. NULL if it is missing.
-typedef void (*ffn_driver_function)(void);
-ffn_driver_function ffn_gpu_driver_function(const char *name);
+typedef enum { FFN_REACHABLE, FFN_ON_HOST, FFN_ON_ANOTHER_GPU } ffn_gpu_place;
+ffn_status ffn_gpu_locate(const void *address, ffn_gpu_place *place);
+bool ffn_gpu_is_capturing(const ffn_context *context);

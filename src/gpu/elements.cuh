@@ -1,14 +1,17 @@
 // Loads, stores and roundings of the three element types. A dtype that is constant at the call folds away.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "core/product.h"
 
 #define DEVICE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+
+#ifdef __HIP__
+#include "gpu/hip/arithmetic.cuh"
+#else
+#include "gpu/cuda/arithmetic.cuh"
+#endif
 
 // Four neighbouring elements, widened.
 struct alignas(16) four {
@@ -16,16 +19,11 @@ struct alignas(16) four {
 };
 
 DEVICE float widen(ffn_dtype dtype, uint32_t low_half) {
-  return dtype == FFN_BFLOAT16 ? __uint_as_float(low_half << 16) : __half2float(__ushort_as_half((uint16_t)low_half));
+  return dtype == FFN_BFLOAT16 ? __uint_as_float(low_half << 16) : from_float16((uint16_t)low_half);
 }
 
 DEVICE uint32_t narrow_pair(ffn_dtype dtype, float low, float high) {
-  if (dtype == FFN_BFLOAT16) {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-    return pair.x | (uint32_t)pair.y << 16;
-  }
-  const __half2_raw pair = __floats2half2_rn(low, high);
-  return pair.x | (uint32_t)pair.y << 16;
+  return dtype == FFN_BFLOAT16 ? to_bfloat16_pair(low, high) : to_float16_pair(low, high);
 }
 
 DEVICE float round_to(ffn_dtype dtype, float value) {

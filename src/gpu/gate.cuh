@@ -6,17 +6,6 @@
 #include "core/gate.h"
 #include "gpu/elements.cuh"
 
-// One instruction each, accurate to two units in the last place, for normal floats only.
-DEVICE float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
-DEVICE float fast_reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 // Unlike fmaxf and fminf, these keep a NaN.
 DEVICE float at_least(float limit, float value) { return value < limit ? limit : value; }
 DEVICE float at_most(float limit, float value) { return value > limit ? limit : value; }

@@ -16,6 +16,5 @@ typedef struct {
 // `arguments` points at each of the kernel's parameters.
 ffn_status ffn_gpu_start(const ffn_context *context, const ffn_gpu_launch *launch, const void *const *arguments);
 
-// How many of a launch's clusters, or blocks, the GPU runs at once.
-int ffn_gpu_resident_clusters(const ffn_context *context, const ffn_gpu_launch *launch);
+// How many of a launch's blocks the GPU runs at once.
 int ffn_gpu_resident_blocks(const ffn_context *context, const ffn_gpu_launch *launch);

@@ -4,8 +4,7 @@
 
 enum {
   // Elements in a tile, unless one run is longer. A larger M gives a warp more to do for each strip, and needs more
-  // strips
-  // to occupy them all.
+  // strips to occupy them all.
   PLAIN_TILE = 4096,
   SMALL_ORDER_TILE = 8192,
   LARGE_ORDER_TILE = 24576,
@@ -14,7 +13,14 @@ enum {
   THREAD_ELEMENTS = 64,
   ONE_PASS_BITS = 9,
   MAX_SPILLED_BYTES = 256 << 20,
+  PORTABLE_SHARED_BYTES = 64 << 10,
 };
+
+// The portable tier keeps to what sm_75 and AMD's chips have, so that forcing it on another GPU tests their plans.
+static int shared_limit(const ffn_context *context) {
+  const int bytes = ffn_gpu_facts_of(context)->shared_bytes;
+  return context->max_tier == FFN_TIER_PORTABLE ? (int)ffn_min(bytes, PORTABLE_SHARED_BYTES) : bytes;
+}
 
 static bool is_aligned(const ffn_transform *job) {
   return ((uintptr_t)job->x | (uintptr_t)job->out) % 16 == 0 &&
@@ -28,7 +34,7 @@ static int matrix_bytes(const ffn_transform *job, bool as_fragments) {
 
 static int tile_runs(const ffn_context *context, const ffn_transform *job) {
   // An element takes 7 bytes at most, staged and widened.
-  const int64_t room = (ffn_gpu_facts_of(context)->shared_bytes - matrix_bytes(job, true)) / 7;
+  const int64_t room = (shared_limit(context) - matrix_bytes(job, true)) / 7;
   const int64_t elements = !ffn_has_matrix(job)        ? PLAIN_TILE
                            : job->order <= SMALL_ORDER ? SMALL_ORDER_TILE
                                                        : ffn_max(ffn_min(LARGE_ORDER_TILE, room), PLAIN_TILE);
@@ -46,14 +52,13 @@ static int64_t tile_bytes(const ffn_context *context, const ffn_transform *job) 
 // Whether tensor cores would apply M, given aligned operands. A caller's matrix of another type would be rounded.
 static bool suits_tensor_cores(const ffn_context *context, const ffn_transform *job) {
   return context->max_tier >= FFN_TIER_SM80 && job->dtype != FFN_FLOAT32 && job->bits >= FFN_LOAD_PRODUCTS &&
-         (job->signs || job->matrix_dtype == job->dtype) &&
-         matrix_bytes(job, true) <= ffn_gpu_facts_of(context)->shared_bytes;
+         (job->signs || job->matrix_dtype == job->dtype) && matrix_bytes(job, true) <= shared_limit(context);
 }
 
 // Blocks that keep their tiles in the workspace, or 0 if a tile fits shared memory.
 static int64_t spilling_blocks(const ffn_context *context, const ffn_transform *job) {
   const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
-  if (matrix_bytes(job, suits_tensor_cores(context, job)) + tile_bytes(context, job) <= gpu->shared_bytes) return 0;
+  if (matrix_bytes(job, suits_tensor_cores(context, job)) + tile_bytes(context, job) <= shared_limit(context)) return 0;
   return ffn_min(ffn_min(job->m * job->runs_per_row, gpu->multiprocessors),
                  MAX_SPILLED_BYTES / tile_bytes(context, job));
 }
@@ -73,7 +78,7 @@ static int staging_bytes(const ffn_context *context, const ffn_transform *job, f
   const bool wanted = load == FFN_LOAD_PRODUCTS || (load == FFN_LOAD_VECTORS && ffn_run_length(job) >= LONG_RUN &&
                                                     job->dtype != FFN_FLOAT32 && context->max_tier >= FFN_TIER_SM80);
   const int64_t total = tile_bytes(context, job) + bytes + matrix_bytes(job, load == FFN_LOAD_PRODUCTS);
-  return wanted && total <= ffn_gpu_facts_of(context)->shared_bytes ? (int)bytes : 0;
+  return wanted && total <= shared_limit(context) ? (int)bytes : 0;
 }
 
 bool ffn_hadamard_needs_sm80(const ffn_context *context, const ffn_transform *job) {
@@ -92,6 +97,16 @@ static ffn_hadamard_plan plan_passes(const ffn_context *context, const ffn_trans
   return plan;
 }
 
+static const void *kernel_for(const ffn_transform *job, const ffn_hadamard_plan *plan, ffn_hadamard_load load,
+                              bool spills) {
+  if (load != FFN_LOAD_PRODUCTS && !plan->staging_bytes) return ffn_hadamard_kernel(job->dtype, load, spills);
+#if FFN_NVIDIA
+  return ffn_hadamard_kernel_sm80(job->dtype, load, plan->staging_bytes, spills);
+#else
+  return NULL;  // no other GPU has the tier
+#endif
+}
+
 ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const ffn_transform *job, void *workspace) {
   static const ffn_signs no_signs;
   const ffn_hadamard_load load = load_for(context, job);
@@ -104,14 +119,12 @@ ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const 
 
   const int shared_bytes = (spilling ? 0 : (int)tile_bytes(context, job)) + plan.staging_bytes +
                            matrix_bytes(job, load == FFN_LOAD_PRODUCTS);
-  const bool alone = spilling || 2 * shared_bytes > ffn_gpu_facts_of(context)->shared_bytes;  // on its multiprocessor
+  const bool alone = spilling || 2 * shared_bytes > shared_limit(context);  // on its multiprocessor
   const int64_t wanted = ffn_ceil_div(tile_elements(context, job), THREAD_ELEMENTS);
   const int64_t threads = ffn_round_up(wanted, wanted > 64 ? 128 : 64);
   ffn_gpu_launch launch = {
       .name = name,
-      .kernel = load == FFN_LOAD_PRODUCTS || plan.staging_bytes
-                    ? ffn_hadamard_kernel_sm80(job->dtype, load, plan.staging_bytes, spilling)
-                    : ffn_hadamard_kernel(job->dtype, load, spilling),
+      .kernel = kernel_for(job, &plan, load, spilling),
       .threads = alone ? FFN_HADAMARD_MAX_THREADS : (int)ffn_min(threads, FFN_HADAMARD_MAX_THREADS),
       .shared_bytes = shared_bytes,
       .overlaps = true};

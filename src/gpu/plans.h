@@ -1,12 +1,11 @@
-// The host side of each kernel: what it accepts, and how it is laid out and launched.
+// The host side of each portable kernel: how it is laid out and launched.
 #pragma once
 
 #include "core/backend.h"
 #include "gpu/group_table.h"
-#include "gpu/kernels/tiles.h"
 
 typedef ffn_status ffn_gpu_runner(const ffn_context *context, const char *name, const ffn_product *product);
-ffn_gpu_runner ffn_run_ring, ffn_run_wgmma, ffn_run_mma, ffn_run_portable_dot, ffn_run_portable_tile;
+ffn_gpu_runner ffn_run_portable_dot, ffn_run_portable_tile;
 
 ffn_status ffn_run_act_and_mul(const ffn_context *context, const char *name, const ffn_gating *job);
 // Points the product at a copy of its x in the workspace.
@@ -19,19 +18,15 @@ ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const 
 int64_t ffn_hadamard_workspace_bytes(const ffn_context *context, const ffn_transform *job);
 bool ffn_hadamard_needs_sm80(const ffn_context *context, const ffn_transform *job);
 
-bool ffn_ring_accepts(const ffn_product *product);
-bool ffn_tiles_accept(const ffn_product *product);  // what the wgmma kernel takes, and the mma kernel at most
-bool ffn_has_tidy_x(const ffn_product *product);
-bool ffn_mma_accepts(const ffn_product *product);
-ffn_tile_layout ffn_tile_layout_of(const ffn_product *product);
-
 // Whether every run of 16-bit elements, `stride` apart, starts on the 16-byte boundary that asynchronous copies need.
 static inline bool ffn_runs_aligned(const void *data, int64_t stride) {
   return (uintptr_t)data % 16 == 0 && stride % 8 == 0;
 }
 
-static inline bool ffn_experts_aligned(const ffn_product *p) {
-  return (p->expert_stride[0] | p->expert_stride[1]) % 8 == 0;
+// Whether x is in aligned rows that do not overlap, as ffn_run_tidy leaves it.
+static inline bool ffn_has_tidy_x(const ffn_product *p) {
+  return p->x.column_stride == 1 && ffn_runs_aligned(p->x.data, p->x.row_stride) && p->x.row_stride >= p->k &&
+         p->x.row_stride < INT64_C(1) << 30;
 }
 
 // The tokens that a tile should have room for. Routing is unknown here, so this takes it to be even, within three

@@ -35,11 +35,6 @@ FFN_INLINE uint32_t narrow_float16(float value) {
   return sign | (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 
-FFN_INLINE uint32_t narrow_bfloat16(float value) {
-  const uint32_t bits = bits_of(value);
-  return isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 FFN_INLINE vec vec_splat(float value) { return value; }
 
 FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
@@ -61,7 +56,7 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
   if (dtype == FFN_FLOAT32) {
     memcpy(p, &v, sizeof v);
   } else {
-    const uint16_t half = (uint16_t)(dtype == FFN_FLOAT16 ? narrow_float16(v) : narrow_bfloat16(v));
+    const uint16_t half = (uint16_t)(dtype == FFN_FLOAT16 ? narrow_float16(v) : ffn_to_bfloat16(v));
     memcpy(p, &half, sizeof half);
   }
 }

@@ -86,7 +86,7 @@ DEVICE void pass(const float *tile, int count, int low, Finish finish) {
   // Sets of 16 neighbours that are 256 apart share banks, so there the threads go by 512, over whole spans.
   const bool skips = BITS == 4 && low == 4;
   if (skips) count = (int)ffn_round_up(count, FFN_HADAMARD_SPAN);
-#pragma unroll(BITS + LOG_WIDTH < 4 ? 4 : BITS + LOG_WIDTH == 4 ? 2 : 1)
+#pragma unroll BITS + LOG_WIDTH < 4 ? 4 : BITS + LOG_WIDTH == 4 ? 2 : 1
   for (int item = threadIdx.x * WIDTH; item < count >> BITS; item += blockDim.x * WIDTH) {
     int element = item >> low << (low + BITS) | (item & ((1 << low) - 1));
     if (skips) element ^= (element >> 1 ^ element) & 256 ? 768 : 0;

@@ -30,7 +30,7 @@ DEVICE square load_square(const ffn_operand &weight, int64_t row, int64_t rows, 
 template <ffn_dtype DTYPE, int TOKENS, bool TRANSPOSED, bool ALIGNED>
 DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t row, const int64_t (&x_rows)[TOKENS],
                        int slice, float (&sums)[TOKENS][4]) {
-#pragma unroll(ALIGNED ? (TOKENS == 1 ? 4 : 2) : 1)
+#pragma unroll ALIGNED ? (TOKENS == 1 ? 4 : 2) : 1
   for (int64_t input = 4 * slice; input < p.k; input += 4 * SLICES) {
     const square w = load_square<DTYPE, TRANSPOSED, ALIGNED>(weight, row, p.n - row, input, p.k - input);
     UNROLL

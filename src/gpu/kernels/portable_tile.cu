@@ -57,7 +57,7 @@ static __device__ __noinline__ void finish(const ffn_product &p, row_span tokens
 
 template <ffn_dtype DTYPE, bool GROUPED>
 static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(const __grid_constant__ ffn_product p) {
-  __shared__ alignas(16) float x_slabs[2][DEPTH * PITCH], weight_slabs[2][DEPTH * PITCH];
+  __shared__ __align__(16) float x_slabs[2][DEPTH * PITCH], weight_slabs[2][DEPTH * PITCH];
   const int outputs = FFN_PORTABLE_TILE / ffn_weight_count(&p), half = threadIdx.x / (FFN_PORTABLE_THREADS / 2);
   const block_tile tile = tile_of_block<GROUPED>(p, FFN_PORTABLE_TILE, outputs);
   if (tile.tokens.count == 0) return;

@@ -1,6 +1,5 @@
-#include "gpu/launch.h"
-
 #include "core/backend.h"
+#include "gpu/cuda/runtime.h"
 
 // The limit is always raised to the same value, so threads that launch one kernel in different shapes do not race.
 static cudaError_t configure(const ffn_context *context, const ffn_gpu_launch *launch, cudaLaunchConfig_t *config,
@@ -28,10 +27,10 @@ ffn_status ffn_gpu_start(const ffn_context *context, const ffn_gpu_launch *launc
   cudaError_t error =
       launch->blocks > INT32_MAX ? cudaErrorInvalidConfiguration : configure(context, launch, &config, attributes);
   if (!error) error = cudaLaunchKernelExC(&config, launch->kernel, (void **)arguments);
-  return ffn_gpu_check(error, "launch a kernel");
+  return ffn_cuda_check(error, "launch a kernel");
 }
 
-int ffn_gpu_resident_clusters(const ffn_context *context, const ffn_gpu_launch *launch) {
+int ffn_cuda_resident_clusters(const ffn_context *context, const ffn_gpu_launch *launch) {
   cudaLaunchConfig_t config;
   cudaLaunchAttribute attributes[2];
   int clusters = 0;

@@ -1,6 +1,6 @@
 // What the two tensor-core tile kernels accept, and the launch of the mma kernel.
+#include "gpu/cuda/plans.h"
 #include "gpu/launch.h"
-#include "gpu/plans.h"
 
 enum { MAX_SIZE = 1 << 29 };  // the kernels count in 32 bits
 
@@ -25,10 +25,6 @@ static bool can_gather(const ffn_product *p) {
   const int64_t lowest = ffn_min(p->expert_stride[0], p->expert_stride[ffn_weight_count(p) - 1]);
   return p->k % 8 == 0 && p->x.row_stride < INT64_C(1) << 30 && ffn_experts_aligned(p) &&
          (p->groups.experts == 1 || lowest > 0) && ffn_max(p->expert_stride[0], p->expert_stride[1]) < INT64_C(1) << 39;
-}
-
-bool ffn_has_tidy_x(const ffn_product *p) {
-  return can_load(&p->x, false, p->m, p->k) && p->x.row_stride < INT64_C(1) << 30;
 }
 
 bool ffn_tiles_accept(const ffn_product *p) {

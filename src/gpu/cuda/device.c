@@ -1,10 +1,10 @@
-#include "gpu/device.h"
-
+// Devices and memory on NVIDIA GPUs.
 #include <cudaTypedefs.h>
 #include <pthread.h>
 #include <stdio.h>
 
 #include "core/error.h"
+#include "gpu/cuda/runtime.h"
 
 enum { OLDEST_CAPABILITY = 75 };
 
@@ -18,7 +18,7 @@ static struct {
 } machine;
 static pthread_once_t surveyed = PTHREAD_ONCE_INIT;
 
-ffn_driver_function ffn_gpu_driver_function(const char *name) {
+ffn_driver_function ffn_cuda_driver_function(const char *name) {
   union {
     void *address;
     ffn_driver_function function;
@@ -45,8 +45,8 @@ static void survey(void) {
     snprintf(facts->name, sizeof facts->name, "%.127s", properties.name);
   }
   if (machine.error) return;
-  machine.get_context = (PFN_cuCtxGetCurrent_v4000)ffn_gpu_driver_function("cuCtxGetCurrent");
-  machine.set_context = (PFN_cuCtxSetCurrent_v4000)ffn_gpu_driver_function("cuCtxSetCurrent");
+  machine.get_context = (PFN_cuCtxGetCurrent_v4000)ffn_cuda_driver_function("cuCtxGetCurrent");
+  machine.set_context = (PFN_cuCtxSetCurrent_v4000)ffn_cuda_driver_function("cuCtxSetCurrent");
   if (!machine.get_context || !machine.set_context) machine.error = cudaErrorInsufficientDriver;
 }
 
@@ -67,7 +67,7 @@ ffn_status ffn_gpu_find(int index) {
 
 const ffn_gpu_facts *ffn_gpu_facts_of(const ffn_context *context) { return &machine.facts[context->device_index]; }
 
-ffn_status ffn_gpu_check(cudaError_t error, const char *action) {
+ffn_status ffn_cuda_check(cudaError_t error, const char *action) {
   if (error == cudaSuccess) return FFN_OK;
   cudaGetLastError();
   return ffn_fail(error == cudaErrorMemoryAllocation ? FFN_OUT_OF_MEMORY : FFN_DEVICE_ERROR, "could not %s: %s", action,
@@ -81,9 +81,32 @@ ffn_status ffn_gpu_enter(const ffn_context *context, void **previous) {
   machine.get_context(&current);
   if (current && cudaGetDevice(&index) == cudaSuccess && index == context->device_index) return FFN_OK;
   *previous = current;
-  return ffn_gpu_check(cudaSetDevice(context->device_index), "select the GPU");
+  return ffn_cuda_check(cudaSetDevice(context->device_index), "select the GPU");
 }
 
 void ffn_gpu_leave(void *previous) {
   if (previous) machine.set_context(previous);
+}
+
+ffn_status ffn_gpu_allocate(const ffn_context *context, size_t bytes, void **memory) {
+  return ffn_cuda_check(cudaMallocAsync(memory, bytes, context->stream), "allocate a workspace");
+}
+
+void ffn_gpu_release(const ffn_context *context, void *memory) {
+  if (cudaFreeAsync(memory, context->stream)) cudaGetLastError();
+}
+
+ffn_status ffn_gpu_locate(const void *address, ffn_gpu_place *place) {
+  struct cudaPointerAttributes attributes;
+  const ffn_status status = ffn_cuda_check(cudaPointerGetAttributes(&attributes, address), "look up a pointer");
+  if (status) return status;
+  *place = attributes.devicePointer                  ? FFN_REACHABLE
+           : attributes.type == cudaMemoryTypeDevice ? FFN_ON_ANOTHER_GPU
+                                                     : FFN_ON_HOST;
+  return FFN_OK;
+}
+
+bool ffn_gpu_is_capturing(const ffn_context *context) {
+  enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(context->stream, &capture) == cudaSuccess && capture;
 }

@@ -1,6 +1,6 @@
+#include "gpu/cuda/plans.h"
 #include "gpu/kernels/ring.h"
 #include "gpu/launch.h"
-#include "gpu/plans.h"
 
 enum {
   MAX_SIZE = 1 << 30,  // the kernel counts in 32 bits
@@ -34,7 +34,6 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   const int64_t room = ffn_min(ffn_round_up(ffn_tokens_to_expect(p), 8), FFN_RING_MAX_TOKENS);
   ffn_ring_plan plan = {.tokens = (int)(grouped ? ffn_min(p->groups.most_rows, room) : p->m),
                         .tiles = (int)tiles,
-
                         .narrow_width = (int)(p->n / tiles),
                         .wide_tiles = (int)(p->n % tiles)};
   plan.groups_offset =

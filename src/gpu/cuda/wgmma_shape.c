@@ -1,6 +1,6 @@
-#include "gpu/wgmma_shape.h"
+#include "gpu/cuda/wgmma_shape.h"
 
-#include "gpu/plans.h"
+#include "gpu/cuda/plans.h"
 
 // Works out the rest of a shape. False if the kernel cannot run it.
 static bool complete(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout, ffn_wgmma_shape *shape) {

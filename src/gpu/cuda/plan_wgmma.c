@@ -3,9 +3,9 @@
 #include <stdatomic.h>
 
 #include "core/error.h"
-#include "gpu/launch.h"
-#include "gpu/plans.h"
-#include "gpu/wgmma_shape.h"
+#include "gpu/cuda/plans.h"
+#include "gpu/cuda/runtime.h"
+#include "gpu/cuda/wgmma_shape.h"
 
 enum { BAND_TILES = 16 };  // tiles of tokens that run together against the same weights
 
@@ -13,7 +13,7 @@ static PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
 static pthread_once_t looked_up = PTHREAD_ONCE_INIT;
 
 static void look_up_encoder(void) {
-  encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)ffn_gpu_driver_function("cuTensorMapEncodeTiled");
+  encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)ffn_cuda_driver_function("cuTensorMapEncodeTiled");
 }
 
 // 16-bit matrices of `lines` dense lines.
@@ -81,11 +81,11 @@ static ffn_wgmma_chip chip_of(const ffn_context *context) {
     _Atomic int *resident = &known[context->device_index][size];
     if (*resident == 0)
       *resident =
-          ffn_gpu_resident_clusters(context, &(ffn_gpu_launch){.kernel = ffn_wide_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
-                                                               .blocks = size,
-                                                               .threads = ffn_wgmma_threads(FFN_WGMMA_MAX_WIDTH),
-                                                               .shared_bytes = gpu->shared_bytes,
-                                                               .cluster = size});
+          ffn_cuda_resident_clusters(context, &(ffn_gpu_launch){.kernel = ffn_wide_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
+                                                                .blocks = size,
+                                                                .threads = ffn_wgmma_threads(FFN_WGMMA_MAX_WIDTH),
+                                                                .shared_bytes = gpu->shared_bytes,
+                                                                .cluster = size});
     chip.resident[size] = *resident;
   }
   return chip;
@@ -114,7 +114,6 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                          .stages = shape.stages,
                          .stage_bytes = shape.stage_bytes,
                          .staging_bytes = shape.staging_bytes,
-
                          .unit_rows = (int)shape.unit_rows,
                          .unit_columns = (int)shape.unit_columns,
                          .band = BAND_TILES / shape.pair};
