@@ -3,10 +3,10 @@ BUILD ?= build/release
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv
-SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
+SOURCES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all run test test-c test-python python lint format clean
+.PHONY: all run test test-c test-python test-install wheel python lint format clean
 
 all:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -37,8 +37,18 @@ python: $(VENV)/ready
 test-python: python
 	$(VENV)/bin/python -m pytest
 
+wheel: $(VENV)/ready
+	rm -rf dist
+	CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/python -w dist .
+
+# Apart from the two that it starts from, its builds take their options from the variable CMAKE_ARGS.
+test-install: all wheel
+	tests/install/c.sh $(BUILD)
+	tests/install/python.sh dist/*.whl $(VENV)/bin/python
+
 lint: all python
 	clang-format --dry-run --Werror $(SOURCES)
+	shellcheck -x -P SCRIPTDIR .ci/run tests/install/*.sh
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
