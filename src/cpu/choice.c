@@ -1,22 +1,21 @@
 #include "cpu/choice.h"
 
-#define ENTRY(kernel, isa, epilogue, tier, need, token_counts) \
-  { #isa "_" #kernel, tier, need, token_counts, &ffn_cpu_##kernel##_##isa, ffn_cpu_epilogue_##epilogue }
-#define FROM(tokens) (~UINT32_C(0) << (tokens))
-#define UP_TO(tokens) (~FROM((tokens) + 1))
+#define ENTRY(kernel, isa, epilogue, tier, need, tokens) \
+  { #isa "_" #kernel, tier, need, tokens, &ffn_cpu_##kernel##_##isa, ffn_cpu_epilogue_##epilogue }
+#define FROM(tokens) tokens, INT64_MAX
+#define UP_TO(tokens) 1, tokens  // at most FFN_CPU_FEW_TOKENS
 
-// The first entry that fits is taken. The panel kernel pads tokens to whole vectors, so the dot kernel keeps the counts
-// that would leave much of a vector empty. None may go beyond FFN_CPU_FEW_TOKENS.
+// The first entry that fits is taken.
 static const ffn_cpu_entry entries[] = {
 #if defined(__x86_64__)
     ENTRY(columns, amx, avx512, FFN_TIER_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
     ENTRY(rows, amx, avx512, FFN_TIER_AMX, FFN_ANY_BFLOAT16, FROM(5)),
-    ENTRY(dot, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15) | (FROM(17) & UP_TO(22))),
+    ENTRY(dot, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
     ENTRY(panel, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
-    ENTRY(dot, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_ROWS, UP_TO(15) | (FROM(17) & UP_TO(22))),
+    ENTRY(dot, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_ROWS, UP_TO(15)),
     ENTRY(axpy, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_COLUMNS, UP_TO(16)),
     ENTRY(panel, avx512, avx512, FFN_TIER_AVX512, FFN_ANY_PRODUCT, FROM(1)),
-    ENTRY(dot, avx2, avx2, FFN_TIER_AVX2, FFN_DENSE_ROWS, UP_TO(13) | (FROM(17) & UP_TO(21))),
+    ENTRY(dot, avx2, avx2, FFN_TIER_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
     ENTRY(axpy, avx2, avx2, FFN_TIER_AVX2, FFN_DENSE_COLUMNS, UP_TO(10)),
     ENTRY(panel, avx2, avx2, FFN_TIER_AVX2, FFN_ANY_PRODUCT, FROM(1)),
 #elif defined(__aarch64__)
@@ -74,7 +73,7 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
 
 // For batch invariance, every count takes the kernel for this one: dot for dense rows, unless there is AMX, and else
 // panel.
-static int64_t invariant_tokens(const ffn_product *product) { return meets(product, FFN_DENSE_ROWS) ? 8 : 31; }
+static int64_t invariant_tokens(const ffn_product *product) { return meets(product, FFN_DENSE_ROWS) ? 8 : INT64_MAX; }
 
 const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, int64_t tokens) {
   // On chips with AMX, the bfloat16 dot product is slower than widening. It also depends on how x lies.
@@ -82,7 +81,7 @@ const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, i
   if (product->batch_invariant) tokens = invariant_tokens(product);
   const ffn_cpu_entry *entry = entries;
   while (entry->tier > tier || (entry->need == FFN_BFLOAT16_PAIRS && avoids_pairs) || !meets(product, entry->need) ||
-         !(entry->token_counts >> ffn_min(tokens, 31) & 1))
+         tokens < entry->fewest_tokens || tokens > entry->most_tokens)
     entry++;
   return entry;
 }

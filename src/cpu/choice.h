@@ -17,7 +17,7 @@ typedef struct {
   const char *name;
   ffn_tier tier;
   ffn_cpu_need need;
-  uint32_t token_counts;  // bit m is set if it is the fastest for m tokens; bit 31 stands for all larger counts too
+  int64_t fewest_tokens, most_tokens;  // for which it is the fastest
   const ffn_cpu_kernel *kernel;
   ffn_cpu_epilogue *epilogue;
 } ffn_cpu_entry;

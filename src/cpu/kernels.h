@@ -13,7 +13,17 @@ typedef struct {
   float *sums;         // the result, [tokens, rows], with room for both to be padded
   int64_t sums_stride;
   void *scratch;
+  bool batch_invariant;  // the order may not depend on the number of tokens either
 } ffn_cpu_block;
+
+// Columns [begin, end) of an x of [tokens, k], to be arranged as the kernel's multiply wants them.
+typedef struct {
+  ffn_dtype dtype;
+  ffn_operand x;  // from column `begin` on
+  int64_t tokens, k, begin, end;
+  float *packed;  // all of x
+  bool batch_invariant;
+} ffn_cpu_piece;
 
 enum {
   FFN_CPU_PADDING = 32,         // packed tokens, packed k and rows of sums are padded to at most a multiple of this
@@ -21,7 +31,7 @@ enum {
   FFN_CPU_MAX_ROWS = 192,       // in one block
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot and axpy kernels take
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
-  FFN_CPU_SCRATCH_ROW = 288,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
+  FFN_CPU_SCRATCH_ROW = 480,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
   FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most
 };
 
@@ -29,8 +39,7 @@ typedef struct {
   int row_multiple;        // blocks with a multiple of this many rows waste nothing
   int token_multiple;      // packed x has room for a multiple of this many
   bool takes_wide_blocks;  // of more than FFN_CPU_MAX_ROWS
-  // Arranges `piece`, which is columns [begin, end) of an x of [tokens, k], as multiply wants it.
-  void (*pack)(ffn_dtype dtype, ffn_operand piece, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed);
+  void (*pack)(const ffn_cpu_piece *piece);
   void (*multiply)(const ffn_cpu_block *block);
 } ffn_cpu_kernel;
 

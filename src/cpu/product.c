@@ -105,7 +105,8 @@ static void pack_piece(void *job, int64_t item, int worker) {
   } else {
     piece.data = ffn_element(piece.data, view.dtype, s->first * piece.row_stride);
   }
-  s->entry->kernel->pack(view.dtype, piece, s->tokens, view.k, begin, end, s->packed);
+  s->entry->kernel->pack(
+      &(ffn_cpu_piece){view.dtype, piece, s->tokens, view.k, begin, end, s->packed, view.batch_invariant});
 }
 
 // Blocks differ in width by at most the kernel's row multiple.
@@ -140,7 +141,8 @@ static void multiply_block(void *job, int64_t item, int worker) {
                            .weight = view.weight[slot],
                            .sums = memory + slot * sums_floats(&view),
                            .sums_stride = result.sums_stride,
-                           .scratch = memory + 2 * sums_floats(&view)};
+                           .scratch = memory + 2 * sums_floats(&view),
+                           .batch_invariant = view.batch_invariant};
     if (view.k == 0) {
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
       continue;
@@ -182,7 +184,7 @@ static void run_pass(pass *p) {
 static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
   if (rows == 0) return;
   const ffn_cpu_entry *entry = ffn_cpu_choose(p->context->max_tier, p->product, rows);
-  const bool few = !(entry->token_counts >> 31);
+  const bool few = entry->most_tokens <= FFN_CPU_FEW_TOKENS;
   const int64_t share = ffn_ceil_div(rows, ffn_ceil_div(rows, few ? FFN_CPU_FEW_TOKENS : FFN_CPU_MAX_TOKENS));
   const int64_t size = few ? share : padded(share);
   ffn_report_kernel(p->context, entry->name);

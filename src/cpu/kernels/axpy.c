@@ -7,9 +7,8 @@
 
 enum { DEPTH = REGISTERS / 4, VECTORS = 2, WIDTH = VECTORS * LANES, AHEAD = 2 * DEPTH };
 
-static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
-  SIMD(ffn_cpu_widen)
-  (dtype, x, tokens, end - begin, (float *)packed + begin, ffn_round_up(k, LANES));
+static void pack(const ffn_cpu_piece *p) {
+  widen(p->dtype, p->x, p->tokens, p->end - p->begin, p->packed + p->begin, ffn_round_up(p->k, LANES));
 }
 
 // `depth` columns and up to WIDTH rows of the weights.

@@ -36,9 +36,8 @@ FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t 
     }
 }
 
-static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
-  (void)k;
-  WITH_DTYPE(pack_as, dtype, x, tokens, begin, end, packed);
+static void pack(const ffn_cpu_piece *p) {
+  WITH_DTYPE(pack_as, p->dtype, p->x, p->tokens, p->begin, p->end, p->packed);
 }
 
 // One row of each stream against all tokens, over part of k.

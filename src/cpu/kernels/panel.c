@@ -4,26 +4,50 @@
 // second-level cache. HEIGHT rows of weights at a time are widened into the first-level cache and broadcast, so the
 // usual layout needs no transposition. Sums gather as [row][token] and are transposed at the end.
 //
-// Each chunk of k is summed in order from zero, and the chunks are added in order.
+// Tokens that would leave much of a panel empty are loose: they are packed as rows, [token][k], after each chunk's
+// panels, and meet the same widened weights with k along the lanes. So time grows evenly with the tokens.
+//
+// In a panel, each chunk of k is summed in order from zero, and the chunks are added in order. For a loose token, each
+// lane adds its products in order of k, and the lanes are added at the end.
 #include "cpu/kernels/walk.h"
 
 enum {
   HEIGHT = REGISTERS == 16 ? 6 : 12,
   VECTORS = 2,
   PANEL = VECTORS * LANES,
+  GRAIN = REGISTERS == 16 ? PANEL : LANES,  // the fewest tokens whose sums keep the FMA units busy
+  MOST_LOOSE = GRAIN * 3 / 4,
   CHUNK = FFN_CPU_PACKING_STEP,
   X_SPAN_BYTES = 256 << 10,  // half of a small second-level cache
   ROW_STRIDE = CHUNK + 16,   // of widened weights; not a power of two, to spread them over the cache's sets
 };
-_Static_assert((int)ROW_STRIDE <= FFN_CPU_SCRATCH_ROW && FFN_CPU_MAX_ROWS % HEIGHT == 0, "the scratch holds a block");
+_Static_assert(ROW_STRIDE + MOST_LOOSE * LANES <= FFN_CPU_SCRATCH_ROW && FFN_CPU_MAX_ROWS % HEIGHT == 0,
+               "the scratch holds a block");
 
-static void pack(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end, void *packed) {
-  const int64_t padded = ffn_round_up(tokens, LANES);
-  for (int64_t column = begin; column < end; column += CHUNK) {
-    const int64_t depth = ffn_min(CHUNK, k - column);
-    for (int64_t token = 0; token < tokens; token += PANEL) SIMD(ffn_cpu_widen)
-    (dtype, ffn_transposed(operand_at(dtype, x, token, column - begin)), depth, ffn_min(PANEL, tokens - token),
-     (float *)packed + column * padded + token * depth, ffn_min(PANEL, padded - token));
+typedef struct {
+  int64_t paneled, loose;  // the first includes any padding
+  int64_t room;            // for both
+} token_split;
+
+FFN_INLINE token_split split_tokens(int64_t tokens, bool batch_invariant) {
+  const int64_t loose = batch_invariant || tokens % GRAIN > MOST_LOOSE ? 0 : tokens % GRAIN;
+  return (token_split){ffn_round_up(tokens - loose, GRAIN), loose, ffn_round_up(tokens, GRAIN)};
+}
+
+static void pack(const ffn_cpu_piece *p) {
+  const token_split tokens = split_tokens(p->tokens, p->batch_invariant);
+  for (int64_t column = p->begin; column < p->end; column += CHUNK) {
+    const int64_t depth = ffn_min(CHUNK, p->k - column);
+    const ffn_operand x = operand_at(p->dtype, p->x, 0, column - p->begin);
+    float *chunk = p->packed + column * tokens.room;
+    for (int64_t token = 0; token < tokens.paneled; token += PANEL) {
+      const int64_t width = ffn_min(PANEL, tokens.paneled - token), existing = ffn_min(width, p->tokens - token);
+      if (existing <= width - LANES) memset(chunk + token * depth, 0, (size_t)(width * depth) * sizeof(float));
+      widen(p->dtype, ffn_transposed(operand_at(p->dtype, x, token, 0)), depth, existing, chunk + token * depth, width);
+    }
+    if (tokens.loose)
+      widen(p->dtype, operand_at(p->dtype, x, tokens.paneled, 0), tokens.loose, depth, chunk + tokens.paneled * depth,
+            ffn_round_up(depth, LANES));
   }
 }
 
@@ -57,36 +81,80 @@ FFN_INLINE void multiply_tile(int vectors, const float *weights, const float *x,
   }
 }
 
-// HEIGHT widened rows against all tokens, over one chunk.
-static __attribute__((noinline)) void multiply_strip(const float *weights, const float *x, int64_t depth,
-                                                     int64_t tokens, float *totals, prefetcher *ahead) {
+// HEIGHT widened rows against the panels, over one chunk.
+static __attribute__((noinline)) void multiply_panels(const float *weights, const float *x, int64_t depth,
+                                                      int64_t tokens, float *totals, prefetcher *ahead) {
   prefetcher local = *ahead;
   int64_t token = 0;
   for (; token + PANEL <= tokens; token += PANEL)
     multiply_tile(VECTORS, weights, x + token * depth, depth, totals + token, tokens, &local);
-  if (token < tokens) multiply_tile(1, weights, x + token * depth, depth, totals + token, tokens, &local);
+  if (GRAIN < PANEL && token < tokens)
+    multiply_tile(1, weights, x + token * depth, depth, totals + token, tokens, &local);
+  *ahead = local;
+}
+
+// Sums are parked as [token][HEIGHT]. `depth` is of whole vectors.
+FFN_INLINE void multiply_loose_tile(int width, const float *weights, const float *x, int64_t depth, vec *parked,
+                                    prefetcher *ahead) {
+  vec sums[VECTORS * HEIGHT];
+  UNROLL
+  for (int i = 0; i < width * HEIGHT; i++) sums[i] = parked[i];
+  for (int64_t column = 0; column < depth; column += LANES) {
+    prefetch_next(ahead);
+    UNROLL
+    for (int r = 0; r < HEIGHT; r++) {
+      UNROLL
+      for (int t = 0; t < width; t++)
+        vec_accumulate(&sums[t * HEIGHT + r], vec_load_floats(weights + r * ROW_STRIDE + column),
+                       vec_load_floats(x + t * depth + column));
+    }
+  }
+  UNROLL
+  for (int i = 0; i < width * HEIGHT; i++) parked[i] = sums[i];
+}
+
+static __attribute__((noinline)) void multiply_loose(const float *weights, const float *x, int64_t depth,
+                                                     int64_t tokens, vec *parked, prefetcher *ahead) {
+  prefetcher local = *ahead;
+  int64_t token = 0;
+  for (; token + VECTORS <= tokens; token += VECTORS)
+    multiply_loose_tile(VECTORS, weights, x + token * depth, depth, parked + token * HEIGHT, &local);
+  if (token < tokens) multiply_loose_tile(1, weights, x + token * depth, depth, parked + token * HEIGHT, &local);
   *ahead = local;
 }
 
 static void multiply(const ffn_cpu_block *block) {
-  const int64_t tokens = ffn_round_up(block->tokens, LANES), padded_rows = ffn_round_up(block->rows, HEIGHT);
-  float *totals = block->scratch, *widened = totals + padded_rows * tokens;
-  memset(totals, 0, (size_t)(padded_rows * tokens) * sizeof(float));
+  const token_split tokens = split_tokens(block->tokens, block->batch_invariant);
+  const int64_t padded_rows = ffn_round_up(block->rows, HEIGHT);
+  vec *parked = block->scratch;
+  float *totals = (float *)(parked + padded_rows * tokens.loose), *widened = totals + padded_rows * tokens.paneled;
+  memset(parked, 0, (size_t)((char *)widened - (char *)parked));
 
-  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (4 * tokens)), next; w.column < block->k; w = next) {
-    SIMD(ffn_cpu_widen)
-    (block->dtype, operand_at(block->dtype, block->weight, w.row, w.column), w.rows, w.depth, widened, ROW_STRIDE);
+  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (4 * tokens.room)), next; w.column < block->k;
+       w = next) {
+    const int64_t padded_depth = ffn_round_up(w.depth, LANES);
+    widen(block->dtype, operand_at(block->dtype, block->weight, w.row, w.column), w.rows, w.depth, widened, ROW_STRIDE);
     for (int64_t row = w.rows; row < w.height; row++)
-      memset(widened + row * ROW_STRIDE, 0, (size_t)w.depth * sizeof(float));
+      memset(widened + row * ROW_STRIDE, 0, (size_t)padded_depth * sizeof(float));
 
     next = walk_next(block, w);
     prefetcher ahead = prefetcher_for(block, next);
-    for (int64_t row = 0; row < w.rows; row += HEIGHT)
-      multiply_strip(widened + row * ROW_STRIDE, (const float *)block->packed_x + w.column * tokens, w.depth, tokens,
-                     totals + (w.row + row) * tokens, &ahead);
+    const float *x = (const float *)block->packed_x + w.column * tokens.room;
+    for (int64_t row = 0; row < w.rows; row += HEIGHT) {
+      const float *weights = widened + row * ROW_STRIDE;
+      multiply_panels(weights, x, w.depth, tokens.paneled, totals + (w.row + row) * tokens.paneled, &ahead);
+      if (tokens.loose)
+        multiply_loose(weights, x + tokens.paneled * w.depth, padded_depth, tokens.loose,
+                       parked + (w.row + row) * tokens.loose, &ahead);
+    }
   }
-  deliver_transposed(block, totals, tokens);
+
+  deliver_transposed(block, block->tokens - tokens.loose, totals, tokens.paneled);
+  for (int64_t t = 0; t < tokens.loose; t++)
+    for (int64_t row = 0; row < block->rows; row++)
+      block->sums[(tokens.paneled + t) * block->sums_stride + row] =
+          vec_sum(parked[(row / HEIGHT * tokens.loose + t) * HEIGHT + row % HEIGHT]);
 }
 
 const ffn_cpu_kernel SIMD(ffn_cpu_panel) = {
-    .row_multiple = 24, .token_multiple = LANES, .pack = pack, .multiply = multiply};
+    .row_multiple = 24, .token_multiple = GRAIN, .pack = pack, .multiply = multiply};

@@ -40,7 +40,7 @@ void SIMD(ffn_cpu_route)(const void *routing, int64_t token, int64_t column, int
   float scores[FFN_MAX_EXPERTS], biased[FFN_MAX_EXPERTS];
   uint64_t best[FFN_MAX_EXPERTS];
   const ffn_operand logits = {ffn_element(job->logits, job->dtype, token * job->logits_stride), 1, 1};
-  SIMD(ffn_cpu_widen)(job->dtype, logits, 1, job->experts, scores, 0);
+  widen(job->dtype, logits, 1, job->experts, scores, 0);
   if (!job->sigmoid) softmax(scores, job->experts);
   for (int32_t i = 0; i < job->experts; i += LANES) {
     vec score = vec_load_floats(scores + i);

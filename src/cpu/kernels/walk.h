@@ -66,8 +66,7 @@ FFN_INLINE void prefetch_next(prefetcher *p) {
   p->runs--;
 }
 
-// Hands back sums that were gathered as [row][token].
-FFN_INLINE void deliver_transposed(const ffn_cpu_block *block, const float *totals, int64_t stride) {
-  SIMD(ffn_cpu_widen)
-  (FFN_FLOAT32, (ffn_operand){totals, 1, stride}, block->tokens, block->rows, block->sums, block->sums_stride);
+// Hands back the first tokens' sums, which were gathered as [row][token].
+FFN_INLINE void deliver_transposed(const ffn_cpu_block *block, int64_t tokens, const float *totals, int64_t stride) {
+  widen(FFN_FLOAT32, (ffn_operand){totals, 1, stride}, tokens, block->rows, block->sums, block->sums_stride);
 }

@@ -78,18 +78,13 @@ static void copy_tiles(ffn_operand from, int64_t rows, int64_t padded_rows, int6
     }
 }
 
-static void pack_for_rows(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end,
-                          void *packed) {
-  (void)dtype;
-  copy_tiles(x, tokens, tokens, end - begin, true, (float *)packed + begin / STEP * TILE_FLOATS, ffn_ceil_div(k, STEP));
+static void pack(const ffn_cpu_piece *p, bool pairs_first) {
+  copy_tiles(p->x, p->tokens, p->tokens, p->end - p->begin, pairs_first, p->packed + p->begin / STEP * TILE_FLOATS,
+             ffn_ceil_div(p->k, STEP));
 }
 
-static void pack_for_columns(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t k, int64_t begin, int64_t end,
-                             void *packed) {
-  (void)dtype;
-  copy_tiles(x, tokens, tokens, end - begin, false, (float *)packed + begin / STEP * TILE_FLOATS,
-             ffn_ceil_div(k, STEP));
-}
+static void pack_for_rows(const ffn_cpu_piece *piece) { pack(piece, true); }
+static void pack_for_columns(const ffn_cpu_piece *piece) { pack(piece, false); }
 
 // copy_tiles for whole pairs of tiles whose columns are dense, in the order of the source.
 static void interleave_columns(ffn_operand from, int64_t rows, int64_t columns, float *tiles, int64_t steps) {
@@ -232,7 +227,7 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
     compiler_barrier();
   }
   _tile_release();
-  if (weights_left) deliver_transposed(block, totals, tokens);
+  if (weights_left) deliver_transposed(block, block->tokens, totals, tokens);
 }
 
 static void multiply_rows(const ffn_cpu_block *block) { multiply(true, block); }
