@@ -50,19 +50,30 @@ bool ffn_region_repeat(ffn_region *region, int64_t count, int64_t stride) {
   return true;
 }
 
-static bool touches(const ffn_region *region, uintptr_t start, uintptr_t end) {
-  if (end <= region->start) return false;
-  const int64_t last_run = ffn_min((int64_t)(end - 1 - region->start) / region->pitch, region->runs - 1);
-  return region->start + (uintptr_t)(last_run * region->pitch + region->run_bytes) > start;
+// Whether (first + i · step) mod period < window for some i below count, in as many rounds as Euclid's algorithm takes.
+// The remainder is lowest just after each time that it wraps round, and those values, mirrored within the window, are
+// such a sequence again, with `step` as its period.
+static bool enters_window(int64_t count, int64_t first, int64_t step, int64_t period, int64_t window) {
+  while (count > 0) {
+    first %= period;
+    step %= period;
+    if (first < window) return true;
+    const int64_t next_period = step;
+    count = (first + (count - 1) * step) / period;
+    first = window - 1 - first + period;
+    step = period;
+    period = next_period;
+  }
+  return false;
 }
 
 bool ffn_regions_overlap(const ffn_region *a, const ffn_region *b) {
   if (a->runs == 0 || b->runs == 0 || end_of(a) <= b->start || end_of(b) <= a->start) return false;
-  // Column slices of one buffer interleave without meeting, so look at each run.
-  const ffn_region *few = a->runs < b->runs ? a : b, *many = few == a ? b : a;
-  for (int64_t run = 0; run < few->runs; run++) {
-    const uintptr_t start = few->start + (uintptr_t)(run * few->pitch);
-    if (touches(many, start, start + (uintptr_t)few->run_bytes)) return true;
-  }
-  return false;
+  // Column slices of one buffer interleave without meeting. Of the runs of a that reach into b's span, one meets b if
+  // its last byte lies early enough in one of b's pitches.
+  const int64_t last_byte = (int64_t)(a->start - b->start) + a->run_bytes - 1;
+  const int64_t first_run = last_byte < 0 ? ffn_ceil_div(-last_byte, a->pitch) : 0;
+  const int64_t end_run = ffn_min(ffn_ceil_div((int64_t)(end_of(b) - a->start), a->pitch), a->runs);
+  return enters_window(end_run - first_run, last_byte + first_run * a->pitch, a->pitch, b->pitch,
+                       a->run_bytes + b->run_bytes - 1);
 }
