@@ -7,6 +7,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "harness/random.h"
+
 size_t buffer_guard_bytes = 1024;
 
 void die(const char *format, ...) {
@@ -62,10 +64,18 @@ static void allocate_on_gpu(buffer *b) {
 }
 
 static void free_on_gpu(buffer *b) { cuda_or_die(cudaFree(b->allocation)); }
+
+const char *device_finish(ffn_device device) {
+  if (device == FFN_DEVICE_CPU) return NULL;
+  cuda_or_die(cudaDeviceSynchronize());
+  const cudaError_t pending = cudaGetLastError();
+  return pending ? cudaGetErrorString(pending) : NULL;
+}
 #else
 static void copy_and_wait(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 static void allocate_on_gpu(buffer *b) { die("cannot allocate %zu bytes on a GPU without CUDA", b->bytes); }
 static void free_on_gpu(buffer *b) { (void)b; }
+const char *device_finish(ffn_device device) { return device == FFN_DEVICE_CPU ? NULL : "there is no CUDA"; }
 #endif
 
 buffer buffer_new(ffn_device device, size_t bytes) {
@@ -106,6 +116,20 @@ void buffer_upload(const buffer *b) {
 
 void buffer_download(const buffer *b) {
   if (b->device == FFN_DEVICE_GPU && b->bytes) copy_and_wait(b->host, b->data, b->bytes);
+}
+
+uint64_t buffers_digest(const buffer *buffers, int count) {
+  uint64_t hash = 0;
+  for (const buffer *b = buffers; b < buffers + count; b++) {
+    buffer_download(b);
+    for (size_t i = 0; i < b->bytes; i += sizeof hash) {
+      uint64_t word = 0;
+      memcpy(&word, b->host + i, b->bytes - i < sizeof word ? b->bytes - i : sizeof word);
+      hash ^= word;
+      hash = random_bits(&hash);
+    }
+  }
+  return hash;
 }
 
 bool buffer_guards_intact(const buffer *b) {

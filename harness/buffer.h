@@ -25,8 +25,14 @@ void buffer_upload(const buffer *b);
 void buffer_download(const buffer *b);  // waits for the device
 bool buffer_guards_intact(const buffer *b);
 
+// Downloads the buffers and hashes what they hold, to tell later whether any bit has changed.
+uint64_t buffers_digest(const buffer *buffers, int count);
+
 // A copy on the same device, whose `host` is not to be used.
 buffer buffer_clone(const buffer *b);
+
+// Waits for the device. Returns NULL, or the CUDA error that was pending.
+const char *device_finish(ffn_device device);
 
 void die(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
 void *allocate_or_die(size_t bytes);

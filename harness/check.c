@@ -124,31 +124,31 @@ static const char *check_products(const problem *p, double budget) {
   return fault;
 }
 
-static bool is_poisoned(const problem *p, int64_t index) {
-  const int64_t bytes = element_bytes(p->spec.out_dtype);
+static bool is_poisoned(const problem *p, role which, int64_t index) {
+  const int64_t bytes = element_bytes(p->tensors[which].dtype);
   for (int64_t i = 0; i < bytes; i++)
-    if ((unsigned char)p->buffers[OUT].host[index * bytes + i] != POISON) return false;
+    if ((unsigned char)p->buffers[which].host[index * bytes + i] != POISON) return false;
   return true;
 }
 
-static const char *check_coverage(const problem *p) {
-  const tensor *out = &p->tensors[OUT];
-  const int64_t elements = (int64_t)p->buffers[OUT].bytes / element_bytes(out->dtype);
+const char *check_coverage(const problem *p, role which) {
+  const tensor *out = &p->tensors[which];
+  const int64_t elements = (int64_t)p->buffers[which].bytes / element_bytes(out->dtype);
   bool row_is_written = true;
+  buffer_download(&p->buffers[which]);
   for (int64_t index = 0, row = 0, column = -out->offset; index < elements; index++, column++) {
     if (column == out->row_stride) column = 0, row++;
     if (column == 0 && p->spec.op == OP_GROUPED_LINEAR) row_is_written = routing_expert(p, row, 0) >= 0;
     const bool inside = row_is_written && column >= 0 && column < out->columns;
-    if (inside == is_poisoned(p, index))
-      return complain("element %" PRId64 " of the output's buffer %s", index,
+    if (inside == is_poisoned(p, which, index))
+      return complain("element %" PRId64 " of the buffer of %s %s", index, which == OUT ? "out" : "ids",
                       inside ? "was left unwritten, or made from poison" : "lies in a gap, but was written");
   }
-  return buffer_guards_intact(&p->buffers[OUT]) ? NULL : "memory beside the output was written";
+  return buffer_guards_intact(&p->buffers[which]) ? NULL : "memory beside an output was written";
 }
 
 const char *problem_check(const problem *p, double budget) {
-  buffer_download(&p->buffers[OUT]);
-  const char *uncovered = check_coverage(p);
+  const char *uncovered = check_coverage(p, OUT);
   return uncovered                   ? uncovered
          : p->spec.op == OP_ROUTE    ? check_route(p)
          : p->spec.op == OP_HADAMARD ? check_hadamard(p, budget)

@@ -64,8 +64,7 @@ static const char *check_token(const problem *p, int64_t token, double *scores, 
 const char *check_route(const problem *p) {
   static _Thread_local double scores[FFN_MAX_EXPERTS], biased[FFN_MAX_EXPERTS];
   bool open[FFN_MAX_EXPERTS];
-  buffer_download(&p->buffers[IDS]);
-  const char *fault = buffer_guards_intact(&p->buffers[IDS]) ? NULL : "memory beside the ids was written";
+  const char *fault = check_coverage(p, IDS);
   for (int64_t token = p->spec.m - 1; token >= 0 && !fault; token -= p->spec.m / 128 | 1)
     fault = check_token(p, token, scores, biased, open);
   return fault;

@@ -82,9 +82,9 @@ void problem_fill_arguments(const problem *p, problem_arguments *a) {
                                     out};
 }
 
-ffn_status problem_invoke(const problem_arguments *a, const ffn_context *context, size_t *bytes) {
-#define INVOKE(name) bytes ? ffn_##name##_workspace(context, &a->name, bytes) : ffn_##name(context, &a->name)
-  switch (a->op) {
+ffn_status operation_invoke(operation op, const ffn_context *context, const void *args, size_t *bytes) {
+#define INVOKE(name) bytes ? ffn_##name##_workspace(context, args, bytes) : ffn_##name(context, args)
+  switch (op) {
     case OP_LINEAR: return INVOKE(linear);
     case OP_GATED_LINEAR: return INVOKE(gated_linear);
     case OP_MLP: return INVOKE(mlp);
@@ -96,6 +96,12 @@ ffn_status problem_invoke(const problem_arguments *a, const ffn_context *context
     default: return INVOKE(hadamard);
   }
 #undef INVOKE
+}
+
+ffn_status problem_invoke(const problem_arguments *a, const ffn_context *context, size_t *bytes) {
+  const void *const args[OP_COUNT] = {&a->linear,         &a->gated_linear, &a->mlp,   &a->gemm,    &a->act_and_mul,
+                                      &a->grouped_linear, &a->moe,          &a->route, &a->hadamard};
+  return operation_invoke(a->op, context, args[a->op], bytes);
 }
 
 ffn_status problem_run(const problem *p, const ffn_context *context) {

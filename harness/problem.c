@@ -177,6 +177,19 @@ void problem_reset_output(const problem *p) {
   memset(p->buffers[OUT].host, POISON, p->buffers[OUT].bytes);
   if (p->spec.in_place) fill(p, OUT, p->spec.op == OP_GEMM ? GATE_ADDEND : X);
   buffer_upload(&p->buffers[OUT]);
+  if (p->spec.op != OP_ROUTE) return;
+  memset(p->buffers[IDS].host, POISON, p->buffers[IDS].bytes);
+  buffer_upload(&p->buffers[IDS]);
+}
+
+problem problem_window(problem p, int64_t first, int64_t count) {
+  p.spec.m = count;
+  for (role which = X; which < ROLE_COUNT; which++) {
+    if (!p.tensors[which].dtype || !problem_has_row_per_token(&p.spec, which)) continue;
+    p.tensors[which].offset += first * p.tensors[which].row_stride;
+    p.tensors[which].rows = count;
+  }
+  return p;
 }
 
 void problem_free(problem *p) {

@@ -72,6 +72,11 @@ static inline bool problem_has_down(const problem_spec *s) { return s->op == OP_
 // A lone weight is GATE, and offsets are IDS. route's outputs are IDS and OUT.
 typedef enum { X, GATE, UP, DOWN, GATE_ADDEND, UP_ADDEND, DOWN_ADDEND, WEIGHTS, IDS, COUNTS, OUT, ROLE_COUNT } role;
 
+static inline bool problem_has_row_per_token(const problem_spec *s, role which) {
+  return which == X || which == WEIGHTS || which == OUT || (which == IDS && s->op != OP_GROUPED_LINEAR) ||
+         (which == GATE_ADDEND && s->op == OP_GEMM);
+}
+
 typedef struct {
   role home;  // whose buffer holds it
   ffn_dtype dtype;
@@ -87,6 +92,9 @@ typedef struct {
 problem problem_new(ffn_device device, problem_spec spec);
 void problem_free(problem *p);
 void problem_describe(const problem_spec *spec, char *text, size_t size);
+
+// Some of the problem's tokens as a batch of their own, in the same memory. Groups are not moved.
+problem problem_window(problem p, int64_t first, int64_t count);
 
 // An element's address in the host's copy.
 void *problem_element(const problem *p, role which, int64_t row, int64_t column);
@@ -110,11 +118,12 @@ typedef struct {
 void problem_fill_arguments(const problem *p, problem_arguments *arguments);
 
 // Runs the operation or, given `bytes`, asks for the size of its workspace.
+ffn_status operation_invoke(operation op, const ffn_context *context, const void *args, size_t *bytes);
 ffn_status problem_invoke(const problem_arguments *arguments, const ffn_context *context, size_t *bytes);
 ffn_status problem_run(const problem *p, const ffn_context *context);
 size_t problem_workspace(const problem *p, const ffn_context *context);
 
-// Poisons the output, or refills it if it is also an input.
+// Poisons the outputs, or refills one that is also an input.
 void problem_reset_output(const problem *p);
 
 // Checks that all of the output and nothing around it was written, and compares it with float64: all of it, or a spread

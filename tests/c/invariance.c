@@ -6,17 +6,6 @@
 #include "harness/routing.h"
 #include "tests/c/test.h"
 
-// A window of the problem's tokens, as a batch of its own.
-static problem window(problem p, int64_t first, int64_t count) {
-  p.spec.m = count;
-  FOR_EACH (role, which, X, WEIGHTS, IDS, OUT) {
-    if (!p.tensors[which].dtype || (which == IDS && p.spec.op == OP_GROUPED_LINEAR)) continue;
-    p.tensors[which].offset += first * p.tensors[which].row_stride;
-    p.tensors[which].rows = count;
-  }
-  return p;
-}
-
 // The groups move with the window, and are clamped to it.
 static void shift_groups(const problem *p, int64_t by) {
   for (int64_t i = 0; p->spec.op == OP_GROUPED_LINEAR && i <= p->spec.experts; i++)
@@ -37,7 +26,7 @@ static void expect_invariant(problem_spec spec) {
   FOR_EACH (int64_t, count, 1, 2, 4, 5, 8, 13, 16, 17, 24, 25, 33, 64, 65, 129, 200, 257, 300) {
     if (count > spec.m) break;
     const int64_t first = count * 7 % (spec.m - count + 1);
-    const problem part = window(whole, first, count);
+    const problem part = problem_window(whole, first, count);
     problem_reset_output(&whole);
     shift_groups(&whole, -first);
     EXPECT_OK(problem_run(&part, &context));
