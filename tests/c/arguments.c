@@ -8,19 +8,7 @@ static problem subject;
 static problem_arguments a;
 static ffn_context context;
 
-static void begin(operation op) {
-  subject = problem_new(test_context.device, (problem_spec){.op = op,
-                                                            .dtype = FFN_BFLOAT16,
-                                                            .m = 4,
-                                                            .n = 24,
-                                                            .k = 16,
-                                                            .addend_dtype = FFN_BFLOAT16,
-                                                            .alpha = 1,
-                                                            .beta = 1,
-                                                            .experts = 6,
-                                                            .top_k = 2,
-                                                            .order = 12});
-}
+static void begin(operation op) { subject = problem_new(test_context.device, test_spec(op, 4, 24, 16)); }
 
 static void restore(void) {
   problem_fill_arguments(&subject, &a);
@@ -64,6 +52,7 @@ TEST(arguments, shapes_and_types, ON_BOTH) {
   REFUSED(a.mlp.activation.up_offset = INFINITY, "activation.up_offset");
   REFUSED(a.mlp.activation = ((ffn_activation){.function = FFN_GELU, .alpha = 2}), "activation.alpha");
   REFUSED(a.mlp.rounding = 2, "rounding");
+  REFUSED_AS(FFN_UNSUPPORTED, a.mlp.x.reserved = 1, "x.reserved");
   problem_free(&subject);
 
   begin(OP_GEMM);
@@ -132,25 +121,6 @@ TEST(arguments, contexts_and_workspaces, ON_BOTH) {
   EXPECT(ffn_mlp(&test_context, NULL) == FFN_INVALID_ARGUMENT);
   EXPECT(ffn_mlp_workspace(&test_context, &a.mlp, NULL) == FFN_INVALID_ARGUMENT);
   buffer_free(&workspace);
-  problem_free(&subject);
-}
-
-TEST(arguments, struct_sizes, ON_BOTH) {
-  begin(OP_LINEAR);
-  REFUSED(a.linear.size = 0, "args.size");
-  REFUSED(a.weights[GATE].size -= 8, "weight.size");
-  REFUSED(context.size = 0, "context.size");
-  REFUSED_AS(FFN_UNSUPPORTED, a.linear.x.reserved = 1, "x.reserved");
-
-  restore();
-  struct {
-    ffn_linear_args known;
-    int64_t added;
-  } newer = {a.linear, 1};
-  newer.known.size = sizeof newer;
-  EXPECT(ffn_linear(&context, &newer.known) == FFN_UNSUPPORTED);
-  newer.added = 0;
-  if (EXPECT_OK(ffn_linear(&context, &newer.known))) expect_right(&subject);
   problem_free(&subject);
 }
 

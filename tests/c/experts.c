@@ -41,6 +41,23 @@ TEST(experts, both_sides_of_the_sort, ON_BOTH) {
       }
 }
 
+// Of three experts, only one has tokens: the first, the second, the last, or one that does not exist.
+TEST(experts, first_last_or_all_experts_empty, ON_BOTH) {
+  FOR_EACH (operation, op, OP_GROUPED_LINEAR, OP_MOE)
+    FOR_EACH (int64_t, m, 3, 200) {
+      problem p = problem_new(test_context.device, layer(op, m, 3, 1));
+      for (int64_t busy = 0; busy <= 3; busy++) {
+        for (int64_t i = 0; i < (op == OP_MOE ? m : 4); i++)
+          *(int64_t *)problem_element(&p, IDS, 0, i) = op == OP_MOE ? busy : i > busy ? m : 0;
+        buffer_upload(&p.buffers[IDS]);
+        problem_reset_output(&p);
+        if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+        EXPECT(!device_finish(test_context.device));
+      }
+      problem_free(&p);
+    }
+}
+
 TEST(experts, many_experts_and_choices, ON_BOTH) {
   FOR_EACH (int64_t, experts, 127, 128, 129, 1024, FFN_MAX_EXPERTS)
     FOR_EACH (int64_t, m, 3, 150)

@@ -19,10 +19,12 @@ TEST(host, amx_is_done_without_when_linux_refuses_it, ONCE) {
     const stack_t signal_stack = {.ss_sp = too_small_for_tiles, .ss_size = sizeof too_small_for_tiles};
     const ffn_context one_thread = {.size = sizeof one_thread, .threads = 1};  // qemu aborts if a child starts more
     ffn_device_info info = {.size = sizeof info};
-    const problem p =
-        problem_new(FFN_DEVICE_CPU, (problem_spec){.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 40, .n = 64, .k = 64});
-    _exit(sigaltstack(&signal_stack, NULL) || ffn_describe_device(NULL, &info) || info.tier == FFN_TIER_AMX ||
-          problem_run(&p, &one_thread) || problem_check(&p, 1e7));
+    bool failed = sigaltstack(&signal_stack, NULL) || ffn_describe_device(NULL, &info) || info.tier == FFN_TIER_AMX;
+    for (operation op = 0; op < OP_COUNT && !failed; op++) {
+      const problem p = problem_new(FFN_DEVICE_CPU, test_spec(op, 40, 48, 64));
+      failed = problem_run(&p, &one_thread) || problem_check(&p, 1e6);
+    }
+    _exit(failed);
   }
   int status = -1;
   EXPECT(waitpid(child, &status, 0) == child && status == 0);

@@ -39,6 +39,29 @@ TEST(large, exact_integers_at_model_size, ON_BOTH) {
   }
 }
 
+// Sums of integers are the same in any order, so these are not integers, and the results are as wide as they can be.
+TEST(large, a_hundred_runs_give_the_same_bits, ON_BOTH) {
+  test_budget = 2e5;
+  for (operation op = 0; op < OP_COUNT; op++)
+    FOR_EACH (int64_t, m, 4, on_gpu() ? 150 : 20) {
+      if (!test_next_case()) continue;
+      problem_spec spec = test_spec(op, m, 96, on_gpu() ? 2056 : 136);
+      spec.down_rows = 40;
+      spec.top_k = 3;  // the fewest terms whose order matters
+      if (op == OP_LINEAR || op == OP_GEMM) spec.out_dtype = FFN_FLOAT32;
+      problem p = problem_new(test_context.device, spec);
+      EXPECT_OK(problem_run(&p, &test_context));
+      expect_right(&p);
+      const uint64_t first = buffers_digest(&p.buffers[IDS], ROLE_COUNT - IDS);
+      for (int run = 2; run <= (test_quick ? 2 : 100); run++) {
+        EXPECT_OK(problem_run(&p, &test_context));
+        EXPECT_THAT(buffers_digest(&p.buffers[IDS], ROLE_COUNT - IDS) == first, "%s: run %d differs from the first",
+                    operation_names[op], run);
+      }
+      problem_free(&p);
+    }
+}
+
 TEST(large, more_than_65535_tiles_along_a_dimension, ON_BOTH) {
   const int64_t many = test_quick || !on_gpu() ? 70000 : 65536 * 128 + 8;
   FOR_EACH (int, dimension, 0, 1, 2)
@@ -48,6 +71,32 @@ TEST(large, more_than_65535_tiles_along_a_dimension, ON_BOTH) {
                                                .n = dimension == 1 ? many : 8,
                                                .k = dimension == 2 ? many : 8},
                                 0);
+}
+
+TEST(large, more_than_65535_rows_or_columns_in_every_operation, ON_BOTH) {
+  enum { ROWS, OUTPUTS, INPUTS };
+  test_budget = 3e5;
+  for (operation op = 0; op < OP_COUNT; op++)
+    FOR_EACH (int, dimension, ROWS, OUTPUTS, INPUTS) {
+      const bool has_products = op != OP_ACT_AND_MUL && op != OP_ROUTE && op != OP_HADAMARD;
+      if ((dimension == INPUTS && !has_products) || (dimension == OUTPUTS && op == OP_ROUTE)) continue;
+      // A GPU gives each token of route a block, up to 2²⁰ of them.
+      const int64_t many = op == OP_ROUTE && on_gpu() && !test_quick ? (1 << 20) + 8 : 70000;
+      if (test_quick && has_products && dimension != (int)op % 3) continue;
+      test_problem((problem_spec){.op = op,
+                                  .dtype = FFN_BFLOAT16,
+                                  .m = dimension == ROWS ? many : 2,
+                                  .n = dimension == OUTPUTS && op != OP_MOE ? many : 8,
+                                  .k = dimension == INPUTS ? many : 8,
+                                  .down_rows = dimension == OUTPUTS && op == OP_MOE ? many : 8,
+                                  .activation.function = FFN_RELU,
+                                  .alpha = 1,
+                                  .integers = true,
+                                  .experts = 2,
+                                  .top_k = 1,
+                                  .order = 1,
+                                  .block = 8});
+    }
 }
 
 // Address space of which only a little is ever touched.
@@ -83,82 +132,45 @@ static void copy_rows(const buffer *dense, char *spread, int64_t rows, size_t pi
   }
 }
 
-// Each operand in turn has its rows spread over more than 2³¹ elements.
+// Runs the problem with the outermost dimension of one operand spread over `span` bytes.
+static void expect_right_when_spread(const problem *p, role which, char *far, size_t span) {
+  problem spread = *p;
+  tensor *t = &spread.tensors[which];
+  const bool by_rows = t->row_stride >= t->column_stride;
+  const int64_t count = t->experts > 1 ? t->experts : by_rows ? t->rows : t->columns;
+  if (count < 2) return;
+  const size_t pitch = (span - 65536) / (size_t)(count - 1) / 16 * 16;
+  *(t->experts > 1 ? &t->expert_stride
+    : by_rows      ? &t->row_stride
+                   : &t->column_stride) = (int64_t)pitch / element_bytes(t->dtype);
+  spread.buffers[which].data = far;
+  copy_rows(&p->buffers[which], far, count, pitch, true);
+  EXPECT_OK(problem_run(&spread, &test_context));
+  if (which >= IDS) copy_rows(&p->buffers[which], far, count, pitch, false);
+  expect_right(p);
+}
+
+// Each operand of each operation in turn has its last row, column or expert 5 GiB from its first: in a 16-bit type,
+// more than 2³¹ elements.
 TEST(large, offsets_beyond_32_bits, ON_BOTH) {
+  test_budget = 2e5;
   const size_t span = (size_t)5 << 30;
   char *far = reserve(span);
-  FOR_EACH (int64_t, m, 3, 40)
-    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
-      for (int operand = 0; operand < 4; operand++) {
-        problem p = problem_new(test_context.device, (problem_spec){.op = OP_GEMM,
-                                                                    .dtype = FFN_BFLOAT16,
-                                                                    .m = m,
-                                                                    .n = 24,
-                                                                    .k = 32,
-                                                                    .layout = layout,
-                                                                    .addend_dtype = FFN_BFLOAT16,
-                                                                    .alpha = 1,
-                                                                    .beta = operand == 2});
-        problem_arguments arguments;
-        problem_fill_arguments(&p, &arguments);
-        ffn_matrix *matrix =
-            (ffn_matrix *[]){&arguments.gemm.a, &arguments.gemm.b, &arguments.gemm.c, &arguments.gemm.out}[operand];
-        const buffer *dense = &p.buffers[(role[]){X, GATE, GATE_ADDEND, OUT}[operand]];
-        const size_t pitch = (span - 4096) / (size_t)(matrix->rows - 1) / 16 * 16;
-        copy_rows(dense, far, matrix->rows, pitch, true);
-        matrix->data = far;
-        matrix->row_stride = (int64_t)pitch / 2;
-        EXPECT_OK(ffn_gemm(&test_context, &arguments.gemm));
-        copy_rows(dense, far, matrix->rows, pitch, false);
-        expect_right(&p);
-        problem_free(&p);
-      }
-  unreserve(far, span);
-}
-
-// The last expert starts more than 2³¹ elements after the first.
-TEST(large, experts_beyond_32_bits, ON_BOTH) {
-  const size_t span = (size_t)5 << 30, pitch = (span - 65536) / 2 / 16 * 16;
-  char *far = reserve(span);
-  FOR_EACH (int64_t, m, 3, 300)
-    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
-      FOR_EACH (role, which, UP, DOWN) {
-        const problem_spec spec = {
-            .op = OP_MOE, .dtype = FFN_BFLOAT16, .m = m, .n = 24, .k = 32, .layout = layout, .experts = 3, .top_k = 3};
-        problem p = problem_new(test_context.device, spec);
-        problem_arguments arguments;
-        problem_fill_arguments(&p, &arguments);
-        copy_rows(&p.buffers[which], far, 3, pitch, true);
-        arguments.weights[which].data = far;
-        arguments.weights[which].expert_stride = (int64_t)pitch / 2;
-        if (EXPECT_OK(ffn_moe(&test_context, &arguments.moe))) expect_right(&p);
-        problem_free(&p);
-      }
-  unreserve(far, span);
-}
-
-TEST(large, rows_of_other_operations_beyond_32_bits, ON_BOTH) {
-  const size_t span = (size_t)5 << 30, pitch = (span - 65536) / 2 / 16 * 16;
-  char *far = reserve(span);
-  FOR_EACH (operation, op, OP_ACT_AND_MUL, OP_GROUPED_LINEAR, OP_MOE, OP_ROUTE, OP_HADAMARD)
-    FOR_EACH (role, which, X, OUT) {
-      const problem_spec spec = {.op = op,
-                                 .dtype = FFN_BFLOAT16,
-                                 .m = 3,
-                                 .n = 192,
-                                 .k = 32,
-                                 .alpha = 1,
-                                 .experts = 8,
-                                 .top_k = 2,
-                                 .order = 12};
-      problem p = problem_new(test_context.device, spec), spread = p;
-      copy_rows(&p.buffers[which], far, 3, pitch, true);
-      spread.buffers[which].data = far;
-      spread.tensors[which].row_stride = (int64_t)pitch / element_bytes(p.tensors[which].dtype);
-      EXPECT_OK(problem_run(&spread, &test_context));
-      copy_rows(&p.buffers[which], far, 3, pitch, false);
-      expect_right(&p);
-      problem_free(&p);
-    }
+  for (operation op = 0; op < OP_COUNT; op++)
+    FOR_EACH (int64_t, m, 3, op == OP_MOE || op == OP_GROUPED_LINEAR ? 150 : 40)
+      for (role which = X; which < ROLE_COUNT; which++)
+        FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED) {
+          problem_spec spec = test_spec(op, m, op == OP_HADAMARD ? 192 : 24, 32);
+          const bool is_addend = which >= GATE_ADDEND && which <= DOWN_ADDEND;
+          if ((is_addend && layout == LAYOUT_TRANSPOSED) || !test_next_case()) continue;
+          // An addend can change the kernel, so there is one only when it is what is spread.
+          if (!is_addend && !(op == OP_HADAMARD && which == GATE)) spec.addend_dtype = 0, spec.beta = 0;
+          spec.layout = layout;
+          spec.experts = spec.top_k = 3;
+          spec.weights_dtype = FFN_BFLOAT16;
+          problem p = problem_new(test_context.device, spec);
+          if (p.tensors[which].dtype) expect_right_when_spread(&p, which, far, span);
+          problem_free(&p);
+        }
   unreserve(far, span);
 }

@@ -114,14 +114,58 @@ TEST(numerics, float32_results_round_to_nearest_even, ON_BOTH) {
   }
 }
 
+// Rows of 256s and then as many -256s.
+static void fill_to_cancel(const problem *p, role which) {
+  const tensor *t = &p->tensors[which];
+  for (int64_t i = 0; i < t->experts * t->rows * t->columns; i++)
+    write_element(t->dtype, p->buffers[which].host, i, i % t->columns < t->columns / 2 ? 256 : -256);
+}
+
+static problem float16_problem(operation op, int64_t m) {
+  problem_spec spec = test_spec(op, m, 64, 64);
+  spec.dtype = FFN_FLOAT16;
+  spec.addend_dtype = 0;
+  spec.beta = 0;
+  spec.activation.function = FFN_RELU;
+  spec.order = 1;
+  return problem_new(test_context.device, spec);
+}
+
+static void expect_zeros(const problem *p) {
+  upload_and_run(p);
+  for (int64_t i = 0; i < p->spec.m * 64; i++)
+    EXPECT_THAT(result(p, i / 64, i % 64) == 0, "%s gave %g", operation_names[p->spec.op], result(p, i / 64, i % 64));
+}
+
 TEST(numerics, float16_products_do_not_overflow, ON_BOTH) {
-  FOR_EACH (int64_t, m, 1, 40) {
-    problem p = problem_new(test_context.device,
-                            (problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = m, .n = 8, .k = 64});
-    fill_with(&p, X, 256);
-    for (int64_t i = 0; i < p.spec.n * p.spec.k; i++) set(&p, GATE, i / 64, i % 64, i % 64 < 32 ? 256 : -256);
+  FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GEMM, OP_GROUPED_LINEAR, OP_MOE)
+    FOR_EACH (int64_t, m, 1, 40) {
+      problem p = float16_problem(op, m);
+      fill_with(&p, X, 256);
+      FOR_EACH (role, which, GATE, UP) fill_to_cancel(&p, which);
+      expect_zeros(&p);
+      if (problem_has_down(&p.spec)) {  // and again in the second product, from a hidden layer of 256s
+        FOR_EACH (role, which, GATE, UP)
+          for (size_t i = 0; i < p.buffers[which].bytes / 2; i++)
+            write_element(FFN_FLOAT16, p.buffers[which].host, (int64_t)i, 0x1p-10);
+        fill_to_cancel(&p, DOWN);
+        problem_reset_output(&p);
+        expect_zeros(&p);
+      }
+      problem_free(&p);
+    }
+}
+
+// The results fit in float16, but sums before the scale, exponentials of the logits, and u + up_offset do not.
+TEST(numerics, float16_steps_of_other_operations_do_not_overflow, ON_BOTH) {
+  FOR_EACH (operation, op, OP_HADAMARD, OP_ROUTE, OP_ACT_AND_MUL) {
+    problem p = float16_problem(op, 3);
+    p.spec.alpha = 0x1p-6F;
+    p.spec.activation = (ffn_activation){.gate_limit = 0.5F, .up_offset = 32768};
+    fill_with(&p, X, 49152);
     upload_and_run(&p);
-    for (int64_t i = 0; i < m * 8; i++) EXPECT(result(&p, i / 8, i % 8) == 0);
+    EXPECT_THAT(isfinite(result(&p, 0, 0)), "%s gave %g", operation_names[op], result(&p, 0, 0));
+    expect_right(&p);
     problem_free(&p);
   }
 }

@@ -25,6 +25,24 @@ TEST(products, token_counts, ON_BOTH) {
   }
 }
 
+// Both sides of each vector and tile, in every width at once. hadamard.c has the lengths of the transform.
+TEST(products, widths, ON_BOTH) {
+  test_budget = 2e5;
+  int turn = 0;
+  for (operation op = 0; op < OP_HADAMARD; op++)
+    FOR_EACH (int64_t, edge, 2, 8, 16, 32, 64, 128, test_quick ? 4 : 256)
+      for (int64_t width = edge - 1; width <= edge + 1; width++, turn++) {
+        problem_spec spec = test_spec(op, turn % 2 ? 3 : 35, width, width);
+        spec.dtype = spec.addend_dtype = turn % 5 ? FFN_BFLOAT16 : FFN_FLOAT32;
+        spec.padding = -width & 7;  // which keeps the rows aligned for the fastest kernels
+        spec.experts = op == OP_ROUTE ? width : 2;
+        spec.top_k = width > 1 ? 2 : 1;
+        spec.activation.function = FFN_RELU;
+        spec.integers = op != OP_ROUTE;
+        test_problem(spec);
+      }
+}
+
 // Sizes that are not multiples of 8 in rows that are aligned all the same, as in a slice of a wider tensor.
 TEST(products, ragged_sizes_in_aligned_rows, ON_BOTH) {
   FOR_EACH (int64_t, excess, 1, 3, 7)
@@ -121,30 +139,46 @@ TEST(products, gemm_reads_nothing_that_a_zero_multiplies, ON_BOTH) {
   }
 }
 
+// Each stride of each input in turn is zero. Those of a matrix's columns cannot be set.
 TEST(products, expanded_operands, ON_BOTH) {
-  FOR_EACH (int64_t, m, 5, 70)
-    FOR_EACH (role, repeated, X, GATE, UP, GATE_ADDEND) {
-      problem p = problem_new(
-          test_context.device,
-          (problem_spec){
-              .op = OP_GATED_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = 48, .k = 64, .addend_dtype = FFN_BFLOAT16});
-      *(repeated == UP ? &p.tensors[UP].column_stride : &p.tensors[repeated].row_stride) = 0;
-      if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+  test_budget = 2e5;
+  for (operation op = 0; op < OP_COUNT; op++)
+    FOR_EACH (int64_t, m, 5, 70) {
+      if (!test_next_case() || (test_quick && m > 5)) continue;
+      problem p = problem_new(test_context.device, test_spec(op, m, 48, 64));
+      for (role which = X; which < (op == OP_ROUTE ? IDS : OUT); which++) {
+        tensor *t = &p.tensors[which];
+        const bool is_weight = op != OP_GEMM && which >= GATE && which <= DOWN;
+        FOR_EACH (int, dimension, 0, 1, 2) {
+          if ((int64_t[]){t->experts, t->rows, is_weight ? t->columns : 1}[dimension] < 2) continue;
+          int64_t *stride = (int64_t *[]){&t->expert_stride, &t->row_stride, &t->column_stride}[dimension];
+          const int64_t dense = *stride;
+          *stride = 0;
+          problem_reset_output(&p);
+          if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+          *stride = dense;
+        }
+      }
       problem_free(&p);
     }
 }
 
-TEST(products, workspace_serves_fewer_tokens_and_grows_linearly, ON_BOTH) {
-  const ffn_weight up = ffn_dense_weight(NULL, FFN_BFLOAT16, 1536, 576),
-                   down = ffn_dense_weight(NULL, FFN_BFLOAT16, 576, 1536);
-  static size_t bytes[3000];
-  for (int m = 1; m < COUNT(bytes); m++) {
-    const ffn_matrix rows = ffn_dense_matrix(NULL, FFN_BFLOAT16, m, 576);
-    const ffn_mlp_args args = {.size = sizeof args, .x = rows, .gate = &up, .up = &up, .down = &down, .out = rows};
-    EXPECT_OK(ffn_mlp_workspace(&test_context, &args, &bytes[m]));
-    EXPECT(bytes[m] >= bytes[m - 1]);
-    if (m % 10 == 0) EXPECT(bytes[m] <= 10 * bytes[m / 10]);
-  }
+// The library sees the tokens last to first, through negative strides, so the memory ends up as it would have.
+TEST(products, tokens_in_reverse, ON_BOTH) {
+  for (operation op = 0; op < OP_COUNT; op++)
+    FOR_EACH (int64_t, m, 5, 70) {
+      if (!test_next_case()) continue;
+      problem_spec spec = test_spec(op, m, 48, 64);
+      spec.routing = op == OP_GROUPED_LINEAR ? ROUTING_ONE : ROUTING_EVEN;
+      if (op == OP_HADAMARD) spec.addend_dtype = 0;
+      problem p = problem_new(test_context.device, spec), reversed = p;
+      for (role which = X; which < ROLE_COUNT; which++) {
+        tensor *t = &reversed.tensors[which];
+        if (problem_has_row_per_token(&spec, which)) t->offset += (m - 1) * t->row_stride, t->row_stride *= -1;
+      }
+      if (EXPECT_OK(problem_run(&reversed, &test_context))) expect_right(&p);
+      problem_free(&p);
+    }
 }
 
 // Large enough to be written past the caches.

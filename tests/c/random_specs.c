@@ -1,7 +1,5 @@
 #include "tests/c/random_specs.h"
 
-#define PICK(state, ...) ((int64_t[]){__VA_ARGS__})[random_between(state, 0, COUNT(((int64_t[]){__VA_ARGS__})) - 1)]
-
 // Spread over the orders of magnitude, and often on or beside a tile's edge.
 static int64_t random_size(uint64_t *state, int64_t max) {
   const int64_t size = random_between(state, 1, 1 + (max >> random_between(state, 0, 4)));

@@ -4,4 +4,6 @@
 #include "harness/random.h"
 #include "tests/c/test.h"
 
+#define PICK(state, ...) ((int64_t[]){__VA_ARGS__})[random_between(state, 0, COUNT(((int64_t[]){__VA_ARGS__})) - 1)]
+
 problem_spec random_spec(uint64_t *state, operation op);

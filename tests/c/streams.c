@@ -16,6 +16,7 @@ static problem_spec layer(int64_t tokens, uint64_t seed) {
                         .k = 256,
                         .addend_dtype = FFN_BFLOAT16,
                         .alpha = 1,
+                        .beta = 1,
                         .seed = seed,
                         .experts = 4,
                         .top_k = 2,
@@ -110,6 +111,7 @@ static void test_late_writes(void) {
     for (role late = X; late <= OUT; late++) {
       problem_spec spec = layer(kind % 2 ? 4 : 100, 1);
       spec.op = (operation)(kind / 2);
+      if (late == COUNTS) spec.routing = ROUTING_WILD;  // the pattern that has them
       if (!test_next_case()) continue;
       problem p = problem_new(FFN_DEVICE_GPU, spec);
       if (!p.buffers[late].bytes) {
@@ -117,13 +119,13 @@ static void test_late_writes(void) {
         continue;
       }
       ffn_context context = on_new_stream();
-      if (late == X || late >= WEIGHTS) context.flags = FFN_CONSTANT_WEIGHTS;
+      if (late >= WEIGHTS || problem_has_row_per_token(&spec, late)) context.flags = FFN_CONSTANT_WEIGHTS;
       buffer workspace = buffer_new(FFN_DEVICE_GPU, problem_workspace(&p, &context)),
              values = buffer_clone(&p.buffers[late]);
       context.workspace = workspace.data;
       context.workspace_bytes = workspace.bytes;
       EXPECT_OK(problem_run(&p, &context));  // loads the kernels, which would otherwise wait for the writer
-      cuda_or_die(cudaStreamSynchronize(context.stream));
+      problem_reset_output(&p);  // or groups that were read too early, and so are empty, would leave a right result
       cuda_or_die(cudaMemsetAsync(p.buffers[late].data, POISON, values.bytes, context.stream));
       queue_late_copy(context.stream, p.buffers[late].data, values.data, values.bytes);
       EXPECT_OK(problem_run(&p, &context));
@@ -145,10 +147,14 @@ static void *call_repeatedly(void *p) {
 }
 
 static void test_concurrent_streams(void) {
-  problem problems[4];
+  test_budget = 3e5;
+  problem problems[2 * OP_COUNT];
   pthread_t callers[COUNT(problems)];
-  for (int i = 0; i < COUNT(problems); i++)
-    problems[i] = problem_new(FFN_DEVICE_GPU, layer(i % 2 ? 8 : 200, (uint64_t)i));
+  for (int i = 0; i < COUNT(problems); i++) {
+    problem_spec spec = layer(i % 2 ? 8 : 200, (uint64_t)i);
+    spec.op = (operation)(i / 2);
+    problems[i] = problem_new(FFN_DEVICE_GPU, spec);
+  }
   for (int i = 0; i < COUNT(problems); i++)
     EXPECT(pthread_create(&callers[i], NULL, call_repeatedly, &problems[i]) == 0);
   for (int i = 0; i < COUNT(problems); i++) {

@@ -18,6 +18,7 @@ typedef struct {
 
 ffn_context test_context;
 bool test_quick;
+double test_budget;
 
 static test tests[MAX_TESTS];
 static int test_count;
@@ -61,9 +62,23 @@ bool test_reached(const char *kernel) { return only_case || reached[kernel_index
 
 void expect_right(const problem *p) {
   char description[400];
-  const char *fault = problem_check(p, test_quick ? 3e5 : 6e6);
+  const char *fault = problem_check(p, test_budget);
   problem_describe(&p->spec, description, sizeof description);
   EXPECT_THAT(!fault, "%s\n  %s", fault ? fault : "", description);
+}
+
+problem_spec test_spec(operation op, int64_t m, int64_t n, int64_t k) {
+  return (problem_spec){.op = op,
+                        .dtype = FFN_BFLOAT16,
+                        .m = m,
+                        .n = n,
+                        .k = k,
+                        .addend_dtype = FFN_BFLOAT16,
+                        .alpha = 1,
+                        .beta = 1,
+                        .experts = 6,
+                        .top_k = 2,
+                        .order = 12};
 }
 
 void test_problem(problem_spec spec) {
@@ -77,6 +92,8 @@ void test_problem(problem_spec spec) {
   context.workspace_bytes = workspace.bytes;
   if (EXPECT_OK(problem_run(&p, &context))) expect_right(&p);
   EXPECT(buffer_guards_intact(&workspace));
+  const char *pending = device_finish(context.device);
+  EXPECT_THAT(!pending, "a CUDA error was left pending: %s", pending ? pending : "");
   buffer_free(&workspace);
   problem_free(&p);
 }
@@ -87,8 +104,11 @@ static bool is_named(const test *t, char **names, int count) {
   return count == 0;
 }
 
+static bool is_skipped(const test *t) { return strcmp(t->name, skipped_test) == 0 || (t->scope & TIMED && test_quick); }
+
 static bool passes(const test *t) {
   current = t;
+  test_budget = test_quick ? 3e5 : 6e6;
   case_number = failures = expectations = 0;
   for (int i = 0; i < MAX_KERNELS; i++) reached[i] = false;
   const time_t start = time(NULL);
@@ -96,7 +116,6 @@ static bool passes(const test *t) {
   EXPECT_THAT(expectations > 0, "the test checked nothing");
   printf("%s %s.%s on %s (%.0f s)\n", failures ? "FAILED" : "ok    ", t->suite, t->name,
          ffn_tier_name(test_context.max_tier), difftime(time(NULL), start));
-  fflush(stdout);
   return failures == 0;
 }
 
@@ -119,14 +138,13 @@ static void run_tier(ffn_tier tier, char **names, int name_count, tally *total) 
   const unsigned scope = (gpu ? ON_GPU : ON_CPU) | (tier == FFN_TIER_SCALAR ? ONCE : 0);
   for (const test *t = tests; t < tests + test_count; t++)
     if (t->scope & scope && is_named(t, names, name_count))
-      ++*(!present || strcmp(t->name, skipped_test) == 0 ? &total->skipped
-          : passes(t)                                    ? &total->passed
-                                                         : &total->failed);
+      ++*(!present || is_skipped(t) ? &total->skipped : passes(t) ? &total->passed : &total->failed);
 }
 
 int main(int argc, char **argv) {
   const char *tier_name = NULL;
   int name_count = 0;
+  setvbuf(stdout, NULL, _IOLBF, 0);  // a fault that was reported may go on to crash
   test_quick = getenv("FFN_TEST_QUICK");
   for (int i = 1; i < argc; i++) {
     if (strcmp(argv[i], "--quick") == 0)

@@ -11,7 +11,8 @@
        item##_at < item##_list + COUNT(item##_list) && ((item) = *item##_at, true); item##_at++)
 #define FOR_EACH_DTYPE(item) FOR_EACH (ffn_dtype, item, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
 
-typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4 } test_scope;  // ONCE runs with the scalar tier
+// ONCE runs with the scalar tier. TIMED is added to another, and is skipped under --quick.
+typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4, TIMED = 8 } test_scope;
 
 void test_register(const char *suite, const char *name, test_scope scope, void (*body)(void));
 
@@ -22,6 +23,8 @@ void test_register(const char *suite, const char *name, test_scope scope, void (
 
 extern ffn_context test_context;
 extern bool test_quick;  // fewer and smaller cases, for emulators and sanitizers
+// The multiply-adds that expect_right spends on the reference. A test with many cases may lower it for itself.
+extern double test_budget;
 
 bool test_expect(bool holds, const char *file, int line, const char *format, ...) __attribute__((format(printf, 4, 5)));
 #define EXPECT(condition) test_expect(condition, __FILE__, __LINE__, "%s", #condition)
@@ -37,3 +40,6 @@ bool test_reached(const char *kernel);
 // Runs a problem with a poisoned workspace of exactly the size that it asks for, and checks it. One case.
 void test_problem(problem_spec spec);
 void expect_right(const problem *p);
+
+// A problem that suits any operation, with every optional operand but counts.
+problem_spec test_spec(operation op, int64_t m, int64_t n, int64_t k);

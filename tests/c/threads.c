@@ -47,69 +47,92 @@ TEST(threads, same_bits_at_any_count_and_through_a_hook, ON_CPU) {
     }
 }
 
-TEST(threads, same_bits_in_every_other_operation, ON_CPU) {
-  FOR_EACH (operation, op, OP_ACT_AND_MUL, OP_GROUPED_LINEAR, OP_MOE, OP_ROUTE, OP_HADAMARD) {
-    const problem_spec spec = {.op = op,
-                               .dtype = FFN_FLOAT32,
-                               .m = op == OP_ROUTE ? 2000 : 90,
-                               .n = 448,
-                               .k = 104,
-                               .alpha = 1,
-                               .experts = 9,
-                               .top_k = 2,
-                               .order = 28};
-    problem p = problem_new(FFN_DEVICE_CPU, spec);
-    const buffer *out = &p.buffers[OUT];
-    char *first = allocate_or_die(out->bytes);
-    ffn_context context = test_context;
-    FOR_EACH (int, threads, 1, 2, 3, 7) {
-      context.threads = threads;
-      problem_reset_output(&p);
-      EXPECT_OK(problem_run(&p, &context));
-      if (threads == 1) memcpy(first, out->host, out->bytes);
-      EXPECT_THAT(memcmp(first, out->host, out->bytes) == 0, "%s on %d threads differs", operation_names[op], threads);
+// Large enough for every operation to share its work. float32 shows every difference in the order of a sum.
+static problem shared_work(operation op, uint64_t seed) {
+  const bool has_products = op != OP_ACT_AND_MUL && op != OP_ROUTE && op != OP_HADAMARD;
+  problem_spec spec = test_spec(op, op == OP_ROUTE ? 2000 : 90, has_products ? 96 : 768, test_quick ? 40 : 104);
+  spec.dtype = FFN_FLOAT32;
+  spec.addend_dtype = op == OP_HADAMARD ? 0 : FFN_FLOAT32;
+  spec.seed = seed;
+  return problem_new(FFN_DEVICE_CPU, spec);
+}
+
+static uint64_t result_with(const problem *p, const ffn_context *context) {
+  problem_reset_output(p);
+  return problem_run(p, context) ? 0 : buffers_digest(&p->buffers[IDS], ROLE_COUNT - IDS);
+}
+
+static ffn_context with_threads(int threads) {
+  ffn_context context = test_context;
+  context.threads = threads;
+  return context;
+}
+
+TEST(threads, same_bits_in_every_operation, ON_CPU) {
+  for (operation op = 0; op < OP_COUNT; op++) {
+    problem p = shared_work(op, 0);
+    uint64_t first = 0;
+    int hook_calls = 0;
+    FOR_EACH (int, threads, 1, 2, 3, 7, 64) {
+      ffn_context context = with_threads(threads);
+      context.user_data = &hook_calls;
+      context.parallel_for = threads == 64 ? run_tasks_backwards : NULL;
+      const uint64_t result = result_with(&p, &context);
+      if (threads == 1) first = result;
+      EXPECT_THAT(result == first, "%s on %d threads differs", operation_names[op], threads);
     }
-    free(first);
+    EXPECT_THAT(hook_calls > 0, "%s did not share its work", operation_names[op]);
+    expect_right(&p);
     problem_free(&p);
   }
 }
 
 TEST(threads, a_forked_child_does_not_hang, ON_CPU) {
-  ffn_context context = test_context;
-  context.threads = 2;
-  problem p = problem_new(FFN_DEVICE_CPU, LAYER);
-  EXPECT_OK(problem_run(&p, &context));
-  problem_reset_output(&p);
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    _exit(problem_run(&p, &context) != FFN_OK || problem_check(&p, 1e7));
+  const ffn_context context = with_threads(2);
+  for (operation op = 0; op < OP_COUNT; op++) {
+    problem p = shared_work(op, 0);
+    const uint64_t in_parent = result_with(&p, &context);
+    expect_right(&p);
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(60);
+      _exit(result_with(&p, &context) != in_parent);
+    }
+    int status = -1;
+    EXPECT_THAT(waitpid(child, &status, 0) == child && status == 0, "%s hung or differs in a child",
+                operation_names[op]);
+    problem_free(&p);
   }
-  int status = -1;
-  EXPECT(waitpid(child, &status, 0) == child && status == 0);
-  problem_free(&p);
 }
 
-static void *call_repeatedly(void *p) {
-  for (int i = 0; i < 5; i++)
-    if (problem_run(p, &test_context)) return p;
+typedef struct {
+  problem p;
+  uint64_t result_alone;
+  pthread_t thread;
+} caller;
+
+static void *call_repeatedly(void *data) {
+  const caller *self = data;
+  for (int i = 0; i < (test_quick ? 2 : 10); i++)
+    if (result_with(&self->p, &test_context) != self->result_alone) return data;
   return NULL;
 }
 
+// Each operation has two callers, with different input, so that state shared within one shows.
 TEST(threads, many_callers_at_once, ON_CPU) {
-  problem problems[6];
-  pthread_t callers[COUNT(problems)];
-  for (int i = 0; i < COUNT(problems); i++) {
-    problem_spec spec = LAYER;
-    spec.seed = (uint64_t)i;
-    problems[i] = problem_new(FFN_DEVICE_CPU, spec);
+  caller callers[2 * OP_COUNT];
+  for (int i = 0; i < COUNT(callers); i++) {
+    problem *p = &callers[i].p;
+    *p = shared_work((operation)(i / 2), (uint64_t)i);
+    callers[i].result_alone = result_with(p, &test_context);
+    expect_right(p);
   }
-  for (int i = 0; i < COUNT(problems); i++)
-    EXPECT(pthread_create(&callers[i], NULL, call_repeatedly, &problems[i]) == 0);
-  for (int i = 0; i < COUNT(problems); i++) {
+  for (int i = 0; i < COUNT(callers); i++)
+    if (pthread_create(&callers[i].thread, NULL, call_repeatedly, &callers[i])) die("could not start a thread");
+  for (int i = 0; i < COUNT(callers); i++) {
     void *failed = NULL;
-    EXPECT(pthread_join(callers[i], &failed) == 0 && !failed);
-    expect_right(&problems[i]);
-    problem_free(&problems[i]);
+    EXPECT_THAT(pthread_join(callers[i].thread, &failed) == 0 && !failed, "%s differs among other callers",
+                operation_names[i / 2]);
+    problem_free(&callers[i].p);
   }
 }
