@@ -13,14 +13,17 @@ function(add_suites tiers)
   foreach(tier ${tiers})
     foreach(suite ${ARGN})
       add_test(NAME ${suite}.${tier} COMMAND ffnkit-tests --tier ${tier} ${suite})
-      set_tests_properties(${suite}.${tier} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+      # Threads that spin make each small call take a whole time slice when suites share the cores.
+      set_tests_properties(${suite}.${tier} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
+                                                       ENVIRONMENT OMP_WAIT_POLICY=passive)
     endforeach()
   endforeach()
 endfunction()
 
 set(cpu_tiers scalar neon avx2 avx512 avx512_bf16 amx)
 set(gpu_tiers portable sm80 sm90)
-add_suites("${cpu_tiers};${gpu_tiers}" products experts hadamard invariance numerics arguments large)
+add_suites("${cpu_tiers};${gpu_tiers}"
+           products experts hadamard invariance numerics arguments abi properties scaling large)
 add_suites("${cpu_tiers}" threads)
 add_suites("${gpu_tiers}" streams)
 add_suites(scalar host)
