@@ -1,0 +1,63 @@
+"""What only a process's first calls show: racing set-up, and the default number of threads."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+# `make` turns a NumPy array into an operand.
+EVERY_OPERATION = """
+import ffnkit, numpy as np
+random = np.random.default_rng(0)
+x, w = (make(random.standard_normal(shape, "f4")) for shape in [(128, 256), (2, 256, 256)])
+ids, offsets = make(random.integers(0, 2, (128, 2))), make(np.array([0, 50, 128]))
+calls = [
+    lambda: ffnkit.linear(x, w[0]),
+    lambda: ffnkit.gated_linear(x, w[0], w[1]),
+    lambda: ffnkit.mlp(x, w[0], w[1], w[0]),
+    lambda: ffnkit.gemm(x, w[0]),
+    lambda: ffnkit.act_and_mul(x),
+    lambda: ffnkit.grouped_linear(x, w, offsets),
+    lambda: ffnkit.route(x, 4)[0],
+    lambda: ffnkit.moe(x, w, w, w, ids, x[:, :2]),
+    lambda: ffnkit.hadamard(x[:, :192]),
+]
+"""
+
+
+def run_with_every_operation(set_up, program, **environment):
+    command = [sys.executable, "-c", set_up + EVERY_OPERATION + program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_many_callers_race_on_the_first_call(device):
+    set_up = f"import torch; make = lambda array: torch.from_numpy(array).to('{device}')"
+    program = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+sys.setswitchinterval(1e-6)
+calls *= 2
+start = threading.Barrier(len(calls))
+with ThreadPoolExecutor(len(calls)) as pool:
+    raced = list(pool.map(lambda call: (start.wait(), call())[1], calls))
+print(*(torch.equal(result, call()) for result, call in zip(raced, calls)))
+"""
+    assert run_with_every_operation(set_up, program) == ["True"] * 18
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(("cores", "omp_num_threads"), [(1, 8), (2, 1)], ids=["affinity", "OMP_NUM_THREADS"])
+def test_no_operation_starts_more_threads_than_are_allowed(cores, omp_num_threads):
+    set_up = (
+        f"import os; os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}]); make = lambda array: array"
+    )
+    program = """
+before = len(os.listdir("/proc/self/task"))
+for call in calls:
+    call()
+print(len(os.listdir("/proc/self/task")) - before, ffnkit.info().cpu.cores)
+"""
+    assert run_with_every_operation(set_up, program, OMP_NUM_THREADS=str(omp_num_threads)) == ["0", "1"]
