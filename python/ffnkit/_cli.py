@@ -21,12 +21,15 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ffnkit", description="Fast feed-forward kernels for language models.")
+    # No abbreviations, since a new option could take one away.
+    parser = argparse.ArgumentParser(
+        prog="ffnkit", description="Fast feed-forward kernels for language models.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"ffnkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the devices present and the kernels that they run")
     summary = "generate text with and without ffnkit, and compare speed and logits"
-    compare = commands.add_parser("compare", help=summary, description=summary.capitalize() + ".")
+    compare = commands.add_parser("compare", help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
     compare.add_argument(
         "model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default %(default)s)"
     )

@@ -36,7 +36,7 @@ def _without_numbers(name: str) -> str:
 
 
 def patch(model: "nn.Module", *, linears: bool = False, batch_invariant: bool = False) -> PatchReport:
-    """Makes a model's gated MLPs and experts, and with ``linears`` its other nn.Linear layers, run on ffnkit.
+    """Makes a model's gated MLPs, experts and routers, and with ``linears`` its other nn.Linear layers, run on ffnkit.
 
     Only layers whose forward is shown to be equivalent are taken. No weight is copied or moved. A patched layer uses
     its original forward whenever it needs a gradient or has since been changed, as by a LoRA adapter or a hook.

@@ -8,7 +8,7 @@ from unittest import mock
 import ffnkit
 import pytest
 import torch
-from ffnkit._models import experts
+from ffnkit._models import experts, forwards
 from test_patch import IDS, assert_close, logits, tiny
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -25,6 +25,7 @@ MODELS = {
     },
     "gpt_oss": {"num_local_experts": 6, "swiglu_limit": 1.5},
 }  # fmt: skip
+SOFTMAX_ROUTERS = ("mixtral", "qwen3_moe", "olmoe")
 
 
 def eager(kind):
@@ -65,7 +66,8 @@ def test_patch_selects_it_and_unpatch_restores(kind, moe_calls):
     model = eager(kind)
     expected = logits(model)
     report = ffnkit.patch(model)
-    assert not report.skipped and len(report.replaced) == (4 if kind == "deepseek_v3" else 2)  # with the shared experts
+    with_more = kind in (*SOFTMAX_ROUTERS, "deepseek_v3")  # its routers, or its shared experts
+    assert not report.skipped and len(report.replaced) == (4 if with_more else 2)
     assert model.config._experts_implementation == "ffnkit"
     assert_close(logits(copy.deepcopy(model)), expected)
     assert moe_calls.call_count == 2
@@ -84,12 +86,77 @@ def test_route_matches_each_router(device, kind):
     if kind == "deepseek_v3":
         bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
         options |= {"scoring": "sigmoid", "bias": bias, "groups": 3, "top_groups": 2, "scale": scale}
-    if kind in ("mixtral", "qwen3_moe", "olmoe") and (router_logits >= 0).all():  # some versions return the softmax
+    if kind in SOFTMAX_ROUTERS and (router_logits >= 0).all():  # some versions return the softmax
         router_logits = router_logits.log()
     our_weights, our_ids = ffnkit.route(router_logits, 2, **options)
     (ids, order), (our_ids, our_order) = ids.sort(), our_ids.sort()
     assert torch.equal(our_ids, ids)
     torch.testing.assert_close(our_weights.gather(1, our_order), weights.gather(1, order))
+
+
+@pytest.fixture
+def route_calls():
+    with mock.patch.object(forwards, "route", wraps=forwards.route) as spy:
+        yield spy
+
+
+def assert_routes_as_before(router, x):
+    torch.testing.assert_close(router(x), type(router).forward(router, x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", SOFTMAX_ROUTERS)
+def test_patch_takes_softmax_routers(device, kind, dtype, route_calls):
+    router = first(eager(kind), "router")
+    router.weight.copy_(torch.eye(6, 64))
+    x = torch.rand(50, 64).argsort().to(device, dtype) / 16  # without ties, whose order torch leaves open
+    assert "ffnkit.route" in ffnkit.patch(router.to(device, dtype)).replaced[""]
+    assert_routes_as_before(router, x)
+    assert_routes_as_before(router, x.view(5, 10, 64))
+    router.top_k = 3
+    assert_routes_as_before(router, x)
+    assert route_calls.call_count == 1
+
+
+def sharpened(self, x):
+    scores = torch.nn.functional.linear(x.reshape(-1, self.hidden_dim), self.weight)
+    return scores, *torch.topk(scores.float().softmax(-1).softmax(-1), self.top_k)
+
+
+def over_tokens(self, x):
+    scores = torch.nn.functional.linear(x.reshape(-1, self.hidden_dim), self.weight)
+    return scores, *torch.topk(scores.float().softmax(0), self.top_k)
+
+
+def divided_by_all(self, x):
+    scores = torch.nn.functional.linear(x.reshape(-1, self.hidden_dim), self.weight)
+    weights, ids = torch.topk(scores.float().softmax(-1), self.top_k)
+    weights /= scores.sum(-1, keepdim=True)
+    return scores, weights, ids
+
+
+def usual(self, x):
+    scores = torch.nn.functional.linear(x.reshape(-1, self.hidden_dim), self.weight)
+    return scores, *torch.topk(scores.float().softmax(-1), self.top_k)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("forward", [usual, sharpened, over_tokens, divided_by_all])
+def test_any_other_router_is_left_alone(forward, route_calls):
+    router = first(eager("mixtral"), "router")
+    router.__class__ = type("Overridden", (type(router),), {"forward": forward})
+    ffnkit.patch(router)
+    assert_routes_as_before(router, torch.randn(9, 64))
+    assert route_calls.called == (forward is usual)
+
+
+@torch.no_grad()
+def test_a_patched_model_still_reports_its_router_logits():
+    model = eager("qwen3_moe")
+    expected = model(IDS, output_router_logits=True).router_logits
+    ffnkit.patch(model)
+    torch.testing.assert_close(model(IDS, output_router_logits=True).router_logits, expected, rtol=1e-4, atol=1e-4)
 
 
 def inputs(count=6):

@@ -12,20 +12,19 @@ from torch import Tensor, nn
 from ffnkit._activation import Activation
 from ffnkit._experts import moe
 from ffnkit._models.gates import Gate, gate_of
-from ffnkit._models.plain import PLAIN_TENSORS, can_run, has_global_hooks, weight_problem
-from ffnkit._models.recognize import NotEquivalent
+from ffnkit._models.plain import PLAIN_TENSORS, can_run, has_attribute, has_global_hooks, weight_problem
 from ffnkit._models.registration import EXPERTS_MODULE, NAME
+from ffnkit._models.symbols import NotEquivalent
 
-_SELECTED = (
-    "_ffnkit_selected"  # patch leaves (the previous implementation, batch_invariant) on a module under this name
-)
+# patch leaves (the previous implementation, batch_invariant) on a module under this name.
+_SELECTED = "_ffnkit_selected"
 _FALLBACK = "grouped_mm"
 
 
 def _layout_problem(module: Any) -> str | None:
     if not module.has_gate:
         return "it has no gate"
-    if getattr(module, "has_post_expert_norm", False):
+    if has_attribute(module, "has_post_expert_norm") and module.has_post_expert_norm:
         return "it normalises each expert's output"
     for name in ("gate_up_proj", "down_proj"):
         weight, bias = module._parameters.get(name), module._parameters.get(f"{name}_bias")

@@ -8,8 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ffnkit._models.plain import activation_name, call_problem, can_run, has_global_hooks, linear_problem
+from ffnkit._experts import route
+from ffnkit._models.plain import (
+    activation_name,
+    call_problem,
+    can_run,
+    has_global_hooks,
+    linear_problem,
+    weight_problem,
+)
 from ffnkit._models.recognize import GatedLayout
+from ffnkit._models.routers import RouterLayout
 from ffnkit._operations import gated_linear, linear, mlp
 
 
@@ -29,7 +38,7 @@ class Forward:
         result = self.run(arguments[0]) if len(arguments) == 1 and not keywords else None
         return type(self.module).forward(self.module, *arguments, **keywords) if result is None else result
 
-    def run(self, x: Any) -> Tensor | None:
+    def run(self, x: Any) -> Any:
         """None if the original forward has to do it."""
         raise NotImplementedError
 
@@ -41,6 +50,24 @@ class LinearForward(Forward):
         parameters: dict[str, Any] = self.module._parameters
         result: Tensor = linear(x, parameters["weight"], parameters["bias"], batch_invariant=self.batch_invariant)
         return result
+
+
+class RouterForward(Forward):
+    """Two launches for six, which counts where the host's time limits decoding."""
+
+    def __init__(self, module: nn.Module, batch_invariant: bool, layout: RouterLayout) -> None:
+        super().__init__(module, batch_invariant)
+        self.layout = layout
+
+    def run(self, x: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+        layout, weight = self.layout, self.module._parameters.get("weight")
+        if weight is None or weight_problem(weight, None) or not can_run(x, [weight], []):
+            return None
+        if x.shape[1:] != (layout.columns,) or any(getattr(self.module, name) != was for name, was in layout.settings):
+            return None
+        logits: Tensor = linear(x, weight, batch_invariant=self.batch_invariant)
+        weights, ids = route(logits, layout.top_k, renormalize=layout.renormalize)
+        return logits, weights.to(logits.dtype) if layout.casts else weights, ids
 
 
 class GatedForward(Forward):

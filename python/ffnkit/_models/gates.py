@@ -1,19 +1,19 @@
 """Shows what an expert class's _apply_gate computes. Its flags do not say, and several models override it.
 
-As in recognize.py, the function runs on symbols. It may also read numbers and activations from the module; those are
-looked up on every call, and the answer is kept for each set of their values.
+It runs on symbols, and may read numbers and activations from the module. Those are looked up on every call, and the
+answer is kept for each set of their values.
 """
 
 import functools
 import types
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ffnkit._activation import Activation
-from ffnkit._models.plain import activation_name, call_problem
-from ffnkit._models.recognize import NotEquivalent
+from ffnkit._models.plain import activation_name, call_problem, has_attribute
+from ffnkit._models.symbols import NotEquivalent, Symbol, expression_of, trace
 
 
 class Gate(NamedTuple):
@@ -23,41 +23,34 @@ class Gate(NamedTuple):
 
 def _setting(module: nn.Module, name: str) -> Any:
     """An attribute, as far as the gate can depend on it."""
-    value = getattr(module, name)
+    value = module._modules[name] if name in module._modules else getattr(module, name)
     if isinstance(value, nn.Module):
         return ("activation", None if call_problem(value) else activation_name(value))
     return value if value is None or type(value) in (int, float, bool) else ("other", None)
 
 
-def _plain(value: object) -> Any:
-    return value.expression if isinstance(value, _Symbol) else value
-
-
-class _Symbol:
+class _Symbol(Symbol):
     dtype = "the input's"
-
-    def __init__(self, *expression: Any) -> None:
-        self.expression = expression
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["_Symbol", "_Symbol"]:
         if (chunks, dim, self.expression) != (2, -1, ("input",)):
-            raise NotEquivalent("its gate splits a tensor other than into halves")
+            raise NotEquivalent("splits a tensor other than into halves")
         return _Symbol("gate", False), _Symbol("up", False)
 
     def __getitem__(self, index: object) -> "_Symbol":
         for role, start in (("gate", None), ("gate", 0), ("up", 1)):
             if self.expression == ("input",) and index == (..., slice(start, None, 2)):
                 return _Symbol(role, True)
-        raise NotEquivalent("its gate slices a tensor other than into even and odd columns")
+        raise NotEquivalent("slices a tensor other than into even and odd columns")
 
     def clamp(self, min: float | None = None, max: float | None = None) -> "_Symbol":
         return _Symbol("clamp", self.expression, min, max)
 
     def __mul__(self, other: object) -> "_Symbol":
-        return _Symbol("times", self.expression, _plain(other))
+        return _Symbol("times", self.expression, expression_of(other))
 
     def __add__(self, other: object) -> "_Symbol":
-        return _Symbol("plus", self.expression, _plain(other))
+        return _Symbol("plus", self.expression, expression_of(other))
 
     __rmul__, __radd__ = __mul__, __add__
 
@@ -66,44 +59,18 @@ class _Symbol:
 
     def to(self, dtype: object) -> "_Symbol":
         if dtype != self.dtype:
-            raise NotEquivalent("its gate converts to another dtype")
+            raise NotEquivalent("converts to another dtype")
         return self
-
-    def __bool__(self) -> NoReturn:
-        raise NotEquivalent("its gate branches on a tensor")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise NotEquivalent(f"its gate uses Tensor.{name}")
 
 
 def _applying(function: str) -> Any:
     return lambda x: _Symbol("activate", function, x.expression)
 
 
-class _Self:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.__dict__["_settings"] = settings
-
-    def __getattr__(self, name: str) -> Any:
-        value = self._settings.get(name, ("other", None))
-        if isinstance(value, tuple) and value[1] is None:
-            raise NotEquivalent(f"its gate uses self.{name}, which is no number or activation of ffnkit's")
-        return _applying(value[1]) if isinstance(value, tuple) else value
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise NotEquivalent(f"its gate sets self.{name}")
-
-
-def _globals_for(function: types.FunctionType) -> dict[str, Any]:
-    """Stand-ins for torch and torch.nn.functional, under whatever names the function has for them."""
-    stand_ins = {
-        "torch": types.SimpleNamespace(sigmoid=_applying("sigmoid"), clamp=_Symbol.clamp),
-        "torch.nn.functional": types.SimpleNamespace(silu=_applying("silu")),
-    }
-    modules = {name: value for name, value in function.__globals__.items() if isinstance(value, types.ModuleType)}
-    return {"__builtins__": {}} | {
-        name: stand_ins[m.__name__] for name, m in modules.items() if m.__name__ in stand_ins
-    }
+_MODULES = {
+    "torch": types.SimpleNamespace(sigmoid=_applying("sigmoid"), clamp=_Symbol.clamp),
+    "torch.nn.functional": types.SimpleNamespace(silu=_applying("silu")),
+}
 
 
 def _limited(expression: Any, symmetric: bool) -> tuple[Any, Any]:
@@ -136,17 +103,15 @@ def _match(activated: Any, up: Any) -> tuple[Activation, bool] | None:
 
 
 def _recognize(function: object, settings: dict[str, Any]) -> tuple[Activation, bool]:
-    if not isinstance(function, types.FunctionType) or function.__closure__:
-        raise NotEquivalent("its gate has been wrapped")
-    try:
-        result = types.FunctionType(function.__code__, _globals_for(function))(_Self(settings), _Symbol("input"))
-        match _plain(result):
-            case ("times", tuple() as a, tuple() as b) if form := _match(a, b) or _match(b, a):
-                return form
-    except NotEquivalent:
-        raise
-    except Exception as error:
-        raise NotEquivalent(f"its gate does more than ffnkit's ({error})") from None
+    def attribute(name: str) -> object:
+        value = settings.get(name, ("other", None))
+        if isinstance(value, tuple) and value[1] is None:
+            raise NotEquivalent(f"uses self.{name}, which is no number or activation of ffnkit's")
+        return _applying(value[1]) if isinstance(value, tuple) else value
+
+    match trace(function, "gate", _Symbol("input"), attribute, _MODULES):
+        case ("times", tuple() as a, tuple() as b) if form := _match(a, b) or _match(b, a):
+            return form
     raise NotEquivalent("its gate is not one of ffnkit's")
 
 
@@ -156,6 +121,8 @@ def _verdict(function: object, settings: tuple[tuple[str, Any], ...]) -> Gate | 
         return Gate(*_recognize(function, dict(settings)))
     except NotEquivalent as reason:
         return str(reason)
+    except ValueError as error:
+        return f"its gate has a number that ffnkit refuses ({error})"
 
 
 def _names_used(cls: Any) -> tuple[str, ...]:
@@ -176,7 +143,7 @@ def gate_of(module: nn.Module) -> Gate | str:
     cls: Any = type(module)
     if "_apply_gate" in module.__dict__:
         return "its gate has been replaced"
-    settings = tuple((name, _setting(module, name)) for name in _names_used(cls) if hasattr(module, name))
+    settings = tuple((name, _setting(module, name)) for name in _names_used(cls) if has_attribute(module, name))
     if not torch.compiler.is_dynamo_compiling():
         return _verdict(cls._apply_gate, settings)
     # A number that has changed before is a symbol to the compiler. Asking for its value makes it recompile instead.

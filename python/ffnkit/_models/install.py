@@ -5,9 +5,11 @@ import re
 from torch import nn
 
 from ffnkit._models import experts
-from ffnkit._models.forwards import Forward, GatedForward, LinearForward
-from ffnkit._models.plain import activation_name, linear_problem
-from ffnkit._models.recognize import NotEquivalent, recognize
+from ffnkit._models.forwards import Forward, GatedForward, LinearForward, RouterForward
+from ffnkit._models.plain import activation_name, linear_problem, weight_problem
+from ffnkit._models.recognize import recognize
+from ffnkit._models.routers import recognize_router
+from ffnkit._models.symbols import NotEquivalent
 
 _FEED_FORWARD_NAME = re.compile(r"mlp|ffn|feed_?forward|ActDense|Experts", re.IGNORECASE)
 
@@ -45,6 +47,14 @@ def _linear_forward(module: nn.Module, batch_invariant: bool) -> LinearForward:
     return LinearForward(module, batch_invariant)
 
 
+def _router_forward(module: nn.Module, batch_invariant: bool) -> RouterForward:
+    _check_own_forward(module)
+    layout, weight = recognize_router(module), module.get_parameter("weight")
+    if problem := weight_problem(weight, None):
+        raise NotEquivalent(f"it {problem}")
+    return RouterForward(module, batch_invariant, layout)
+
+
 def install(
     model: nn.Module, linears: bool, batch_invariant: bool, replaced: dict[str, str], skipped: dict[str, str]
 ) -> None:
@@ -63,14 +73,16 @@ def install(
         is_linear = isinstance(module, nn.Linear)
         if (is_linear and not linears) or module in fused:
             continue
+        has_weight = module._parameters.get("weight") is not None
+        make = _linear_forward if is_linear else _router_forward if has_weight else _gated_forward
         try:
-            forward = (_linear_forward if is_linear else _gated_forward)(module, batch_invariant)
+            forward = make(module, batch_invariant)
         except NotEquivalent as reason:
             if is_linear or _looks_like_feed_forward(module):
                 skipped[name] = f"{type(module).__name__}: {reason}"
             continue
         module.__dict__["forward"] = forward
-        replaced[name] = f"{type(module).__name__} by ffnkit.linear"
+        replaced[name] = f"{type(module).__name__} by ffnkit.{'linear' if is_linear else 'route'}"
         if isinstance(forward, GatedForward):
             fused.update(module.get_submodule(child) for child in forward.linears)
             activation = activation_name(module.get_submodule(forward.layout.activation))

@@ -32,6 +32,11 @@ def activation_name(module: nn.Module) -> str | None:
     return _ACTIVATION_CLASSES.get(class_name(module))
 
 
+def has_attribute(module: nn.Module, name: str) -> bool:
+    """hasattr for all but tensors, without the microseconds that a module takes to say no."""
+    return name in module.__dict__ or name in module._modules or hasattr(type(module), name)
+
+
 def has_global_hooks() -> bool:
     return bool(module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
 
@@ -72,9 +77,8 @@ def can_run(x: Any, weights: list[Any], others: list[Any]) -> bool:
     device = x.device
     if x.dtype != weights[0].dtype or any(weight.device != device for weight in weights):
         return False
-    if torch.is_autocast_enabled(device.type) and any(
-        w.dtype != torch.get_autocast_dtype(device.type) for w in weights
-    ):
+    kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
+    if torch.is_autocast_enabled(kind) and any(w.dtype != torch.get_autocast_dtype(kind) for w in weights):
         return False
     if torch.autograd.forward_ad._current_level >= 0:
         return False

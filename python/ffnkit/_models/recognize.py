@@ -1,21 +1,13 @@
-"""Shows that a module's forward is a gated MLP, whatever the module and its parts are called.
+"""Shows that a module's forward is a gated MLP, whatever the module and its parts are called. See symbols.py."""
 
-The forward runs on symbols, cut off from its globals and from every attribute but the module's children. A symbol has
-no shape and no value, so a forward that depends on anything else raises, and is left alone. If it returns, the
-expression is everything that it does, for every input.
-"""
-
-import types
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 from torch import nn
 
 from ffnkit._models.plain import activation_name, class_name
-
-
-class NotEquivalent(Exception):
-    """Says why, in words for the report."""
+from ffnkit._models.symbols import NotEquivalent, Symbol, trace
 
 
 @dataclass(frozen=True)
@@ -36,31 +28,23 @@ class _Dtype:
     owner: str
 
 
-class _Symbol:
-    """A tensor, as the expression that made it."""
-
+class _Symbol(Symbol):
     def __init__(self, *expression: Any) -> None:
-        self.expression = expression
+        super().__init__(*expression)
         self.dtype = _Dtype(expression[1] if expression[0] == "weight" else "")
 
     def __mul__(self, other: object) -> "_Symbol":
         if not isinstance(other, _Symbol):
-            raise NotEquivalent("its forward has an extra multiplier")
+            raise NotEquivalent("has an extra multiplier")
         return _Symbol("times", self.expression, other.expression)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["_Symbol", "_Symbol"]:
         if (chunks, dim) != (2, -1):
-            raise NotEquivalent("its forward splits a tensor other than into halves")
+            raise NotEquivalent("splits a tensor other than into halves")
         return _Symbol("half", 0, self.expression), _Symbol("half", 1, self.expression)
 
     def to(self, dtype: _Dtype) -> "_Symbol":
         return _Symbol("cast", dtype.owner, self.expression)
-
-    def __bool__(self) -> NoReturn:
-        raise NotEquivalent("its forward branches on a tensor")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise NotEquivalent(f"its forward uses Tensor.{name}")
 
 
 class _Child:
@@ -75,38 +59,18 @@ class _Child:
         return _Symbol("activate" if activation_name(self._module) else "call", self._name, x.expression)
 
 
-class _Self:
-    def __init__(self, children: dict[str, _Child]) -> None:
-        self.__dict__.update(children)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise NotEquivalent(f"its forward depends on self.{name}")
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise NotEquivalent(f"its forward sets self.{name}")
-
-
-_GLOBALS = {
-    "__builtins__": {"isinstance": isinstance},
-    "torch": types.SimpleNamespace(Tensor=_Symbol, chunk=_Symbol.chunk, int8=_Dtype("int8")),
-}
+_MODULES = {"torch": SimpleNamespace(Tensor=_Symbol, chunk=_Symbol.chunk, int8=_Dtype("int8"))}
 
 
 def _trace(module: nn.Module, mixed_dtypes: bool) -> tuple[Any, list[str]]:
-    forward = type(module).forward
-    if not isinstance(forward, types.FunctionType) or forward.__closure__ or forward.__code__.co_argcount != 2:
-        raise NotEquivalent("its forward is wrapped, or takes more than one input")
     calls: list[str] = []
-    children = {
-        name: _Child(name, child, mixed_dtypes, calls) for name, child in module._modules.items() if child is not None
-    }
-    try:
-        result = types.FunctionType(forward.__code__, dict(_GLOBALS))(_Self(children), _Symbol("input"))
-    except NotEquivalent:
-        raise
-    except Exception as error:
-        raise NotEquivalent(f"its forward does more than a gated MLP ({error})") from None
-    return (result.expression if isinstance(result, _Symbol) else None), calls
+
+    def child(name: str) -> _Child:
+        if (found := module._modules.get(name)) is None:
+            raise NotEquivalent(f"depends on self.{name}")
+        return _Child(name, found, mixed_dtypes, calls)
+
+    return trace(type(module).forward, "forward", _Symbol("input"), child, _MODULES), calls
 
 
 def _projection(expression: Any) -> tuple[str, int | None] | None:
