@@ -19,10 +19,17 @@ enum {
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
-static int worker_count(const ffn_context *context, const ffn_product *product) {
-  const double work = (double)ffn_max(product->m, 2) * (double)product->n * (double)ffn_max(product->k, 16);
+static double work_for(const ffn_product *product, int64_t tokens) {
+  return (double)ffn_max(tokens, 2) * (double)product->n * (double)ffn_max(product->k, 16);
+}
+
+static int workers_for(const ffn_context *context, double work) {
   return work >= (double)context->threads * WORK_PER_THREAD ? context->threads
                                                             : (int)ffn_max((int64_t)work / WORK_PER_THREAD, 1);
+}
+
+static int worker_count(const ffn_context *context, const ffn_product *product) {
+  return workers_for(context, work_for(product, product->m));
 }
 
 static int64_t padded(int64_t count) { return ffn_round_up(count, FFN_CPU_PADDING); }
@@ -45,7 +52,10 @@ static int64_t worker_floats(const ffn_product *product) {
 
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
   const int64_t packed = pass_tokens(product) * padded(product->k);
-  return (packed + worker_count(context, product) * worker_floats(product)) * (int64_t)sizeof(float);
+  // A worker's room grows with the tokens up to a whole block. Their number grows only beyond that, and is rounded up,
+  // so that ten times the tokens never need more than ten times the workspace.
+  const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS));
+  return (packed + workers_for(context, work + WORK_PER_THREAD) * worker_floats(product)) * (int64_t)sizeof(float);
 }
 
 typedef struct {

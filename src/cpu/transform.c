@@ -33,7 +33,10 @@ static int64_t scratch_floats(const ffn_transform *job) {
 }
 
 int64_t ffn_cpu_transform_workspace(const ffn_context *context, const ffn_transform *job) {
-  return (table_floats(job) + worker_count(context, job) * scratch_floats(job)) * (int64_t)sizeof(float);
+  // Rounded up, so that ten times the rows never need more than ten times the workspace.
+  const int64_t runs = job->m * job->runs_per_row, shares = ffn_ceil_div(runs * ffn_run_length(job), MIN_SHARE);
+  const int64_t workers = ffn_min(ffn_min(shares, runs), context->threads);
+  return (table_floats(job) + workers * scratch_floats(job)) * (int64_t)sizeof(float);
 }
 
 static void transform_share(void *data, int64_t item, int worker) {
