@@ -5,6 +5,8 @@ if(FFN_HAS_CUDA)
   target_include_directories(ffnkit_timing PRIVATE ${PROJECT_SOURCE_DIR}/src)
   set_source_files_properties(limits_gpu.cu PROPERTIES COMPILE_OPTIONS
     "${ffn_code_sm90};-gencode=arch=compute_80,code=[sm_80,compute_80];-gencode=arch=compute_75,code=sm_75")
+elseif(FFN_HIP)
+  ffn_add_hip_code(ffnkit_timing limits_gpu.cu)
 endif()
 
 add_executable(ffnkit-bench main.c options.c)

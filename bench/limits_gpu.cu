@@ -1,7 +1,10 @@
 #include <math.h>
 
 #include "bench/limits.h"
+#include "gpu/elements.cuh"
+#ifndef __HIP__
 #include "gpu/ptx_wgmma.cuh"
+#endif
 extern "C" {
 #include "harness/buffer.h"
 }
@@ -45,6 +48,7 @@ static __global__ void fma_loop(float factor) {
   if (total == 1) sink = 1;
 }
 
+#ifndef __HIP__
 static __global__ void mma_loop() {
 #if __CUDA_ARCH__ >= 800
   const uint32_t seed = 4 * threadIdx.x;
@@ -82,6 +86,7 @@ static __global__ void __launch_bounds__(THREADS) wgmma_loop() {
   if (sums[0] == 1) sink = 1;
 #endif
 }
+#endif
 
 template <class Launch>
 static double best_rate(double amount, int launches, Launch launch) {
@@ -99,8 +104,8 @@ static double best_rate(double amount, int launches, Launch launch) {
     cuda_or_die(cudaEventElapsedTime(&milliseconds, start, end));
     best = fmax(best, amount * launches / milliseconds * 1e3);
   }
-  cudaEventDestroy(start);
-  cudaEventDestroy(end);
+  cuda_or_die(cudaEventDestroy(start));
+  cuda_or_die(cudaEventDestroy(end));
   return best;
 }
 
@@ -118,9 +123,11 @@ double gpu_read_limit(void) {
 double gpu_arithmetic_limit(int multiprocessors, ffn_tier tier, ffn_dtype dtype) {
   const int blocks = 4 * multiprocessors;
   const double steps = 2.0 * blocks * THREADS * ROUNDS;  // two operations for each multiply-add
-  if (tier == FFN_TIER_PORTABLE || dtype == FFN_FLOAT32)
-    return best_rate(steps * CHAINS, 4, [&] { fma_loop<<<blocks, THREADS>>>(0.5F); });
-  if (tier == FFN_TIER_SM80)
+#ifndef __HIP__
+  if (tier == FFN_TIER_SM80 && dtype != FFN_FLOAT32)
     return best_rate(steps * CHAINS * 16 * 8 * 16 / WARP, 2, [&] { mma_loop<<<blocks, THREADS>>>(); });
-  return best_rate(steps * 64 * 256 * 16 / WARPGROUP, 2, [&] { wgmma_loop<<<blocks, THREADS>>>(); });
+  if (tier == FFN_TIER_SM90 && dtype != FFN_FLOAT32)
+    return best_rate(steps * 64 * 256 * 16 / WARPGROUP, 2, [&] { wgmma_loop<<<blocks, THREADS>>>(); });
+#endif
+  return best_rate(steps * CHAINS, 4, [&] { fma_loop<<<blocks, THREADS>>>(0.5F); });
 }

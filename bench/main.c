@@ -76,7 +76,7 @@ static void print_row(const options *o, const device *d, const problem_spec *spe
 
 static void measure_limits(const ffn_context *context, ffn_dtype dtype, device *d) {
   const int cores = (int)d->info.cores;
-#if HAS_CUDA
+#if HAS_GPU
   if (context->device == FFN_DEVICE_GPU) {
     snprintf(d->label, sizeof d->label, "gpu:%d", context->device_index);
     cuda_or_die(cudaSetDevice(context->device_index));

@@ -75,7 +75,7 @@ static void call(const rotation *r, const ffn_context *context, int number) {
   if (problem_run(&r->copies[number % r->count], context)) die("%s", ffn_last_error());
 }
 
-#if HAS_CUDA
+#if HAS_GPU
 static double gpu_microseconds(const rotation *r, ffn_context context, double seconds) {
   enum { REPLAYS = 9, FEW_TOKENS = 128, LONG_CHAIN = 24, SHORT_CHAIN = 4 };
   // A long chain of large products would measure the power limit.
@@ -114,7 +114,7 @@ static double gpu_microseconds(const rotation *r, ffn_context context, double se
 #endif
 
 double rotation_microseconds(const rotation *r, const ffn_context *context, double seconds) {
-#if HAS_CUDA
+#if HAS_GPU
   if (context->device == FFN_DEVICE_GPU) return gpu_microseconds(r, *context, seconds);
 #endif
   static double samples[MAX_SAMPLES];

@@ -17,22 +17,25 @@ target_include_directories(ffnkit_hip SYSTEM INTERFACE ${FFN_HIP_INCLUDE})
 target_compile_definitions(ffnkit_hip INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(ffnkit_hip INTERFACE ${FFN_HIP_LIBRARY})
 
-# Appends the sources' objects to the list `objects`; they are built with `target`. CMake's own HIP language refuses hipcc.
-function(ffn_add_hip_code target objects)
+# Adds the sources' objects to the target, and leaves their list in ffn_hip_objects. CMake's own HIP language refuses hipcc.
+function(ffn_add_hip_code target)
   list(TRANSFORM FFN_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE flags)
-  list(APPEND flags -std=c++17 -O3 -ffp-contract=off -fPIC -fvisibility=hidden -fno-exceptions -Wall)
+  list(APPEND flags -std=c++17 -O3 -ffp-contract=off -fPIC -fvisibility=hidden -fno-exceptions -Wall
+       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+       -D__HIP_PLATFORM_AMD__= -DHAS_GPU=1)
   if(FFN_WERROR)
     list(APPEND flags -Werror)
   endif()
+  set(objects "")
   foreach(source ${ARGN})
     cmake_path(GET source STEM name)
-    set(object ${PROJECT_BINARY_DIR}/hip_${name}.o)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/hip_${name}.o)
     add_custom_command(
       OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building HIP object ${name}" VERBATIM
-      COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${FFN_HIPCC} ${flags} -I${PROJECT_SOURCE_DIR}/include
-              -I${PROJECT_SOURCE_DIR}/src -MD -MF ${object}.d -x hip -c ${PROJECT_SOURCE_DIR}/${source} -o ${object})
-    target_sources(${target} PRIVATE ${object})
-    list(APPEND ${objects} ${object})
+      COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${FFN_HIPCC} ${flags} -MD -MF ${object}.d
+              -x hip -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object})
+    list(APPEND objects ${object})
   endforeach()
-  set(${objects} ${${objects}} PARENT_SCOPE)
+  target_sources(${target} PRIVATE ${objects})
+  set(ffn_hip_objects ${objects} PARENT_SCOPE)
 endfunction()

@@ -43,9 +43,9 @@ static void map_between_guard_pages(buffer *b) {
   b->host = b->data = b->allocation + page + usable - b->bytes;
 }
 
-#if HAS_CUDA
+#if HAS_GPU
 void cuda_or_die(cudaError_t error) {
-  if (error) die("CUDA error: %s", cudaGetErrorString(error));
+  if (error) die("GPU error: %s", cudaGetErrorString(error));
 }
 
 // Plain copies may return before they have landed, and do not order themselves with the callers' streams.

@@ -37,7 +37,7 @@ const char *device_finish(ffn_device device);
 void die(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
 void *allocate_or_die(size_t bytes);
 
-#if HAS_CUDA
-#include <cuda_runtime_api.h>
+#if HAS_GPU
+#include "harness/gpu_runtime.h"
 void cuda_or_die(cudaError_t error);
 #endif

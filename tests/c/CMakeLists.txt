@@ -6,6 +6,8 @@ set_target_properties(ffnkit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT
 if(FFN_HAS_CUDA)
   target_sources(ffnkit-tests PRIVATE late_writer.cu)
   set_source_files_properties(late_writer.cu PROPERTIES COMPILE_OPTIONS "${ffn_code_portable}")
+elseif(FFN_HIP)
+  ffn_add_hip_code(ffnkit-tests late_writer.cu)
 endif()
 
 # One CTest test for each suite on each tier, so that what the machine cannot run is counted as skipped.

@@ -101,7 +101,7 @@ TEST(large, more_than_65535_rows_or_columns_in_every_operation, ON_BOTH) {
 
 // Address space of which only a little is ever touched.
 static char *reserve(size_t bytes) {
-#if HAS_CUDA
+#if HAS_GPU
   void *memory = NULL;
   if (on_gpu()) {
     cuda_or_die(cudaMalloc(&memory, bytes));
@@ -114,7 +114,7 @@ static char *reserve(size_t bytes) {
 }
 
 static void unreserve(char *memory, size_t bytes) {
-#if HAS_CUDA
+#if HAS_GPU
   if (on_gpu()) cuda_or_die(cudaFree(memory));
 #endif
   if (!on_gpu()) munmap(memory, bytes);
@@ -125,7 +125,7 @@ static void copy_rows(const buffer *dense, char *spread, int64_t rows, size_t pi
   const size_t bytes = dense->bytes / (size_t)rows;
   for (size_t row = 0; row < (size_t)rows; row++) {
     char *near = dense->data + row * bytes, *far = spread + row * pitch;
-#if HAS_CUDA
+#if HAS_GPU
     if (on_gpu()) cuda_or_die(cudaMemcpy(spreading ? far : near, spreading ? near : far, bytes, cudaMemcpyDefault));
 #endif
     if (!on_gpu()) memcpy(spreading ? far : near, spreading ? near : far, bytes);

@@ -5,7 +5,7 @@
 #include "harness/routing.h"
 #include "tests/c/test.h"
 
-#if HAS_CUDA
+#if HAS_GPU
 #include "tests/c/late_writer.h"
 
 static problem_spec layer(int64_t tokens, uint64_t seed) {
