@@ -14,8 +14,7 @@ enum {
   LINE_BYTES = 64,
   TILE_FLOATS = SIDE * SIDE,
   HEIGHT = 2 * SIDE,
-  CHUNK = 256,
-  AHEAD_BYTES = 512,
+  CHUNK = 512,  // of 32 rows, which takes two thirds of the first-level cache
   X_SPAN_BYTES = 256 << 10,
 };
 
@@ -129,17 +128,17 @@ FFN_INLINE void multiply_tiles(bool weights_left, bool two_panels, tile_source w
     _tile_zero(2);
     _tile_zero(3);
   } else {
-    _tile_loadd(0, sums.data, pitch);
-    if (two_panels) _tile_loadd(1, sums.data + sums.next_x, pitch);
-    _tile_loadd(2, lower, pitch);
-    if (two_panels) _tile_loadd(3, lower + sums.next_x, pitch);
+    _tile_stream_loadd(0, sums.data, pitch);
+    if (two_panels) _tile_stream_loadd(1, sums.data + sums.next_x, pitch);
+    _tile_stream_loadd(2, lower, pitch);
+    if (two_panels) _tile_stream_loadd(3, lower + sums.next_x, pitch);
   }
   for (int64_t step = 0; step < steps; step++, w.data += w.next_step, x += TILE_FLOATS) {
     _tile_loadd(4, w.data, w.line);
-    _tile_loadd(6, x, LINE_BYTES);
+    _tile_stream_loadd(6, x, LINE_BYTES);
     MULTIPLY(0, 4, 6);
     if (two_panels) {
-      _tile_loadd(7, x + x_panel, LINE_BYTES);
+      _tile_stream_loadd(7, x + x_panel, LINE_BYTES);
       MULTIPLY(1, 4, 7);
     }
     _tile_loadd(5, w.data + w.next_tile, w.line);
@@ -169,25 +168,6 @@ FFN_INLINE tile_source place_weights(bool weights_left, ffn_operand piece, walk 
   return (tile_source){(const char *)copied, LINE_BYTES, tile_bytes, steps * tile_bytes};
 }
 
-// Up to 16 tokens against dense rows of whole tiles. As in the dot kernel, the rows are cut into long sequential
-// streams, one for each line of the tile.
-static void multiply_streams(const ffn_cpu_block *block, float *totals) {
-  const int64_t stream_rows = block->rows / SIDE, row_bytes = 2 * block->weight.row_stride,
-                pitch = stream_rows * row_bytes;
-  for (int64_t row = 0; row < stream_rows; row++) {
-    const char *weights = (const char *)block->weight.data + row * row_bytes;
-    _tile_zero(0);
-    for (int64_t step = 0; step < block->k / STEP; step++, weights += LINE_BYTES) {
-      UNROLL
-      for (int line = 0; line < SIDE; line++) prefetch_to_l2(weights + line * pitch + AHEAD_BYTES);
-      _tile_loadd(4, weights, pitch);
-      _tile_loadd(6, (const float *)block->packed_x + step * TILE_FLOATS, LINE_BYTES);
-      _tile_dpbf16ps(0, 4, 6);
-    }
-    _tile_stored(0, totals + row * SIDE, stream_rows * LINE_BYTES);
-  }
-}
-
 FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   static const struct {
     uint8_t palette, reserved[15];
@@ -199,14 +179,11 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   float *totals = weights_left ? block->scratch : block->sums;
   float *copied = (float *)block->scratch + (weights_left ? ffn_round_up(block->rows, HEIGHT) * tokens : 0);
   const int64_t row_step = weights_left ? tokens : 1, token_step = weights_left ? 1 : block->sums_stride;
-  const bool streams = weights_left && tokens == SIDE && block->weight.column_stride == 1 && block->rows % SIDE == 0 &&
-                       block->k % STEP == 0;
   _tile_loadconfig(&whole_tiles);
-  if (streams) multiply_streams(block, totals);
   compiler_barrier();
 
-  for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (2 * tokens)), next; !streams && w.column < block->k;
-       w = next) {
+  for (walk w = walk_begin(block, HEIGHT, weights_left ? CHUNK : CHUNK / 2, X_SPAN_BYTES / (2 * tokens)), next;
+       w.column < block->k; w = next) {
     const ffn_operand piece = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column);
     tile_source weights = place_weights(weights_left, piece, w, tokens <= HEIGHT, copied);
     compiler_barrier();
