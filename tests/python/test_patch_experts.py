@@ -159,6 +159,82 @@ def test_a_patched_model_still_reports_its_router_logits():
     torch.testing.assert_close(model(IDS, output_router_logits=True).router_logits, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.fixture
+def children_called():
+    with mock.patch.object(forwards.RouterForward, "run", autospec=True, side_effect=forwards.RouterForward.run) as spy:
+        yield spy
+
+
+@torch.no_grad()
+def assert_like_its_class(block):
+    x = torch.randn(3, 5, 64, device=block.gate.weight.device)
+    torch.manual_seed(0)
+    result = block(x.clone())
+    torch.manual_seed(0)
+    assert_close(result, type(block).forward(block, x))
+
+
+@pytest.mark.parametrize("kind", SOFTMAX_ROUTERS)
+def test_patch_joins_a_router_and_its_experts(device, kind, children_called, moe_calls):
+    block = first(eager(kind), "moeblock").to(device)
+    assert list(ffnkit.patch(block).replaced) == [name for name, _ in block.named_children()]
+    assert_like_its_class(block)
+    assert (children_called.call_count, moe_calls.call_count) == (1, 2)
+    assert ffnkit.unpatch(block) == 2 and "forward" not in vars(block)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.gate.register_forward_hook(lambda _, __, out: (out[0], 2 * out[1], out[2])),
+        lambda block: block.experts.register_forward_hook(lambda _, __, out: out + 1),
+        lambda block: setattr(block.experts, "forward", lambda x, ids, weights: x),
+        lambda block: setattr(block.experts, "__class__", type("Other", (nn.Module,), {"forward": lambda _, x, *r: x})),
+        lambda block: setattr(block.experts.config, "_experts_implementation", "eager"),
+        lambda block: setattr(block.train(), "jitter_noise", 0.5),
+    ],
+    ids=["router's hook", "experts' hook", "experts' forward", "experts' class", "implementation", "training"],
+)
+def test_a_joined_block_respects_later_changes(change, children_called):
+    block = first(eager("mixtral"), "moeblock")
+    ffnkit.patch(block)
+    change(block)
+    assert_like_its_class(block)
+    assert children_called.call_count == 2
+
+
+def with_residual(self, x):
+    rows = x.view(-1, x.shape[-1])
+    _, weights, ids = self.gate(rows)
+    return (self.experts(rows, ids, weights) + rows).reshape(*x.shape)
+
+
+def with_logits_as_weights(self, x):
+    rows = x.view(-1, x.shape[-1])
+    weights, _, ids = self.gate(rows)
+    return self.experts(rows, ids, weights).reshape(*x.shape)
+
+
+def other_for_one_token(self, x):
+    rows = x.view(-1, x.shape[-1])
+    _, weights, ids = self.gate(rows)
+    return x if x.shape[1] == 1 else self.experts(rows, ids, weights).reshape(*x.shape)
+
+
+def plain(self, x):
+    rows = x.view(-1, x.shape[-1])
+    _, weights, ids = self.gate(rows)
+    return self.experts(rows, ids, weights).reshape(*x.shape)
+
+
+@pytest.mark.parametrize("forward", [plain, with_residual, with_logits_as_weights, other_for_one_token])
+def test_any_other_block_keeps_its_forward(forward):
+    block = first(eager("mixtral"), "moeblock")
+    block.__class__ = type("Overridden", (type(block),), {"forward": forward})
+    ffnkit.patch(block)
+    assert ("forward" in vars(block)) == (forward is plain)
+
+
 def inputs(count=6):
     weights, ids = torch.rand(9, count).topk(2)
     return 3 * torch.randn(9, 64), ids, weights

@@ -48,7 +48,7 @@ def _gate_and_up(both: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
 
 
-def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor, batch_invariant: bool) -> Tensor | None:
+def run(module: Any, x: Tensor, ids: Tensor, weights: Tensor, batch_invariant: bool) -> Tensor | None:
     """None if transformers has to do it."""
     if (
         _layout_problem(module)
@@ -70,7 +70,7 @@ def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor, batch_invariant: 
         both, down = both.mT, down.mT
     gate_weight, up_weight = _gate_and_up(both, gate.interleaved)
     gate_bias, up_bias = (None, None) if biases[0] is None else _gate_and_up(biases[0], gate.interleaved)
-    weights = weights if weights.dtype == x.dtype else weights.float()
+    weights = weights if weights.dtype in (x.dtype, torch.float32) else weights.float()
     result: Tensor = moe(
         x,
         gate_weight,
@@ -95,7 +95,7 @@ def _closure_of(module: nn.Module) -> Mapping[str, Any]:
 
 def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     previous, batch_invariant = module.__dict__.get(_SELECTED, (None, False))
-    result = _run(module, hidden_states, top_k_index, top_k_weights, batch_invariant)
+    result = run(module, hidden_states, top_k_index, top_k_weights, batch_invariant)
     if result is not None:
         return result
     functions = sys.modules[EXPERTS_MODULE].ALL_EXPERTS_FUNCTIONS
@@ -110,6 +110,10 @@ def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k
 def interface_of(module: nn.Module) -> object:
     """The table of implementations that the module's forward chooses from, if it is transformers' experts."""
     return _closure_of(module).get("experts_interface") if hasattr(module, "has_gate") else None
+
+
+def is_selected(module: Any) -> bool:
+    return _SELECTED in module.__dict__ and module.config._experts_implementation == NAME
 
 
 def select(model: nn.Module, module: Any, batch_invariant: bool) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ffnkit._experts import route
+from ffnkit._models import experts
+from ffnkit._models.blocks import BlockLayout
 from ffnkit._models.plain import (
     activation_name,
     call_problem,
@@ -59,15 +61,52 @@ class RouterForward(Forward):
         super().__init__(module, batch_invariant)
         self.layout = layout
 
-    def run(self, x: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+    def choose(self, x: Any, dimensions: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The logits, float32 weights and ids."""
         layout, weight = self.layout, self.module._parameters.get("weight")
         if weight is None or weight_problem(weight, None) or not can_run(x, [weight], []):
             return None
-        if x.shape[1:] != (layout.columns,) or any(getattr(self.module, name) != was for name, was in layout.settings):
+        if x.shape[dimensions - 1 :] != (layout.columns,):
+            return None
+        if any(getattr(self.module, name) != was for name, was in layout.settings):
             return None
         logits: Tensor = linear(x, weight, batch_invariant=self.batch_invariant)
-        weights, ids = route(logits, layout.top_k, renormalize=layout.renormalize)
-        return logits, weights.to(logits.dtype) if layout.casts else weights, ids
+        return logits, *route(logits, layout.top_k, renormalize=layout.renormalize)
+
+    def run(self, x: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+        if (chosen := self.choose(x, 2)) is None:
+            return None
+        logits, weights, ids = chosen
+        return logits, weights.to(logits.dtype) if self.layout.casts else weights, ids
+
+
+class BlockForward(Forward):
+    """A router and its experts, without the host's time for calling them, reshaping and casting."""
+
+    def __init__(self, module: nn.Module, batch_invariant: bool, layout: BlockLayout) -> None:
+        super().__init__(module, batch_invariant)
+        self.layout = layout
+        self.experts_class = type(module._modules[layout.experts])
+
+    def is_ready(self) -> bool:
+        """Whether both children, as they are now, would run on ffnkit and do nothing else."""
+        children: dict[str, Any] = self.module._modules
+        router, layer = children[self.layout.router], children[self.layout.experts]
+        return (
+            isinstance(router.__dict__.get("forward"), RouterForward)
+            and type(layer) is self.experts_class
+            and experts.is_selected(layer)
+            and not (call_problem(router) or call_problem(layer))
+        )
+
+    def run(self, x: Any) -> Tensor | None:
+        children: dict[str, Any] = self.module._modules
+        if self.module.training or not self.is_ready():
+            return None
+        if (chosen := children[self.layout.router].forward.choose(x, 3)) is None:
+            return None
+        _, weights, ids = chosen
+        return experts.run(children[self.layout.experts], x, ids, weights, self.batch_invariant)
 
 
 class GatedForward(Forward):

@@ -1,11 +1,13 @@
 """Walks a model, and installs or removes ffnkit's forwards."""
 
+import contextlib
 import re
 
 from torch import nn
 
 from ffnkit._models import experts
-from ffnkit._models.forwards import Forward, GatedForward, LinearForward, RouterForward
+from ffnkit._models.blocks import recognize_block
+from ffnkit._models.forwards import BlockForward, Forward, GatedForward, LinearForward, RouterForward
 from ffnkit._models.plain import activation_name, linear_problem, weight_problem
 from ffnkit._models.recognize import recognize
 from ffnkit._models.routers import recognize_router
@@ -55,6 +57,15 @@ def _router_forward(module: nn.Module, batch_invariant: bool) -> RouterForward:
     return RouterForward(module, batch_invariant, layout)
 
 
+def _join_router_and_experts(module: nn.Module, batch_invariant: bool) -> None:
+    """The report has a line for each of the two already."""
+    with contextlib.suppress(NotEquivalent):
+        _check_own_forward(module)
+        forward = BlockForward(module, batch_invariant, recognize_block(module))
+        if forward.is_ready():
+            module.__dict__["forward"] = forward
+
+
 def install(
     model: nn.Module, linears: bool, batch_invariant: bool, replaced: dict[str, str], skipped: dict[str, str]
 ) -> None:
@@ -87,11 +98,13 @@ def install(
             fused.update(module.get_submodule(child) for child in forward.linears)
             activation = activation_name(module.get_submodule(forward.layout.activation))
             replaced[name] = f"{type(module).__name__} by ffnkit.mlp with {activation}"
+    for module in model.modules():
+        if any(experts.is_selected(child) for child in module.children()):
+            _join_router_and_experts(module, batch_invariant)
 
 
 def uninstall(model: nn.Module) -> int:
     _check_model(model)
     patched = [module for module in model.modules() if isinstance(module.__dict__.get("forward"), Forward)]
-    for module in patched:
-        del module.__dict__["forward"]
-    return len(patched) + experts.deselect(model)
+    forwards = [module.__dict__.pop("forward") for module in patched]
+    return sum(not isinstance(forward, BlockForward) for forward in forwards) + experts.deselect(model)
