@@ -21,8 +21,10 @@ struct pipeline {
     lap ^= 1;
   }
 
-  // Called by every thread of the block, before a barrier.
+  // Called by every thread of the block, before a barrier. A warp sets up one barrier at a time, so they are dealt out
+  // to all the warps.
   __device__ void init(int producers, int consumers) const {
-    if (threadIdx.x < 2 * stages) barrier_init(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? consumers : producers);
+    const int index = threadIdx.x % WARP * (blockDim.x / WARP) + threadIdx.x / WARP;
+    if (index < 2 * stages) barrier_init(barriers + 8 * index, index % 2 ? consumers : producers);
   }
 };

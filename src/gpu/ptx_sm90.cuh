@@ -86,6 +86,11 @@ DEVICE void store_matrices(uint32_t address, uint4 m) {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Orders only what fence_barrier_init does, which spares a fence over the whole GPU.
+DEVICE void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // The same place in the shared memory of the cluster's block number `rank`.
 DEVICE uint32_t address_in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

@@ -15,6 +15,17 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// A consumer warpgroup waits until the one before it has passed the turn.
+constexpr int FIRST_TURN_BARRIER = 5;
+
+DEVICE void pass_turn(int warpgroup) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(FIRST_TURN_BARRIER + warpgroup), "n"(2 * WARPGROUP) : "memory");
+}
+
+DEVICE void wait_for_turn(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(FIRST_TURN_BARRIER + warpgroup - 1), "n"(2 * WARPGROUP) : "memory");
+}
+
 DEVICE void sync_own_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / WARPGROUP), "n"(WARPGROUP) : "memory");
 }

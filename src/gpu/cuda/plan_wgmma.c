@@ -7,7 +7,10 @@
 #include "gpu/cuda/runtime.h"
 #include "gpu/cuda/wgmma_shape.h"
 
-enum { BAND_TILES = 16 };  // tiles of tokens that run together against the same weights
+enum {
+  BAND_TILES = 16,  // tiles of tokens that run together against the same weights
+  LEAD_STEPS = 3,
+};
 
 static PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
 static pthread_once_t looked_up = PTHREAD_ONCE_INIT;
@@ -117,6 +120,8 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                          .unit_rows = (int)shape.unit_rows,
                          .unit_columns = (int)shape.unit_columns,
                          .band = BAND_TILES / shape.pair};
+  // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
+  if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
   if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 

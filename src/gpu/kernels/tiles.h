@@ -43,6 +43,7 @@ typedef struct {
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
   int tile_tokens, tile_outputs;
   int warpgroups, steps, splits, stages;
+  int lead;  // steps by which a warpgroup ends a tile before the next one does; fewer than the stages
   int stage_bytes, staging_bytes;
   int unit_rows, unit_columns, band;  // the grid of units of work, each a tile or a pair of tiles
 } ffn_wgmma_plan;

@@ -25,16 +25,21 @@ DEVICE void release_stage(uint32_t empty, const Schedule &tiles) {
 
 // The main loop. multiply(x, weights, accumulate) issues the instructions for 16 inputs. Its descriptors start
 // `x_offset` and `weight_offset` bytes into the stage's two operands.
+//
+// The tile's `warpgroups` take its last steps one after another, so that each one's epilogue overlaps another's
+// products.
 template <bool X_TRANSPOSED, bool WEIGHT_TRANSPOSED, bool GROUPED, class Multiply>
 DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmma_schedule<GROUPED> &tiles,
-                          int x_offset, int weight_offset, Multiply multiply) {
+                          int warpgroup, int warpgroups, int x_offset, int weight_offset, Multiply multiply) {
   // From one 16 inputs to the next, in a descriptor's units of 16 bytes.
   constexpr int X_ADVANCE = X_TRANSPOSED ? LINE_BYTES : 2, WEIGHT_ADVANCE = WEIGHT_TRANSPOSED ? LINE_BYTES : 2;
+  const int lead = memory.plan.lead, turn_step = lead && warpgroup ? tiles.end_step - lead : -1;
   uint32_t in_use = 0;
   ROLLED
   for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance()) {
     const uint64_t x = wgmma_descriptor(memory.x(ring.stage) + x_offset);
     const uint64_t weights = wgmma_descriptor(memory.weights(ring.stage) + weight_offset);
+    if (step == turn_step) wait_for_turn(warpgroup);
     ring.wait_until_full();
     if (GROUPED) fence_before_async_use();  // gathered tokens came by ordinary copies
     wgmma_begin();
@@ -46,6 +51,7 @@ DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmm
     if (step > tiles.first_step) release_stage(in_use, tiles);
     in_use = ring.empty();
   }
+  if (lead && warpgroup + 1 < warpgroups) pass_turn(warpgroup);
   wgmma_wait<0>();
   release_stage(in_use, tiles);
 }
@@ -79,7 +85,7 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
   ring.init(1 + (GROUPED ? GATHER_THREADS : 1), 4 * plan.warpgroups * plan.pair);
   fence_barrier_init();
   if (plan.pair > 1)
-    sync_cluster();
+    sync_cluster_relaxed();
   else
     __syncthreads();
   let_next_kernel_start(p.constant_weights && (!GROUPED || p.groups.settled));
@@ -103,5 +109,5 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
     grow_registers<GROUPED ? 224 : Consumer::WARPGROUPS == 2 ? 232 : 160>();
     Consumer::run(p, plan, memory, ring, tiles, warp - 4);
   }
-  if (plan.pair * plan.splits > 1) sync_cluster();  // no block leaves while another may reach into its shared memory
+  if (plan.splits > 1) sync_cluster();  // no block leaves while another reads its sums
 }

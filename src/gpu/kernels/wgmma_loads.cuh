@@ -62,6 +62,10 @@ DEVICE void load_boxes(const ffn_product &p, const ffn_wgmma_plan &plan, const w
       }
     }
   }
+  // The block must outlive the other one's last releases of its stages.
+  ROLLED
+  for (int i = 0; shared && i < ring.stages; i++, ring.advance(), has_turn = GROUPED || !has_turn)
+    if (has_turn) ring.wait_until_empty();
 }
 
 // A group's tokens lie anywhere, and the copy engine cannot gather. So threads copy 16 bytes each, eight to a row, and

@@ -100,7 +100,8 @@ struct tall_consumer {
           wgmma<DTYPE, TOKENS, WEIGHT_TRANSPOSED, false>(sums[0], weights, x, accumulate);
           wgmma<DTYPE, TOKENS, WEIGHT_TRANSPOSED, false>(sums[1], weights + second_half, x, accumulate);
         };
-        multiply_tile<false, WEIGHT_TRANSPOSED>(memory, ring, tiles, 0, warpgroup * SQUARE_BYTES, multiply);
+        multiply_tile<false, WEIGHT_TRANSPOSED>(memory, ring, tiles, warpgroup, plan.warpgroups, 0,
+                                                warpgroup * SQUARE_BYTES, multiply);
       });
       pin_registers(sums[0]);
       pin_registers(sums[1]);

@@ -117,10 +117,12 @@ struct wide_consumer {
   template <bool X_TRANSPOSED, bool WEIGHT_TRANSPOSED>
   DEVICE void multiply(float (&sums)[WIDTH / 2], const wgmma_memory &memory, pipeline &ring, const schedule &tiles,
                        int warpgroup) {
-    multiply_tile<X_TRANSPOSED, WEIGHT_TRANSPOSED>(
-        memory, ring, tiles, warpgroup * SQUARE_BYTES, 0, [&](uint64_t x, uint64_t weights, bool accumulate) {
-          wgmma<DTYPE, WIDTH, X_TRANSPOSED, WEIGHT_TRANSPOSED>(sums, x, weights, accumulate);
-        });
+    const int warpgroups = units_in(tiles.tokens.count, FFN_WGMMA_ROWS);
+    multiply_tile<X_TRANSPOSED, WEIGHT_TRANSPOSED>(memory, ring, tiles, warpgroup, warpgroups, warpgroup * SQUARE_BYTES,
+                                                   0, [&](uint64_t x, uint64_t weights, bool accumulate) {
+                                                     wgmma<DTYPE, WIDTH, X_TRANSPOSED, WEIGHT_TRANSPOSED>(
+                                                         sums, x, weights, accumulate);
+                                                   });
     pin_registers(sums);
   }
 
