@@ -94,9 +94,9 @@ class BlockForward(Forward):
         router, layer = children[self.layout.router], children[self.layout.experts]
         return (
             isinstance(router.__dict__.get("forward"), RouterForward)
+            and not (call_problem(router) or call_problem(layer))
             and type(layer) is self.experts_class
             and experts.is_selected(layer)
-            and not (call_problem(router) or call_problem(layer))
         )
 
     def run(self, x: Any) -> Tensor | None:
