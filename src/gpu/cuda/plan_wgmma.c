@@ -1,6 +1,7 @@
 #include <cudaTypedefs.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "core/error.h"
 #include "gpu/cuda/plans.h"
@@ -65,7 +66,10 @@ static bool has_plain_output(const ffn_product *p, ffn_tile_layout layout) {
 static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
   pthread_once(&looked_up, look_up_encoder);
   const ffn_tile_layout layout = plan->layout;
-  bool mapped = p->groups.experts || map_operand(&plan->x, p, &p->x, 0, layout.x_transposed, p->m, plan->tile_tokens);
+  bool mapped =
+      p->groups.experts || map_operand(&plan->x, p, &p->x, 0, layout.x_transposed, p->m, plan->body.tile_tokens);
+  if (plan->tail.units)
+    mapped &= map_operand(&plan->tail_x, p, &p->x, 0, layout.x_transposed, p->m, plan->tail.tile_tokens);
   for (int i = 0; i < (layout.interleaved ? 1 : ffn_weight_count(p)); i++)
     mapped &= map_operand(&plan->weight[i], p, &p->weight[i], p->expert_stride[i], layout.weight_transposed,
                           layout.interleaved ? 2 * p->n : p->n, plan->tile_outputs);
@@ -94,22 +98,45 @@ static ffn_wgmma_chip chip_of(const ffn_context *context) {
   return chip;
 }
 
+// The search takes longer than a launch, and a model repeats a few products in every layer.
+static ffn_wgmma_shape shape_for(const ffn_context *context, const ffn_wgmma_chip *chip, const ffn_product *p,
+                                 ffn_tile_layout layout) {
+  if (p->groups.experts) return ffn_wgmma_choose_shape(chip, p, layout);
+  enum { KEPT = 8 };
+  const int64_t key[] = {p->m, p->n, p->k, context->device_index,
+                         p->gated | p->batch_invariant << 1 | layout.x_transposed << 2 | layout.weight_transposed << 3 |
+                             layout.interleaved << 4};
+  static _Thread_local struct {
+    int64_t key[FFN_COUNT(key)];
+    ffn_wgmma_shape shape;
+  } recent[KEPT];
+  static _Thread_local int newest;
+  for (int i = 0; i < KEPT; i++)
+    if (memcmp(recent[i].key, key, sizeof key) == 0) return recent[i].shape;
+  newest = (newest + 1) % KEPT;
+  memcpy(recent[newest].key, key, sizeof key);
+  return recent[newest].shape = ffn_wgmma_choose_shape(chip, p, layout);
+}
+
 static const void *kernel_for(const ffn_product *p, ffn_tile_layout layout, const ffn_wgmma_shape *shape) {
   const bool bfloat16 = p->dtype == FFN_BFLOAT16;
   if (!shape->tall) return (bfloat16 ? ffn_wide_kernel_bfloat16 : ffn_wide_kernel_float16)(shape->width);
   return (bfloat16 ? ffn_tall_kernel_bfloat16 : ffn_tall_kernel_float16)(layout.weight_transposed, p->groups.experts);
 }
 
+static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
+  return (ffn_wgmma_grid){tile_tokens, (int)rows, (int)columns, (int)(rows * columns)};
+}
+
 ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
   const ffn_wgmma_chip chip = chip_of(context);
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
-  const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&chip, product, layout);
+  const ffn_wgmma_shape shape = shape_for(context, &chip, product, layout);
 
   ffn_wgmma_plan plan = {.layout = layout,
                          .plain_output = shape.splits == 1 && has_plain_output(product, layout),
                          .weights_read_once = shape.unit_rows == 1,
                          .pair = shape.pair,
-                         .tile_tokens = shape.tokens,
                          .tile_outputs = shape.width / ffn_weight_count(product),
                          .warpgroups = shape.warpgroups,
                          .steps = (int)ffn_ceil_div(product->k, FFN_TILE_DEPTH),
@@ -117,8 +144,8 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                          .stages = shape.stages,
                          .stage_bytes = shape.stage_bytes,
                          .staging_bytes = shape.staging_bytes,
-                         .unit_rows = (int)shape.unit_rows,
-                         .unit_columns = (int)shape.unit_columns,
+                         .body = grid_of(shape.tokens, shape.unit_rows, shape.unit_columns - shape.tail_columns),
+                         .tail = grid_of(shape.tail_tokens, shape.tail_rows, shape.tail_columns),
                          .band = BAND_TILES / shape.pair};
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
@@ -126,9 +153,13 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 
   const int64_t units = ffn_token_tiles(product, shape.tokens * shape.pair) * shape.unit_columns;
+  int64_t clusters = ffn_min(units, chip.resident[shape.cluster]);
+  // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
+  if (plan.weights_read_once && !product->groups.experts && !plan.tail.units)
+    clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = kernel_for(product, layout, &shape),
-                                 .blocks = ffn_min(units, chip.resident[shape.cluster]) * shape.cluster,
+                                 .blocks = clusters * shape.cluster,
                                  .threads = ffn_wgmma_threads(shape.tall ? FFN_WGMMA_MAX_WIDTH : shape.width),
                                  .shared_bytes = chip.shared_bytes,
                                  .cluster = shape.cluster,

@@ -17,6 +17,8 @@ typedef struct {
   // These follow from the above.
   int warpgroups, cluster, stages, stage_bytes, staging_bytes;
   int64_t unit_rows, unit_columns;  // of one group, if there are groups
+  int tail_tokens;                  // of a tile in the last tail_columns of those columns
+  int64_t tail_rows, tail_columns;
 } ffn_wgmma_shape;
 
 ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout);

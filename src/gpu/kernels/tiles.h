@@ -20,7 +20,6 @@ enum {
   FFN_WGMMA_BARRIER_BYTES = 16 * FFN_WGMMA_MAX_STAGES,
   FFN_WGMMA_WIDE_STAGING = 4096,  // bytes through which a consumer warp's results leave
   FFN_WGMMA_TALL_STAGING = 2048,
-  FFN_WGMMA_SUMS_PADDING = 8,  // floats after each row of a split's sums
 };
 
 typedef struct {
@@ -33,24 +32,33 @@ typedef struct {
   CUtensorMap whole, last;
 } ffn_operand_maps;
 
+// Units of work, each a tile or a pair of tiles.
+typedef struct {
+  int tile_tokens, rows, columns, units;
+} ffn_wgmma_grid;
+
 // A cluster is `splits` pairs, or single blocks, which divide k between them. With splits it has only one unit of work.
 typedef struct {
-  ffn_operand_maps x, weight[2];
+  ffn_operand_maps x, tail_x, weight[2];
   CUtensorMap out;
   ffn_tile_layout layout;
   bool plain_output;  // it is aligned and needs no addend or special gate; for wide tiles, `out` describes it
   bool weights_read_once;
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
-  int tile_tokens, tile_outputs;
+  int tile_outputs;
   int warpgroups, steps, splits, stages;
   int lead;  // steps by which a warpgroup ends a tile before the next one does; fewer than the stages
   int stage_bytes, staging_bytes;
-  int unit_rows, unit_columns, band;  // the grid of units of work, each a tile or a pair of tiles
+  ffn_wgmma_grid body, tail;  // the tail is the last columns, in tiles of fewer tokens; it may be empty
+  int band;
 } ffn_wgmma_plan;
 
 // Consumer warpgroups of a wide tile, whose sums must fit the registers. The producers have one more.
 FFN_CONSTEXPR int ffn_wgmma_max_warpgroups(int width) { return width <= 192 ? 3 : 2; }
 FFN_CONSTEXPR int ffn_wgmma_threads(int width) { return 128 * (ffn_wgmma_max_warpgroups(width) + 1); }
+
+// Floats for each token of a split's sums.
+FFN_INLINE int ffn_wgmma_sums_pitch(int width) { return width + 8; }
 
 // Columns in one box of the output, for a tile of `outputs` columns.
 FFN_INLINE int ffn_wgmma_box_width(int outputs) { return outputs % 64 == 0 ? 64 : outputs % 32 == 0 ? 32 : 16; }

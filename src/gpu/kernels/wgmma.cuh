@@ -13,6 +13,7 @@
 #pragma once
 
 #include "gpu/kernels/wgmma_loads.cuh"
+#include "gpu/kernels/wgmma_splits.cuh"
 
 constexpr int NO_GATE = -1;
 
@@ -80,7 +81,7 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
   const int warp = warp_index();
 
   if (threadIdx.x == 3 * WARP && !GROUPED)
-    prefetch_tensor_map(p.m < plan.tile_tokens && !plan.layout.x_transposed ? &plan.x.last : &plan.x.whole);
+    prefetch_tensor_map(p.m < plan.body.tile_tokens && !plan.layout.x_transposed ? &plan.x.last : &plan.x.whole);
   if (threadIdx.x < ffn_weight_count(&p) && GROUPED) prefetch_tensor_map(&plan.weight[threadIdx.x].whole);
   ring.init(1 + (GROUPED ? GATHER_THREADS : 1), 4 * plan.warpgroups * plan.pair);
   fence_barrier_init();
@@ -89,8 +90,8 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
   else
     __syncthreads();
   let_next_kernel_start(p.constant_weights && (!GROUPED || p.groups.settled));
-  if (GROUPED) build_group_table(p, plan.pair * plan.tile_tokens, memory.table());
-  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table(), Consumer::SPLITS_K ? plan.splits : 1);
+  if (GROUPED) build_group_table(p, plan.pair * plan.body.tile_tokens, memory.table());
+  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
   const bool loads_weights = warp < (GROUPED ? 1 : 2);
   if (!loads_weights) wait_for_earlier_kernels();
 
@@ -107,7 +108,10 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
     if (plan.splits > 1) sync_cluster();
   } else {
     grow_registers<GROUPED ? 224 : Consumer::WARPGROUPS == 2 ? 232 : 160>();
-    Consumer::run(p, plan, memory, ring, tiles, warp - 4);
+    if (warp - 4 < 4 * plan.warpgroups) Consumer::run(p, plan, memory, ring, tiles, warp - 4);
+    __syncwarp();
+    if constexpr (!GROUPED)
+      if (plan.splits > 1) add_splits(p, memory, tiles, Consumer::width(plan), Consumer::WARPGROUPS * WARPGROUP);
   }
   if (plan.splits > 1) sync_cluster();  // no block leaves while another reads its sums
 }

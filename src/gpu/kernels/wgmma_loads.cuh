@@ -14,7 +14,7 @@ struct wgmma_memory {
   const ffn_wgmma_plan &plan;
 
   __device__ uint32_t x(int stage) const { return shared_address(base) + stage * plan.stage_bytes; }
-  __device__ uint32_t weights(int stage) const { return x(stage) + plan.tile_tokens * LINE_BYTES; }
+  __device__ uint32_t weights(int stage) const { return x(stage) + plan.body.tile_tokens * LINE_BYTES; }
   __device__ char *staging() const { return base + plan.stages * plan.stage_bytes; }
   __device__ char *barriers() const { return staging() + plan.staging_bytes; }
   __device__ ffn_group_table &table() const { return *(ffn_group_table *)(barriers() + FFN_WGMMA_BARRIER_BYTES); }
@@ -33,14 +33,15 @@ DEVICE void load_boxes(const ffn_product &p, const ffn_wgmma_plan &plan, const w
   const bool shared = !LOADS_X && plan.pair == 2;
   const int parts = !LOADS_X && p.gated && !plan.layout.interleaved ? 2 : 1;
   const int rows_per_output = plan.layout.interleaved ? 2 : 1;
-  const int part_rows = LOADS_X ? plan.tile_tokens : plan.tile_outputs * rows_per_output;
   const uint16_t blocks = shared ? 3 << tiles.pair_rank() : 0;
 
   while (tiles.next()) {
+    const int part_rows =
+        LOADS_X ? (tiles.in_tail ? plan.tail : plan.body).tile_tokens : plan.tile_outputs * rows_per_output;
     const int first_row = LOADS_X ? (int)tiles.tokens.first : rows_per_output * tiles.column;
     const int existing = LOADS_X ? tiles.tokens.count : min(rows_per_output * (int)p.n - first_row, part_rows);
     const int rows = transposed ? (existing + 63) / 64 * 64 : existing, box_rows = transposed ? 64 : rows;
-    const ffn_operand_maps *maps = LOADS_X ? &plan.x : plan.weight;
+    const ffn_operand_maps *maps = !LOADS_X ? plan.weight : tiles.in_tail ? &plan.tail_x : &plan.x;
 
     for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance(), has_turn = GROUPED || !has_turn) {
       if (!has_turn) continue;

@@ -70,10 +70,28 @@ DEVICE void finish_octets(const ffn_product &p, bool interleaved, const float (&
   }
 }
 
+// See wgmma_splits.cuh. `row` is the warp's first in its half.
+template <int COUNT>
+DEVICE void publish_octets(bool interleaved, const float (&sums)[2][COUNT], int tokens, int row, int half_width,
+                           float *rows) {
+  const int lane = threadIdx.x % WARP, pitch = ffn_wgmma_sums_pitch(2 * half_width);
+  row += lane / 4;
+  float *target = rows + lane % 4 * 2 * pitch + (interleaved ? row % 2 * half_width + row / 2 : row);
+  const int next_half = interleaved ? half_width / 2 : half_width, next_rows = interleaved ? 4 : 8;
+  UNROLL
+  for (int octet = 0; octet < COUNT / 4; octet++, target += 8 * pitch) {
+    if (8 * octet >= tokens) break;
+    UNROLL
+    for (int i = 0; i < 8; i++)
+      target[i % 2 * pitch + i / 4 * next_half + i / 2 % 2 * next_rows] = sums[i / 4][4 * octet + i % 4];
+  }
+}
+
 template <ffn_dtype DTYPE, bool WEIGHT_TRANSPOSED>
 struct tall_consumer {
   static constexpr int WARPGROUPS = 2;
-  static constexpr bool SPLITS_K = false;
+
+  DEVICE int width(const ffn_wgmma_plan &plan) { return 2 * plan.warpgroups * FFN_WGMMA_ROWS; }
 
   template <bool GROUPED>
   DEVICE void run(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
@@ -82,7 +100,7 @@ struct tall_consumer {
     const int warpgroup = warp / 4, half_width = plan.warpgroups * FFN_WGMMA_ROWS;
     const uint32_t second_half = half_width * LINE_BYTES / 16;  // in a descriptor's units
     uint32_t buffer = 0;
-    while (warpgroup < plan.warpgroups && tiles.next()) {
+    while (tiles.next()) {
       // Where the thread's share of each 16 tokens goes. A group's rows are looked up now, to arrive meanwhile.
       const auto look_up = [&](int i) { return (int)tiles.tokens.out_row(16 * i + threadIdx.x % WARPGROUP / 8); };
       int rows[MOST / 16];
@@ -106,6 +124,9 @@ struct tall_consumer {
       pin_registers(sums[0]);
       pin_registers(sums[1]);
 
+      if (!GROUPED && plan.splits > 1)
+        return publish_octets(plan.layout.interleaved, sums, tiles.tokens.count, 16 * warp, half_width,
+                              claim_ring_for_sums(memory));
       if (plan.plain_output)
         with_plain_gate(p, [&](auto function) {
           store_lines<DTYPE, decltype(function)::value>(
@@ -116,7 +137,6 @@ struct tall_consumer {
         finish_octets(p, plan.layout.interleaved, sums, tiles.tokens, tiles.column, 16 * warp, half_width,
                       (float *)(memory.staging() + warp * FFN_WGMMA_TALL_STAGING));
     }
-    __syncwarp();
   }
 };
 

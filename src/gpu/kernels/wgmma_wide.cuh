@@ -74,45 +74,20 @@ DEVICE void finish_by_warp(const ffn_product &p, bool interleaved, const float (
   }
 }
 
-// With k split, each block leaves its sums in its own, now idle, ring...
+// See wgmma_splits.cuh. `rows` are the warp's.
 template <int WIDTH>
 DEVICE void publish_split(bool interleaved, const float (&sums)[WIDTH / 2], float *rows) {
   UNROLL
   for (int octet = 0; octet < WIDTH / 8; octet++)
-    stage_fragment(rows, WIDTH + FFN_WGMMA_SUMS_PADDING, WIDTH / 2, interleaved, octet, &sums[4 * octet]);
-}
-
-// ...and then adds up a share of the tile from all of them, in order of split. Split s is block first_rank +
-// s·rank_step.
-template <int WIDTH>
-DEVICE void finish_splits(const ffn_product &p, uint32_t rows, const row_span &tokens, int column, int split,
-                          int splits, int first_rank, int rank_step, int thread, int threads) {
-  constexpr int FOURS = WIDTH / 2 / 4, PITCH = WIDTH + FFN_WGMMA_SUMS_PADDING;
-  const int items = tokens.count * FOURS;
-  ROLLED
-  for (int item = items * split / splits + thread; item < items * (split + 1) / splits; item += threads) {
-    const uint32_t address = rows + (item / FOURS * PITCH + item % FOURS * 4) * sizeof(float);
-    four parts[FFN_WGMMA_MAX_SPLITS][2], total[2] = {};
-    UNROLL
-    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++)
-      if (i / 2 < splits)
-        parts[i / 2][i % 2] =
-            load_four_from_block(address + i % 2 * FOURS * sizeof(four), first_rank + i / 2 * rank_step);
-    UNROLL
-    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) {
-      UNROLL
-      for (int j = 0; j < 4; j++)
-        if (i / 2 < splits) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
-    }
-    finish_halves(p, tokens, item / FOURS, column + item % FOURS * 4, WIDTH / 2, total[0], total[1]);
-  }
+    stage_fragment(rows, ffn_wgmma_sums_pitch(WIDTH), WIDTH / 2, interleaved, octet, &sums[4 * octet]);
 }
 
 template <ffn_dtype DTYPE, int WIDTH>
 struct wide_consumer {
   static constexpr int WARPGROUPS = ffn_wgmma_max_warpgroups(WIDTH);
-  static constexpr bool SPLITS_K = true;
   using schedule = wgmma_schedule<false>;
+
+  DEVICE int width(const ffn_wgmma_plan &) { return WIDTH; }
 
   template <bool X_TRANSPOSED, bool WEIGHT_TRANSPOSED>
   DEVICE void multiply(float (&sums)[WIDTH / 2], const wgmma_memory &memory, pipeline &ring, const schedule &tiles,
@@ -135,8 +110,8 @@ struct wide_consumer {
     }
   }
 
-  DEVICE void consume(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
-                      schedule tiles, int warp) {
+  DEVICE void run(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
+                  schedule tiles, int warp) {
     const int warpgroup = warp / 4, token = 16 * warp;
     const ffn_tile_layout layout = plan.layout;
     char *staging = memory.staging() + warp * FFN_WGMMA_WIDE_STAGING;
@@ -157,10 +132,8 @@ struct wide_consumer {
         multiply<false, false>(sums, memory, ring, tiles, warpgroup);
 
       if (plan.splits > 1) {
-        sync_some_threads(plan.warpgroups * WARPGROUP);
-        if (token < tiles.tokens.count)
-          publish_split<WIDTH>(layout.interleaved, sums,
-                               (float *)memory.base + token * (WIDTH + FFN_WGMMA_SUMS_PADDING));
+        float *rows = claim_ring_for_sums(memory) + token * ffn_wgmma_sums_pitch(WIDTH);
+        if (token < tiles.tokens.count) publish_split<WIDTH>(layout.interleaved, sums, rows);
         return;
       }
       if (token >= tiles.tokens.count) continue;
@@ -173,17 +146,6 @@ struct wide_consumer {
         finish_by_warp<WIDTH>(p, layout.interleaved, sums, tiles.tokens, token, tiles.column, (float *)staging);
     }
     if (elect_one_lane()) wait_for_stores_to_read<0>();
-  }
-
-  DEVICE void run(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
-                  schedule tiles, int warp) {
-    if (warp < 4 * plan.warpgroups) consume(p, plan, memory, ring, tiles, warp);
-    __syncwarp();
-    if (plan.splits == 1) return;
-    sync_cluster();
-    tiles.next();
-    finish_splits<WIDTH>(p, memory.x(0), tiles.tokens, tiles.column, tiles.split, plan.splits, tiles.member, tiles.pair,
-                         threadIdx.x - WARPGROUP, WARPGROUPS * WARPGROUP);
   }
 };
 

@@ -1,0 +1,51 @@
+// The ways of the wgmma kernel to divide its work that only some sizes reach.
+#include "gpu/cuda/wgmma_shape.h"
+#include "tests/c/test.h"
+
+static const struct {
+  int64_t m, n, k;    // of a gated product
+  bool tall, splits;  // without splits, it has a tail
+  int pair;
+} sizes[] = {
+    {408, 8712, 520, true, false, 1}, {392, 6664, 1800, true, false, 2}, {1016, 11272, 1032, false, false, 2},
+    {392, 648, 10248, true, true, 1}, {264, 776, 6152, true, true, 2},   {504, 392, 8200, false, true, 1},
+};
+
+TEST(host, an_h100_divides_those_sizes_as_listed, ONCE) {
+  const ffn_wgmma_chip h100 = {232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+  for (int i = 0; i < COUNT(sizes); i++) {
+    const ffn_product product = {.m = sizes[i].m, .n = sizes[i].n, .k = sizes[i].k, .gated = true};
+    const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&h100, &product, (ffn_tile_layout){0});
+    EXPECT_THAT(shape.tall == sizes[i].tall && shape.pair == sizes[i].pair &&
+                    (sizes[i].splits ? shape.splits > 1 : shape.tail_columns > 0),
+                "size %d no longer reaches its kind of tile; find one that does", i);
+  }
+}
+
+TEST(products, tails_and_splits, ON_GPU) {
+  test_budget *= 10;
+  for (int i = 0; i < COUNT(sizes); i++) {
+    const problem_spec gated = {.op = OP_GATED_LINEAR,
+                                .dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16,
+                                .m = sizes[i].m,
+                                .n = sizes[i].n,
+                                .k = sizes[i].k,
+                                .activation.function = FFN_RELU,
+                                .alpha = 1,
+                                .integers = true};
+    test_problem(gated);
+    if (test_quick || test_context.max_tier != FFN_TIER_SM90) continue;
+
+    problem_spec spec = gated;
+    spec.layout = LAYOUT_TRANSPOSED_INTERLEAVED;
+    spec.addend_dtype = FFN_FLOAT32;
+    test_problem(spec);
+
+    spec = gated;
+    spec.op = OP_GEMM;
+    spec.n *= 2;
+    spec.layout = LAYOUT_TRANSPOSED;
+    spec.transpose_a = !sizes[i].tall;  // which tall tiles do not take
+    test_problem(spec);
+  }
+}
