@@ -11,7 +11,7 @@
 #include "bench/limits.h"
 #include "bench/timing.h"
 
-enum { RUNS = 3, STREAMS = 8, LINE = 64, AHEAD = 512, CHAINS = 12, ROUNDS = 1 << 22 };
+enum { RUNS = 3, STREAMS = 8, LINE = 64, AHEAD = 512, CHAINS = 14, ROUNDS = 1 << 22 };
 
 typedef struct share {
   pthread_t thread;
@@ -86,6 +86,9 @@ DEFINE_FMA_LOOP(scalar_loop, , float, MULTIPLY_THEN_ADD)
 #if defined(__x86_64__)
 DEFINE_FMA_LOOP(avx2_loop, __attribute__((target("avx2,fma"))), __m256, _mm256_fmadd_ps)
 DEFINE_FMA_LOOP(avx512_loop, __attribute__((target("avx512f"))), __m512, _mm512_fmadd_ps)
+#define ADD_PAIRS(sum, a, b) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
+DEFINE_FMA_LOOP(avx512_pairs_loop, __attribute__((target("avx512f,avx512bf16"))), __m512, ADD_PAIRS)
+static double avx512_bf16_loop(const share *s) { return 2 * avx512_pairs_loop(s); }
 
 // The library has already asked Linux for the tiles, or the tier would not be amx.
 __attribute__((target("amx-tile,amx-bf16"))) static double amx_loop(const share *s) {
@@ -111,6 +114,7 @@ double cpu_arithmetic_limit(int threads, ffn_tier tier, ffn_dtype dtype) {
   double (*loop)(const share *) = scalar_loop;
 #if defined(__x86_64__)
   if (tier >= FFN_TIER_AVX2) loop = tier >= FFN_TIER_AVX512 ? avx512_loop : avx2_loop;
+  if (tier == FFN_TIER_AVX512_BF16 && dtype == FFN_BFLOAT16) loop = avx512_bf16_loop;
   if (tier == FFN_TIER_AMX && dtype == FFN_BFLOAT16) loop = amx_loop;
 #elif defined(__aarch64__)
   if (tier == FFN_TIER_NEON) loop = neon_loop;
