@@ -1,6 +1,5 @@
 """What the extension asks Python to do for each kind of tensor. Neither framework is imported before it is used."""
 
-import functools
 import importlib
 import sys
 from typing import Any
@@ -98,9 +97,12 @@ def gradient_error(name: str) -> RuntimeError:
     )
 
 
-@functools.cache
+_adapters: dict[type[_Adapter], _Adapter] = {}
+
+
 def _adapter(kind: type[_Adapter]) -> _Adapter:
-    return kind()
+    """The extension borrows it, so racing callers must all get the one that is kept, unlike with functools.cache."""
+    return _adapters.get(kind) or _adapters.setdefault(kind, kind())
 
 
 def describe_type(cls: type, name: str) -> tuple[int, _Adapter, object, str | None]:

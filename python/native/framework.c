@@ -56,15 +56,21 @@ static bool learn(PyObject *type, const char *name, framework *result) {
   return understood;
 }
 
-bool framework_of(PyObject *object, const char *name, framework *result) {
-  PyObject *type = (PyObject *)Py_TYPE(object);
+static bool recall(const PyObject *type, framework *result) {
   for (size_t i = 0; i < known_count; i++)
     if (known[i].type == type) {
       *result = known[i].facts;
       return true;
     }
+  return false;
+}
+
+bool framework_of(PyObject *object, const char *name, framework *result) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  if (recall(type, result)) return true;
   if (!learn(type, name, result)) return false;
-  if (known_count < sizeof known / sizeof *known) {
+  // Learning runs Python code, during which other threads may have added the type.
+  if (!recall(type, result) && known_count < sizeof known / sizeof *known) {
     known[known_count].type = Py_NewRef(type);
     known[known_count++].facts = *result;
   }

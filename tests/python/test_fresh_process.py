@@ -48,6 +48,26 @@ print(*(torch.equal(result, call()) for result, call in zip(raced, calls)))
     assert run_with_every_operation(set_up, program) == ["True"] * 18
 
 
+@pytest.mark.parametrize(
+    ("adapter", "make"), [("_NumPyAdapter", "numpy.asarray"), ("_TorchAdapter", "torch.from_numpy")]
+)
+def test_an_adapter_made_in_a_lost_race_is_never_used(adapter, make):
+    # The extension borrows its adapter, so it would read freed memory. Here every caller is held until all have made one.
+    program = f"""
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from ffnkit._frameworks import {adapter} as Adapter
+all_made, users = threading.Barrier(len(calls), timeout=60), set()
+initialise, empty = Adapter.__init__, Adapter.empty
+Adapter.__init__ = lambda self: (initialise(self), all_made.wait())[0]
+Adapter.empty = lambda self, *arguments: (users.add(self), empty(self, *arguments))[1]
+with ThreadPoolExecutor(len(calls)) as pool:
+    list(pool.map(lambda call: call(), calls))
+print(len(users))
+"""
+    assert run_with_every_operation(f"import {make.split('.')[0]}; make = {make}", program) == ["1"]
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 @pytest.mark.parametrize(("cores", "omp_num_threads"), [(1, 8), (2, 1)], ids=["affinity", "OMP_NUM_THREADS"])
 def test_no_operation_starts_more_threads_than_are_allowed(cores, omp_num_threads):
