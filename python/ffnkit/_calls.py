@@ -34,6 +34,6 @@ def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
 
 def positive(name: str, value: int | None) -> int:
     """To the library, 0 means the default."""
-    if value == 0:
-        raise ValueError(f"{name}: expected a positive integer, got 0")
+    if value == 0 or (isinstance(value, int) and value < 0):
+        raise ValueError(f"{name}: expected a positive integer, got {value}")
     return 0 if value is None else value

@@ -40,8 +40,8 @@ def patch(model: "nn.Module", *, linears: bool = False, batch_invariant: bool = 
 
     Only layers whose forward is shown to be equivalent are taken. No weight is copied or moved. A patched layer uses
     its original forward whenever it needs a gradient or has since been changed, as by a LoRA adapter or a hook.
-    ``batch_invariant`` is passed to every call. transformers keeps the choice of experts in the config, so it
-    applies to every layer and model that shares that object.
+    ``batch_invariant`` holds for the layers that the report lists as replaced. transformers keeps the choice of
+    experts in the config, so other layers and models that share that object move to ffnkit too, without the flag.
     """
     from ffnkit._models.install import install
 

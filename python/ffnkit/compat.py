@@ -1,7 +1,9 @@
 """Drop-in names for the kernels that ffnkit replaces, with their argument order and rounding but not their limits."""
 
+import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from ffnkit._calls import Tensor, choice
 from ffnkit._experts import grouped_linear
@@ -32,6 +34,27 @@ __all__ = [
 ]
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _renaming(**theirs: str) -> Callable[[_Function], _Function]:
+    """Has an error open with the name of the replaced kernel's argument, not ffnkit's."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def renamed(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                return function(*arguments, **keywords)
+            except (TypeError, ValueError) as error:
+                name, colon, cause = str(error).partition(":")
+                error.args = (theirs.get(name, name) + colon + cause,)
+                raise
+
+        return cast(_Function, renamed)
+
+    return decorate
+
+
 def _shape_of(name: str, tensor: Any) -> tuple[int, ...]:
     if not hasattr(tensor, "shape"):
         raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
@@ -42,11 +65,13 @@ def _is_torch(tensor: Any) -> bool:
     return hasattr(tensor, "new_zeros")
 
 
+@_renaming(gate="gate_weight", up="up_weight")
 def bf16_swiglu(x: Tensor, up_weight: Tensor, gate_weight: Tensor) -> Tensor:
     """``silu(x @ gate_weight.T) * (x @ up_weight.T)``, rounded stepwise. Note that up comes first."""
     return gated_linear(x, gate_weight, up_weight, rounding="stepwise")
 
 
+@_renaming(gate="weight", up="weight")
 def LLGemm_Silu(weight: Any, x: Tensor, out: Tensor, rows_per_block: int = 4) -> Tensor:
     """vLLM's fused SwiGLU for ROCm, into ``out``. ``weight`` is ``[2N, K]``, gate rows first.
 
@@ -59,6 +84,7 @@ def LLGemm_Silu(weight: Any, x: Tensor, out: Tensor, rows_per_block: int = 4) ->
     return gated_linear(x, weight[:half], weight[half:], out=out)
 
 
+@_renaming(out="c", out_dtype="c")
 def hgemm(a: Tensor, b: Tensor, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """``c = alpha * a @ b + beta * c``, all row-major, summed in float32. Returns ``c``."""
     _shape_of("c", c)
@@ -66,6 +92,7 @@ def hgemm(a: Tensor, b: Tensor, c: Any, alpha: float = 1.0, beta: float = 0.0) -
     return result
 
 
+@_renaming(weight="weights", counts="expert_counts", offsets="expert_offsets")
 def moe_expert_hgemm(x: Tensor, weights: Any, expert_counts: Any, expert_offsets: Any, layout: str = "nk") -> Tensor:
     """Multiplies ``expert_counts[e]`` rows of ``x`` from ``expert_offsets[e]`` by expert e. Other rows are zero.
 
@@ -77,28 +104,33 @@ def moe_expert_hgemm(x: Tensor, weights: Any, expert_counts: Any, expert_offsets
     if choice("layout", layout, ("nk", "kn")):
         weights = weights.swapaxes(1, 2)
 
-    def beside_x(values: Any) -> Any:
+    def beside_x(name: str, values: Any) -> Any:
+        if not hasattr(values, "__len__"):
+            raise TypeError(f"{name}: expected a tensor, an array or a list, got {type(values).__name__}")
         if _is_torch(x):
             return sys.modules["torch"].as_tensor(values, device=x.device)  # type: ignore[attr-defined]
         return sys.modules["numpy"].asarray(values)
 
-    offsets = beside_x(expert_offsets)
+    offsets = beside_x("expert_offsets", expert_offsets)
     if offsets.shape == (shape[0] + 1,):  # a running sum, with its total
         offsets = offsets[:-1]
-    result: Tensor = grouped_linear(x, weights, offsets, beside_x(expert_counts))
+    result: Tensor = grouped_linear(x, weights, offsets, beside_x("expert_counts", expert_counts))
     return result
 
 
+@_renaming(x="input")
 def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """SGLang's ``silu(input[..., :d]) * input[..., d:]``, rounded once."""
     return act_and_mul(input, activation="silu", out=out)
 
 
+@_renaming(x="input")
 def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """SGLang's ``gelu(input[..., :d]) * input[..., d:]``, rounded once."""
     return act_and_mul(input, activation="gelu", out=out)
 
 
+@_renaming(x="input")
 def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """SGLang's ``gelu_tanh(input[..., :d]) * input[..., d:]``, rounded once."""
     return act_and_mul(input, activation="gelu_tanh", out=out)

@@ -234,3 +234,14 @@ def test_patched_model_compiles_as_one_graph(device):
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_close(compiled(IDS.to(device), use_cache=False).logits, stock)
     assert graphs[0].count("ops.ffnkit.mlp") == 2 and graphs[0].count("ops.ffnkit.linear") == 5
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_patched_layer_exports_with_ffnkit_in_it(strict):
+    layer, x = tiny().model.layers[0].mlp, torch.randn(3, 64)
+    expected = layer(x)
+    ffnkit.patch(layer)
+    program = torch.export.export(layer, (x,), strict=strict)
+    assert program.graph_module.code.count("ops.ffnkit.mlp") == 1
+    assert_close(program.module()(x), expected)

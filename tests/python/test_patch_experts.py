@@ -76,6 +76,27 @@ def test_patch_selects_it_and_unpatch_restores(kind, moe_calls):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+def test_batch_invariant_reports_routers_that_stay_in_torch(kind):
+    model = eager(kind)
+    report = ffnkit.patch(model, batch_invariant=True)
+    routers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Router")]
+    assert len(routers) == 2 and list(report.skipped) == ([] if kind in SOFTMAX_ROUTERS else routers)
+    assert all("not batch invariant" in reason for reason in report.skipped.values())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_patched_experts_export(kind):
+    model = eager(kind)
+    model.config.use_cache = False
+    expected = logits(model)
+    ffnkit.patch(model)
+    program = torch.export.export(model, (IDS,))
+    assert program.graph_module.code.count("ops.ffnkit.moe") == 2
+    assert_close(program.module()(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("kind", MODELS)
 def test_route_matches_each_router(device, kind):
     router = first(eager(kind).to(device), "router")
     with torch.no_grad():

@@ -4,6 +4,7 @@ Each is an attribute of its module and reads the weights anew on every call, so 
 deepcopy and pickle. Anything that it cannot show to be equivalent goes to the class's own forward.
 """
 
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,6 +40,11 @@ class Forward:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result = self.run(arguments[0]) if len(arguments) == 1 and not keywords else None
         return type(self.module).forward(self.module, *arguments, **keywords) if result is None else result
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export expects the root's forward to have it."""
+        return type(self.module).forward.__code__
 
     def run(self, x: Any) -> Any:
         """None if the original forward has to do it."""

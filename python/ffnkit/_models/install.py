@@ -66,6 +66,15 @@ def _join_router_and_experts(module: nn.Module, batch_invariant: bool) -> None:
             module.__dict__["forward"] = forward
 
 
+def _products_left_to_torch(name: str, block: nn.Module) -> dict[str, str]:
+    """Beside invariant experts, a router that ffnkit does not run still makes the block depend on the batch."""
+    return {
+        f"{name}.{part}".removeprefix("."): f"{type(child).__name__}: it stays in torch, so it is not batch invariant"
+        for part, child in block.named_children()
+        if child._parameters.get("weight") is not None and not isinstance(child.__dict__.get("forward"), Forward)
+    }
+
+
 def install(
     model: nn.Module, linears: bool, batch_invariant: bool, replaced: dict[str, str], skipped: dict[str, str]
 ) -> None:
@@ -98,9 +107,11 @@ def install(
             fused.update(module.get_submodule(child) for child in forward.linears)
             activation = activation_name(module.get_submodule(forward.layout.activation))
             replaced[name] = f"{type(module).__name__} by ffnkit.mlp with {activation}"
-    for module in model.modules():
+    for name, module in model.named_modules():
         if any(experts.is_selected(child) for child in module.children()):
             _join_router_and_experts(module, batch_invariant)
+            if batch_invariant:
+                skipped.update(_products_left_to_torch(name, module))
 
 
 def uninstall(model: nn.Module) -> int:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.modules import module as module_globals
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-PLAIN_TENSORS = (nn.Parameter, Tensor)
+PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)  # the last stands for the others while torch.export traces
 
 _ACTIVATION_CLASSES = {
     "torch.nn.modules.activation.ReLU": "relu",
