@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every C file that the given build folders compile, once for each instruction set and GPU vendor."""
+"""Runs clang-tidy on every C file that the given build folders compile, once per instruction set and GPU vendor."""
 
 import json
 import os

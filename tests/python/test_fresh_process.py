@@ -52,7 +52,7 @@ print(*(torch.equal(result, call()) for result, call in zip(raced, calls)))
     ("adapter", "make"), [("_NumPyAdapter", "numpy.asarray"), ("_TorchAdapter", "torch.from_numpy")]
 )
 def test_an_adapter_made_in_a_lost_race_is_never_used(adapter, make):
-    # The extension borrows its adapter, so it would read freed memory. Here every caller is held until all have made one.
+    # The extension borrows its adapter, so it would read freed memory. Each caller is held until all have made one.
     program = f"""
 import threading
 from concurrent.futures import ThreadPoolExecutor
