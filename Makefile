@@ -28,7 +28,7 @@ test-c: all
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt
+	$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
 python: $(VENV)/ready

@@ -27,11 +27,12 @@ echo "ok: types"
 
 quietly wheel/bin/pip install --no-deps --target package "$wheel"
 expect_mlp "wheel, with the newest torch" env PYTHONPATH="$scratch/package" "$newest" mlp.py torch
-quietly wheel/bin/pip install "torch==2.11.*"
+quietly wheel/bin/pip install --no-compile "torch==2.11.*"
 expect_mlp "wheel, with torch 2.11" wheel/bin/python mlp.py torch
 
 readme() { awk -v fence="\`\`\`$1" '/^```/ { inside = $0 == fence; next } inside' README.md; }
 cd clone
+unset MAKEFLAGS CMAKE_FLAGS # a new user's make inherits nothing from ours
 PATH=$scratch/wheel/bin:$PATH
 quietly pip uninstall --yes ffnkit
 readme sh | grep -v '^make test' >"$scratch/readme.sh" # CI runs that one itself
