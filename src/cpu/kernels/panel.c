@@ -15,14 +15,21 @@ enum {
   HEIGHT = REGISTERS == 16 ? 6 : 12,
   VECTORS = 2,
   PANEL = VECTORS * LANES,
-  GRAIN = REGISTERS == 16 ? PANEL : LANES,  // the fewest tokens whose sums keep the FMA units busy
-  MOST_LOOSE = GRAIN * 3 / 4,
+  GRAIN = REGISTERS == 16 ? PANEL : LANES,               // the fewest tokens whose sums keep the FMA units busy
+  MOST_LOOSE = LANES == 16 ? GRAIN / 2 : GRAIN * 3 / 4,  // beyond this, padding costs less
   CHUNK = FFN_CPU_PACKING_STEP,
   X_SPAN_BYTES = 256 << 10,  // half of a small second-level cache
   ROW_STRIDE = CHUNK + 16,   // of widened weights; not a power of two, to spread them over the cache's sets
 };
 _Static_assert(ROW_STRIDE + MOST_LOOSE * LANES <= FFN_CPU_SCRATCH_ROW && FFN_CPU_MAX_ROWS % HEIGHT == 0,
                "the scratch holds a block");
+
+// Columns of x to prefetch ahead into the first-level cache. Intel's AVX-512 chips wait for them otherwise.
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+enum { X_AHEAD = 24 };
+#else
+enum { X_AHEAD = 0 };
+#endif
 
 typedef struct {
   int64_t paneled, loose;  // the first includes any padding
@@ -51,45 +58,59 @@ static void pack(const ffn_cpu_piece *p) {
   }
 }
 
-FFN_INLINE void multiply_step(int vectors, const float *weights, const float *x, vec sums[][VECTORS]) {
+// A tile's x is one panel, and for a vector beyond VECTORS, the narrow panel that follows it.
+FFN_INLINE const float *x_at(int vectors, const float *x, int64_t depth, int64_t column, int vector) {
+  if (vector == VECTORS) return x + depth * PANEL + column * LANES;
+  return x + (column * ffn_min(vectors, VECTORS) + vector) * LANES;
+}
+
+FFN_INLINE void multiply_step(int height, int vectors, const float *weights, const float *x, int64_t depth,
+                              int64_t column, vec sums[][VECTORS + 1]) {
   UNROLL
-  for (int r = 0; r < HEIGHT; r++) {
+  for (int v = 0; v < (X_AHEAD ? vectors : 0); v++) prefetch_to_l1(x_at(vectors, x, depth, column + X_AHEAD, v));
+  UNROLL
+  for (int r = 0; r < height; r++) {
     UNROLL
     for (int v = 0; v < vectors; v++)
-      vec_accumulate(&sums[r][v], vec_splat(weights[r * ROW_STRIDE]), vec_load_floats(x + v * LANES));
+      vec_accumulate(&sums[r][v], vec_splat(weights[r * ROW_STRIDE + column]),
+                     vec_load_floats(x_at(vectors, x, depth, column, v)));
   }
 }
 
-FFN_INLINE void multiply_tile(int vectors, const float *weights, const float *x, int64_t depth, float *totals,
-                              int64_t totals_stride, prefetcher *ahead) {
+FFN_INLINE void multiply_tile(int height, int vectors, const float *weights, const float *x, int64_t depth,
+                              float *totals, int64_t totals_stride, prefetcher *ahead) {
   enum { UNROLLED = LANES == 16 ? 2 : 4 };  // for each prefetch
-  vec sums[HEIGHT][VECTORS];
+  vec sums[HEIGHT][VECTORS + 1];
   UNROLL
-  for (int i = 0; i < HEIGHT * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
+  for (int i = 0; i < height * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
   int64_t column = 0;
   for (; column + UNROLLED <= depth; column += UNROLLED) {
     prefetch_next(ahead);
     UNROLL
-    for (int i = 0; i < UNROLLED; i++)
-      multiply_step(vectors, weights + column + i, x + (column + i) * vectors * LANES, sums);
+    for (int i = 0; i < UNROLLED; i++) multiply_step(height, vectors, weights, x, depth, column + i, sums);
   }
-  for (; column < depth; column++) multiply_step(vectors, weights + column, x + column * vectors * LANES, sums);
+  for (; column < depth; column++) multiply_step(height, vectors, weights, x, depth, column, sums);
   UNROLL
-  for (int i = 0; i < HEIGHT * vectors; i++) {
+  for (int i = 0; i < height * vectors; i++) {
     float *total = totals + i / vectors * totals_stride + i % vectors * LANES;
     vec_store_floats(total, vec_load_floats(total) + sums[i / vectors][i % vectors]);
   }
 }
 
-// HEIGHT widened rows against the panels, over one chunk.
+// HEIGHT widened rows against the panels, over one chunk. A narrow last panel shares its tiles with the one before:
+// alone it needs a load for every FMA, which halves its rate on Ice Lake.
 static __attribute__((noinline)) void multiply_panels(const float *weights, const float *x, int64_t depth,
                                                       int64_t tokens, float *totals, prefetcher *ahead) {
   prefetcher local = *ahead;
+  const int64_t rest = GRAIN < PANEL && tokens % PANEL ? ffn_min(tokens, PANEL + LANES) : 0;
   int64_t token = 0;
-  for (; token + PANEL <= tokens; token += PANEL)
-    multiply_tile(VECTORS, weights, x + token * depth, depth, totals + token, tokens, &local);
-  if (GRAIN < PANEL && token < tokens)
-    multiply_tile(1, weights, x + token * depth, depth, totals + token, tokens, &local);
+  for (; token < tokens - rest; token += PANEL)
+    multiply_tile(HEIGHT, VECTORS, weights, x + token * depth, depth, totals + token, tokens, &local);
+  if (rest == LANES) multiply_tile(HEIGHT, 1, weights, x, depth, totals, tokens, &local);
+  if (rest > LANES)
+    for (int64_t row = 0; row < HEIGHT; row += HEIGHT / 2)
+      multiply_tile(HEIGHT / 2, VECTORS + 1, weights + row * ROW_STRIDE, x + token * depth, depth,
+                    totals + row * tokens + token, tokens, &local);
   *ahead = local;
 }
 

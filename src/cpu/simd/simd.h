@@ -41,6 +41,7 @@ FFN_INLINE vec vec_zero(void) { return vec_splat(0); }
 FFN_INLINE vec vec_load_floats(const float *p) { return vec_load(FFN_FLOAT32, p); }
 FFN_INLINE void vec_store_floats(float *p, vec v) { vec_store(FFN_FLOAT32, p, v); }
 
+FFN_INLINE void prefetch_to_l1(const void *p) { __builtin_prefetch(p, 0, 3); }
 FFN_INLINE void prefetch_to_l2(const void *p) { __builtin_prefetch(p, 0, 2); }
 
 // Copies `count` elements that lie `stride` apart into a dense array.
