@@ -14,7 +14,7 @@ enum {
   PASS_TOKENS = 4 * FFN_CPU_MAX_TOKENS,
   PASS_STRIPS = 128,
   WORK_PER_THREAD = 1 << 16,     // multiply-adds that pay for waking one more thread
-  PACKING_PER_THREAD = 1 << 15,  // elements of x, likewise
+  PACKING_PER_THREAD = 1 << 13,  // elements of x, likewise
   BLOCKS_PER_WORKER = 4,         // so that one slow block does not leave the other workers idle
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };

@@ -16,6 +16,8 @@ enum {
   HEIGHT = 2 * SIDE,
   CHUNK = 512,  // of 32 rows, which takes two thirds of the first-level cache
   X_SPAN_BYTES = 256 << 10,
+  FEW_TOKENS = 4 * SIDE,  // whose sums for 16 rows fit four tiles
+  AHEAD_BYTES = 512,
 };
 
 // The tile intrinsics do not tell the compiler which memory they use.
@@ -99,12 +101,6 @@ static void interleave_columns(ffn_operand from, int64_t rows, int64_t columns, 
     }
 }
 
-// Two tiles' worth of lines, wherever they lie. Distances are in bytes.
-typedef struct {
-  const char *data;
-  int64_t line, next_step, next_tile;
-} tile_source;
-
 // Where four tiles of sums lie. Distances are in floats.
 typedef struct {
   float *data;
@@ -112,8 +108,15 @@ typedef struct {
   bool fresh;  // nothing has been added yet
 } tile_sums;
 
+FFN_INLINE void zero_sums(void) {
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
+}
+
 // Tiles 0 to 3 hold sums, 4 and 5 weights, and 6 and 7 x. The weights stay in the first-level cache, and x streams by.
-FFN_INLINE void multiply_tiles(bool weights_left, bool two_panels, tile_source w, const float *x, int64_t x_panel,
+FFN_INLINE void multiply_tiles(bool weights_left, bool two_panels, const float *w, const float *x, int64_t x_panel,
                                int64_t steps, tile_sums sums, prefetcher *ahead, int64_t prefetches) {
 #define MULTIPLY(sum, weights, tokens)    \
   if (weights_left)                       \
@@ -123,25 +126,22 @@ FFN_INLINE void multiply_tiles(bool weights_left, bool two_panels, tile_source w
   const int64_t pitch = sums.line * (int64_t)sizeof(float);
   float *lower = sums.data + sums.next_weights;
   if (sums.fresh) {
-    _tile_zero(0);
-    _tile_zero(1);
-    _tile_zero(2);
-    _tile_zero(3);
+    zero_sums();
   } else {
     _tile_stream_loadd(0, sums.data, pitch);
     if (two_panels) _tile_stream_loadd(1, sums.data + sums.next_x, pitch);
     _tile_stream_loadd(2, lower, pitch);
     if (two_panels) _tile_stream_loadd(3, lower + sums.next_x, pitch);
   }
-  for (int64_t step = 0; step < steps; step++, w.data += w.next_step, x += TILE_FLOATS) {
-    _tile_loadd(4, w.data, w.line);
+  for (int64_t step = 0; step < steps; step++, w += TILE_FLOATS, x += TILE_FLOATS) {
+    _tile_loadd(4, w, LINE_BYTES);
     _tile_stream_loadd(6, x, LINE_BYTES);
     MULTIPLY(0, 4, 6);
     if (two_panels) {
       _tile_stream_loadd(7, x + x_panel, LINE_BYTES);
       MULTIPLY(1, 4, 7);
     }
-    _tile_loadd(5, w.data + w.next_tile, w.line);
+    _tile_loadd(5, w + steps * TILE_FLOATS, LINE_BYTES);
     MULTIPLY(2, 5, 6);
     if (two_panels) {
       MULTIPLY(3, 5, 7);
@@ -155,43 +155,27 @@ FFN_INLINE void multiply_tiles(bool weights_left, bool two_panels, tile_source w
 #undef MULTIPLY
 }
 
-// Weights that are used once load from where they lie. Reused there, rows a page apart would evict each other.
-FFN_INLINE tile_source place_weights(bool weights_left, ffn_operand piece, walk w, bool used_once, float *copied) {
-  const int64_t steps = ffn_ceil_div(w.depth, STEP), tile_bytes = TILE_FLOATS * sizeof(float);
-  const bool whole = w.rows % HEIGHT == 0 && w.depth % STEP == 0;
-  if (weights_left && whole && used_once && piece.column_stride == 1)
-    return (tile_source){piece.data, 2 * piece.row_stride, LINE_BYTES, 2 * piece.row_stride * SIDE};
-  if (!weights_left && whole)
-    interleave_columns(piece, w.rows, w.depth, copied, steps);
-  else
-    copy_tiles(piece, w.rows, ffn_round_up(w.rows, HEIGHT), w.depth, !weights_left, copied, steps);
-  return (tile_source){(const char *)copied, LINE_BYTES, tile_bytes, steps * tile_bytes};
-}
-
-FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
-  static const struct {
-    uint8_t palette, reserved[15];
-    uint16_t line_bytes[16];
-    uint8_t lines[16];
-  } whole_tiles = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-  const int64_t tokens = ffn_round_up(block->tokens, SIDE), x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
+// Weights that are used more than once are copied, because rows a page apart would evict each other.
+FFN_INLINE void multiply_copies(bool weights_left, const ffn_cpu_block *block, int64_t tokens, float *totals) {
+  const int64_t x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
   const int64_t prefetches = ffn_ceil_div(HEIGHT + 2, ffn_ceil_div(tokens, HEIGHT));  // spread over a piece's steps
-  float *totals = weights_left ? block->scratch : block->sums;
   float *copied = (float *)block->scratch + (weights_left ? ffn_round_up(block->rows, HEIGHT) * tokens : 0);
   const int64_t row_step = weights_left ? tokens : 1, token_step = weights_left ? 1 : block->sums_stride;
-  _tile_loadconfig(&whole_tiles);
-  compiler_barrier();
 
   for (walk w = walk_begin(block, HEIGHT, weights_left ? CHUNK : CHUNK / 2, X_SPAN_BYTES / (2 * tokens)), next;
        w.column < block->k; w = next) {
     const ffn_operand piece = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column);
-    tile_source weights = place_weights(weights_left, piece, w, tokens <= HEIGHT, copied);
+    const int64_t steps = ffn_ceil_div(w.depth, STEP);
+    if (!weights_left && w.rows % HEIGHT == 0 && w.depth % STEP == 0)
+      interleave_columns(piece, w.rows, w.depth, copied, steps);
+    else
+      copy_tiles(piece, w.rows, ffn_round_up(w.rows, HEIGHT), w.depth, !weights_left, copied, steps);
     compiler_barrier();
 
     next = walk_next(block, w);
     prefetcher ahead = prefetcher_for(block, next);
-    const int64_t steps = ffn_ceil_div(w.depth, STEP);
-    for (int64_t row = w.row; row < w.row + w.rows; row += HEIGHT, weights.data += 2 * weights.next_tile)
+    const float *weights = copied;
+    for (int64_t row = w.row; row < w.row + w.rows; row += HEIGHT, weights += 2 * steps * TILE_FLOATS)
       for (int64_t token = 0; token < tokens; token += HEIGHT) {
         const float *x = (const float *)block->packed_x + token / SIDE * x_panel + w.column / STEP * TILE_FLOATS;
         const tile_sums sums = {totals + row * row_step + token * token_step, weights_left ? row_step : token_step,
@@ -203,6 +187,55 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
       }
     compiler_barrier();
   }
+}
+
+// With few tokens, each tile of weights is used at once, from where it lies. Its 16 rows are read from end to end, a
+// little behind their prefetches, which is what memory serves fastest.
+static void multiply_in_place(const ffn_cpu_block *block, int64_t tokens, float *totals) {
+  const int64_t length = 2 * block->k, pitch = 2 * block->weight.row_stride, x_panel = block->k / STEP * TILE_FLOATS;
+  const int64_t sums_pitch = tokens * (int64_t)sizeof(float);
+  for (int64_t row = 0; row < block->rows; row += SIDE, totals += SIDE * tokens) {
+    const char *weights = (const char *)block->weight.data + row * pitch;
+    const float *x = block->packed_x;
+    zero_sums();
+    for (int64_t at = 0; at < length; at += LINE_BYTES, x += TILE_FLOATS) {
+      const int64_t ahead = at + AHEAD_BYTES < length ? at + AHEAD_BYTES : at + AHEAD_BYTES - length + SIDE * pitch;
+      for (int line = 0; line < SIDE; line++) prefetch_to_l2(weights + line * pitch + ahead);
+      _tile_stream_loadd(4, weights + at, pitch);
+#define MULTIPLY(panel, tile)                           \
+  if ((panel)*SIDE < tokens) {                          \
+    _tile_loadd(tile, x + (panel)*x_panel, LINE_BYTES); \
+    _tile_dpbf16ps(panel, 4, tile);                     \
+  }
+      MULTIPLY(0, 6)
+      MULTIPLY(1, 7)
+      MULTIPLY(2, 5)
+      MULTIPLY(3, 7)
+#undef MULTIPLY
+    }
+    _tile_stored(0, totals, sums_pitch);
+    if (tokens > SIDE) _tile_stored(1, totals + SIDE, sums_pitch);
+    if (tokens > 2 * SIDE) _tile_stored(2, totals + 2 * SIDE, sums_pitch);
+    if (tokens > 3 * SIDE) _tile_stored(3, totals + 3 * SIDE, sums_pitch);
+  }
+}
+
+FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
+  static const struct {
+    uint8_t palette, reserved[15];
+    uint16_t line_bytes[16];
+    uint8_t lines[16];
+  } whole_tiles = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+  const int64_t tokens = ffn_round_up(block->tokens, SIDE);
+  const bool in_tiles = block->weight.column_stride == 1 && block->rows % SIDE == 0 && block->k % STEP == 0;
+  float *totals = weights_left ? block->scratch : block->sums;
+  _tile_loadconfig(&whole_tiles);
+  compiler_barrier();
+  if (weights_left && in_tiles && tokens <= FEW_TOKENS)
+    multiply_in_place(block, tokens, totals);
+  else
+    multiply_copies(weights_left, block, tokens, totals);
+  compiler_barrier();
   _tile_release();
   if (weights_left) deliver_transposed(block, block->tokens, totals, tokens);
 }
