@@ -7,8 +7,8 @@ enum { FFN_TABLE_ENTRIES = 128 };  // also the most slots that a block sorts by 
 
 // A unit is as many rows of one group as a tile takes. An entry stands for a run of experts, and holds the first.
 typedef struct {
+  __attribute__((aligned(16))) int32_t end_unit[FFN_TABLE_ENTRIES];  // read four at a time
   int32_t entries;
-  int32_t end_unit[FFN_TABLE_ENTRIES];
   ffn_group group[FFN_TABLE_ENTRIES];
   int32_t order[FFN_TABLE_ENTRIES];
 } ffn_group_table;

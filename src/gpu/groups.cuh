@@ -26,25 +26,36 @@ DEVICE row_span dense_span(const ffn_product &p, int64_t first, int most) {
 
 DEVICE int units_in(int rows, int unit_rows) { return (uint32_t)(rows + unit_rows - 1) / (uint32_t)unit_rows; }
 
-// Each thread finds its own slot's place. The first slot of an expert stands for the whole group.
+// Each thread finds its own slot's place, and then looks after one place. An expert's first stands for the whole group.
 DEVICE void sort_slots(const ffn_product &p, ffn_group_table &table) {
-  const int slot = threadIdx.x, slots = (int)p.m;
-  int32_t *experts = table.end_unit;
-  if (slot < slots) experts[slot] = ffn_expert_of_slot(&p.groups.unsorted, slot, p.groups.experts);
+  const int own = threadIdx.x, slots = (int)p.m;
+  const int expert = own < slots ? ffn_expert_of_slot(&p.groups.unsorted, own, p.groups.experts) : p.groups.experts;
+  const int key = expert * FFN_TABLE_ENTRIES + own;
+  if (own < FFN_TABLE_ENTRIES) table.end_unit[own] = key;
   __syncthreads();
-  if (slot < slots) {
-    const int expert = experts[slot];
-    int lower = 0, same = 0, earlier = 0;
-#pragma unroll 2
-    for (int other = 0; other < slots; other++) {
-      lower += experts[other] < expert;
-      same += experts[other] == expert;
-      earlier += experts[other] == expert && other < slot;
+  if (own < slots) {
+    const auto is_lower = [&](int other) { return (uint32_t)(other - key) >> 31; };  // a comparison is slower
+    uint32_t place = 0;
+#pragma unroll 4
+    for (int other = 0; other < slots; other += 4) {
+      const int4 keys = *(const int4 *)&table.end_unit[other];
+      place += is_lower(keys.x) + is_lower(keys.y) + is_lower(keys.z) + is_lower(keys.w);
     }
-    table.order[lower + earlier] = slot;
-    table.group[lower + earlier] = {expert, lower, earlier == 0 && expert < p.groups.experts ? same : 0};
+    table.order[place] = own;
+    table.group[place].expert = expert;
   }
   __syncthreads();
+  if (own >= slots) return;
+  ffn_group &group = table.group[own];
+  const auto is_same = [&](uint32_t place) {
+    return place < (uint32_t)slots && table.group[place].expert == group.expert;
+  };
+  int rows = group.expert < p.groups.experts && !is_same(own - 1);
+  for (; rows && is_same(own + rows); rows++) {
+    while (is_same(own + rows + 4)) rows += 4;
+  }
+  group.first = own;
+  group.rows = rows;
 }
 
 // Called by every thread of a block of at least FFN_TABLE_ENTRIES.
