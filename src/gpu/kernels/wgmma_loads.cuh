@@ -78,19 +78,29 @@ DEVICE void gather_tokens(const ffn_product &p, const wgmma_memory &memory, pipe
   const int own_token = thread / 8, own_input = thread % 8 * 8;
   const auto target = [&](int token) { return token * LINE_BYTES + (thread % 8 ^ token % 8) * 16; };
 
-  while (tiles.next()) {
-    // The same in a whole warp. Rows beyond the last token are copies of row 0.
-    const int rounds = __shfl_sync(~0U, (tiles.tokens.count - own_token + ROUND - 1) / ROUND, 0);
-    uint32_t rows[ROUNDS];
+  // While weights stream in, a load takes microseconds. So rows are looked up a tile ahead, two by each of the eight
+  // threads that share them. Rows beyond the last token are copies of row 0.
+  uint32_t rows[(ROUNDS + 7) / 8];
+  const auto look_ahead = [&] {
+    if (!tiles.next()) return false;
     UNROLL
-    for (int i = 0; i < ROUNDS; i++)
-      rows[i] = i * ROUND + own_token < tiles.tokens.count ? (uint32_t)tiles.tokens.out_row(i * ROUND + own_token) : 0;
+    for (int i = 0; i < FFN_COUNT(rows); i++) {
+      const int token = (8 * i + thread % 8) * ROUND + own_token;
+      rows[i] = token < tiles.tokens.count ? (uint32_t)tiles.tokens.out_row(token) : 0;
+    }
+    return true;
+  };
+
+  for (bool more = look_ahead(); more;) {
+    const int rounds = __shfl_sync(~0U, (tiles.tokens.count - own_token + ROUND - 1) / ROUND, 0);
     // Whole addresses are kept, because a copy that waits for its address holds up all those behind it.
     const char *sources[ROUNDS];
     UNROLL
-    for (int i = 0; i < ROUNDS; i++)
-      sources[i] = (const char *)address_in(FFN_FLOAT16, {p.x.data, p.x.row_stride, 1},
-                                            rows[i] / (uint32_t)p.groups.rows_per_x, own_input);
+    for (int i = 0; i < ROUNDS; i++) {
+      const uint32_t row = __shfl_sync(~0U, rows[i / 8] / (uint32_t)p.groups.rows_per_x, i % 8, 8);
+      sources[i] = (const char *)address_in(FFN_FLOAT16, {p.x.data, p.x.row_stride, 1}, row, own_input);
+    }
+    more = look_ahead();
 
     with_constant<0, ROUNDS>(rounds, [&](auto known) {
       ROLLED
