@@ -86,7 +86,7 @@ DEVICE void store_matrices(uint32_t address, uint4 m) {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Orders only what fence_barrier_init does, which spares a fence over the whole GPU.
+// Publishes only what fence_barrier_init does, which spares a fence over the whole GPU.
 DEVICE void sync_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -11,6 +11,8 @@
 enum {
   BAND_TILES = 16,  // tiles of tokens that run together against the same weights
   LEAD_STEPS = 3,
+  MOST_READERS = 4,         // of a line with an eviction policy; see evict_first_policy
+  CACHED_BYTES = 12 << 20,  // a quarter of the L2 cache
 };
 
 static PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
@@ -31,10 +33,8 @@ static bool map_matrices(CUtensorMap *map, matrices m, int box_lines, int box_le
   const CUtensorMapSwizzle swizzle = box_length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                         : CU_TENSOR_MAP_SWIZZLE_32B;
-  // A stage takes 128 bytes of each line. Fetching the next 128 with them pays in a dense product, but not among
-  // groups.
-  const CUtensorMapL2promotion promotion =
-      m.count > 1 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  // A stage takes 128 bytes of each line. Memory is faster if the next 128 are fetched with them.
+  const CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   const cuuint64_t sizes[] = {(cuuint64_t)m.length, (cuuint64_t)m.lines, (cuuint64_t)m.count};
   const cuuint64_t strides[] = {2 * (cuuint64_t)m.line_stride,
                                 2 * (cuuint64_t)(m.count > 1 ? m.stride : m.line_stride)};
@@ -124,6 +124,12 @@ static const void *kernel_for(const ffn_product *p, ffn_tile_layout layout, cons
   return (bfloat16 ? ffn_tall_kernel_bfloat16 : ffn_tall_kernel_float16)(layout.weight_transposed, p->groups.experts);
 }
 
+// That keeps x and the output in the L2 cache. If they are too large, it evicts weights before they have been used.
+static bool evicts_weights_first(const ffn_product *p, const ffn_wgmma_shape *shape) {
+  const int64_t bytes = 2 * p->m * (p->k + p->n);
+  return shape->unit_rows <= MOST_READERS && bytes <= ffn_min(shape->unit_rows, 2) * CACHED_BYTES;
+}
+
 static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
   return (ffn_wgmma_grid){tile_tokens, (int)rows, (int)columns, (int)(rows * columns)};
 }
@@ -135,7 +141,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
 
   ffn_wgmma_plan plan = {.layout = layout,
                          .plain_output = shape.splits == 1 && has_plain_output(product, layout),
-                         .weights_read_once = shape.unit_rows == 1,
+                         .weights_read_once = evicts_weights_first(product, &shape),
                          .pair = shape.pair,
                          .tile_outputs = shape.width / ffn_weight_count(product),
                          .warpgroups = shape.warpgroups,
@@ -155,7 +161,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
   const int64_t units = ffn_token_tiles(product, shape.tokens * shape.pair) * shape.unit_columns;
   int64_t clusters = ffn_min(units, chip.resident[shape.cluster]);
   // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
-  if (plan.weights_read_once && !product->groups.experts && !plan.tail.units)
+  if (shape.unit_rows == 1 && !product->groups.experts && !plan.tail.units)
     clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = kernel_for(product, layout, &shape),

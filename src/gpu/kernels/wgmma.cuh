@@ -113,5 +113,5 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
     if constexpr (!GROUPED)
       if (plan.splits > 1) add_splits(p, memory, tiles, Consumer::width(plan), Consumer::WARPGROUPS * WARPGROUP);
   }
-  if (plan.splits > 1) sync_cluster();  // no block leaves while another reads its sums
+  if (plan.splits > 1) sync_cluster_relaxed();  // no block leaves while another reads its sums
 }
