@@ -96,7 +96,7 @@ int64_t ffn_inner_output_bytes(const ffn_product *product) {
   return ffn_round_up(product->m * product->out_stride * ffn_dtype_bytes(product->dtype), FFN_WORKSPACE_ALIGNMENT);
 }
 
-ffn_product ffn_down_product(ffn_call *call, const ffn_product *first, const ffn_weight *down, const ffn_weight *bias) {
+ffn_product ffn_down_product(ffn_call *call, ffn_product *first, const ffn_weight *down, const ffn_weight *bias) {
   ffn_product second = ffn_product_for(call, first->m, first->n, first->dtype);
   second.x = (ffn_operand){NULL, first->out_stride, 1};
   second.inner_x = true;
@@ -106,5 +106,8 @@ ffn_product ffn_down_product(ffn_call *call, const ffn_product *first, const ffn
   second.constant_weights |= first->n > 0;
   ffn_set_weight(call, &second, 0, "down", down, "the rows of gate");
   ffn_set_bias(call, &second, 0, "down_bias", bias);
+  first->next.weight = second.weight[0];
+  first->next.n = second.n;
+  first->next.expert_stride = second.expert_stride[0];
   return second;
 }

@@ -38,8 +38,8 @@ void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out,
 void ffn_set_inner_output(ffn_call *call, ffn_product *product, int64_t alignment);
 int64_t ffn_inner_output_bytes(const ffn_product *product);
 
-// The product that reads the first one's inner output.
-ffn_product ffn_down_product(ffn_call *call, const ffn_product *first, const ffn_weight *down, const ffn_weight *bias);
+// The product that reads the first one's inner output. It also becomes the first one's `next`.
+ffn_product ffn_down_product(ffn_call *call, ffn_product *first, const ffn_weight *down, const ffn_weight *bias);
 
 // Both pass over a product with no output.
 int64_t ffn_product_workspace(const ffn_call *call, const ffn_product *product);

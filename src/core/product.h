@@ -42,6 +42,12 @@ typedef struct {
   ffn_dtype out_dtype;
   void *out;
   int64_t out_stride;
+
+  // The weight of the product that takes `out` as its x, for prefetching. Its n is zero if there is none.
+  struct {
+    ffn_operand weight;
+    int64_t n, expert_stride;
+  } next;
 } ffn_product;
 
 FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->gated ? 2 : 1; }

@@ -21,7 +21,7 @@ DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
 
 // ---- The copy engine. A load adds its bytes to a barrier as they land. ----
 
-// For lines that only one block wants, once. Lines that many blocks want get no policy at all: with one, even
+// For lines that a few blocks want, once. Lines that many blocks want get no policy at all: with one, even
 // evict_normal, they arrive about a third more slowly.
 DEVICE uint64_t evict_first_policy() {
   uint64_t policy;
@@ -29,31 +29,32 @@ DEVICE uint64_t evict_first_policy() {
   return policy;
 }
 
-DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t barrier, bool read_once) {
+DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t barrier, bool evict_first) {
 #define LOAD_BULK(modifiers, operands)                                                       \
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
                " [%0], [%1], %2, [%3]" operands ";" ::"r"(target),                           \
                "l"(source), "r"(bytes), "r"(barrier), "l"(evict_first_policy())              \
                : "memory")
-  if (read_once) LOAD_BULK(".L2::cache_hint", ", %4");
-  if (!read_once) LOAD_BULK("", "");
+  if (evict_first) LOAD_BULK(".L2::cache_hint", ", %4");
+  if (!evict_first) LOAD_BULK("", "");
 #undef LOAD_BULK
 }
 
 DEVICE void prefetch_tensor_map(const void *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 // With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster.
-DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t barrier, uint16_t blocks, bool read_once) {
+DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t barrier, uint16_t blocks,
+                     bool evict_first) {
 #define LOAD_BOX(modifiers, operands)                                                                        \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers       \
                " [%0], [%1, {%2, %3, %7}], [%4]" operands ";" ::"r"(target),                                 \
                "l"(map), "r"(corner.x), "r"(corner.y), "r"(barrier), "h"(blocks), "l"(evict_first_policy()), \
                "r"(corner.z)                                                                                 \
                : "memory")
-  if (blocks && read_once) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
-  if (blocks && !read_once) LOAD_BOX(".multicast::cluster", ", %5");
-  if (!blocks && read_once) LOAD_BOX(".L2::cache_hint", ", %6");
-  if (!blocks && !read_once) LOAD_BOX("", "");
+  if (blocks && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
+  if (blocks && !evict_first) LOAD_BOX(".multicast::cluster", ", %5");
+  if (!blocks && evict_first) LOAD_BOX(".L2::cache_hint", ", %6");
+  if (!blocks && !evict_first) LOAD_BOX("", "");
 #undef LOAD_BOX
 }
 

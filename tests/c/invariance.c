@@ -76,6 +76,14 @@ TEST(invariance, however_x_lies, ON_BOTH) {
   if (test_context.max_tier >= FFN_TIER_SM80) EXPECT(test_reached("sm80_tidy"));
 }
 
+// AMX reads these in place for few tokens, and copies them for many.
+TEST(invariance, weights_in_whole_tiles, ON_CPU) {
+  problem_spec spec = batch(OP_LINEAR, FFN_BFLOAT16);
+  spec.n = 48;
+  spec.k = test_quick ? 64 : 1056;
+  expect_invariant(spec);
+}
+
 // Wide enough for the GPU to choose among all its tiles.
 TEST(invariance, wide_layers, ON_GPU) {
   FOR_EACH (operation, op, OP_LINEAR, OP_GEMM, OP_MLP) {

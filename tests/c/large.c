@@ -39,6 +39,22 @@ TEST(large, exact_integers_at_model_size, ON_BOTH) {
   }
 }
 
+// Large enough for Hopper's first product to prefetch the second's weights, if their rows are whole and aligned.
+TEST(large, layers_that_prefetch, ON_GPU) {
+  test_budget = 2e5;
+  problem_spec spec = {.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 40, .k = 64, .down_rows = 2104};
+  FOR_EACH (int64_t, excess, 0, 3) {
+    spec.n = 4096 + excess;
+    spec.padding = -excess & 7;
+    test_problem(spec);
+  }
+  if (test_quick || test_context.max_tier != FFN_TIER_SM90) return;
+  test_problem((problem_spec){.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 3, .n = 8520, .k = 4096, .down_rows = 1208});
+  spec = (problem_spec){.op = OP_MOE, .dtype = FFN_BFLOAT16, .m = 4, .n = 1072, .k = 4096, .experts = 8, .top_k = 2};
+  spec.down_rows = 1208;
+  for (spec.routing = 0; spec.routing < ROUTING_COUNT; spec.routing++) test_problem(spec);
+}
+
 // Sums of integers are the same in any order, so these are not integers, and the results are as wide as they can be.
 TEST(large, a_hundred_runs_give_the_same_bits, ON_BOTH) {
   test_budget = 2e5;

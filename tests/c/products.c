@@ -25,6 +25,22 @@ TEST(products, token_counts, ON_BOTH) {
   }
 }
 
+// AMX reads these in place for up to 64 tokens, 16 at a time.
+TEST(products, weights_in_whole_tiles, ON_CPU) {
+  test_budget = 2e5;
+  FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_INTERLEAVED)
+    FOR_EACH (int64_t, edge, 4, 16, 32, 48, 64)
+      for (int64_t m = edge; m <= edge + 1; m++)
+        test_problem((problem_spec){.op = OP_GATED_LINEAR,
+                                    .dtype = FFN_BFLOAT16,
+                                    .m = m,
+                                    .n = 48,
+                                    .k = m % 2 ? 32 : 288,
+                                    .layout = layout,
+                                    .activation.function = FFN_RELU,
+                                    .integers = true});
+}
+
 // Both sides of each vector and tile, in every width at once. hadamard.c has the lengths of the transform.
 TEST(products, widths, ON_BOTH) {
   test_budget = 2e5;

@@ -6,12 +6,14 @@ enum {
   MAX_SIZE = 1 << 30,  // the kernel counts in 32 bits
   ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
   MIN_STAGES = 3,
+  MIN_GROUP_STAGES = 2,        // experts have short rows, which are best read whole
   SYSTEM_SHARED_BYTES = 1024,  // that CUDA keeps for each block
 
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
+  LONG_KERNEL_BYTES = 1 << 20,
   PREFETCH_BYTES = 32 << 10,
-  GROUP_PREFETCH_BYTES = 96 << 10,
+  NEXT_BYTES = 72 << 10,
 };
 
 static bool has_aligned_rows(const ffn_operand *matrix) {
@@ -41,7 +43,8 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   plan.ring_offset = (int)ffn_round_up(plan.groups_offset + (grouped ? (int)sizeof(ffn_ring_groups) : 0), 128);
 
   const int ring_bytes = shared_bytes - plan.ring_offset;
-  const int64_t longest = (ring_bytes / MIN_STAGES / (weight_rows + plan.tokens) - ROW_PADDING) / 2 / 64 * 64;
+  const int stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES;
+  const int64_t longest = (ring_bytes / stages / (weight_rows + plan.tokens) - ROW_PADDING) / 2 / 64 * 64;
   plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
   // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
   plan.pitch = 2 * plan.segment + (hopper ? 0 : ROW_PADDING);
@@ -49,7 +52,7 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   plan.stage_bytes = (weight_rows + plan.tokens) * plan.pitch;
   // Which experts are wanted is known early only if the groups are settled.
   if (hopper && (!grouped || p->groups.settled))
-    plan.prefetch_bytes = (int)ffn_round_up((grouped ? GROUP_PREFETCH_BYTES : PREFETCH_BYTES) / weight_rows, 128);
+    plan.prefetch_bytes = (int)ffn_round_up(PREFETCH_BYTES / weight_rows, 128);
   plan.stages = (int)ffn_min(ring_bytes / plan.stage_bytes, FFN_RING_MAX_STAGES);
   return plan;
 }
@@ -62,12 +65,14 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   // A short kernel leaves room for the next one to start beside it and fill its ring. A long one gains more from longer
   // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
   // the on-chip memory differently cannot share a multiprocessor.
-  const bool is_short =
-      hopper && experts * product->n * product->k * ffn_weight_count(product) * 2 / blocks <= SHORT_KERNEL_BYTES;
+  const int64_t block_bytes = experts * product->n * product->k * ffn_weight_count(product) * 2 / blocks;
+  const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES;
   const int shared_bytes = is_short ? (gpu->shared_bytes - SYSTEM_SHARED_BYTES) / 2 : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
   if (is_short && product->constant_weights)
     plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads
+  // Only then do the blocks end far enough apart for the early ones to have memory to themselves.
+  if (hopper && block_bytes >= LONG_KERNEL_BYTES) plan.next = ffn_plan_next_rows(product, blocks * NEXT_BYTES);
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = (hopper ? ffn_ring_kernel_sm90 : ffn_ring_kernel_sm80)(
                                      product->dtype, plan.tokens, product->groups.experts),

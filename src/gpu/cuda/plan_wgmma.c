@@ -12,6 +12,7 @@ enum {
   BAND_TILES = 16,  // tiles of tokens that run together against the same weights
   LEAD_STEPS = 3,
   MOST_READERS = 4,         // of a line with an eviction policy; see evict_first_policy
+  NEXT_BYTES = 4 << 20,     // prefetched for the next product, if that has at least four times as many
   CACHED_BYTES = 12 << 20,  // a quarter of the L2 cache
 };
 
@@ -141,7 +142,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
 
   ffn_wgmma_plan plan = {.layout = layout,
                          .plain_output = shape.splits == 1 && has_plain_output(product, layout),
-                         .weights_read_once = evicts_weights_first(product, &shape),
+                         .evicts_weights_first = evicts_weights_first(product, &shape),
                          .pair = shape.pair,
                          .tile_outputs = shape.width / ffn_weight_count(product),
                          .warpgroups = shape.warpgroups,
@@ -155,6 +156,8 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                          .band = BAND_TILES / shape.pair};
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
+  if (shape.unit_rows == 1 && 2 * product->n * product->next.n >= 4 * NEXT_BYTES)
+    plan.next = ffn_plan_next_rows(product, NEXT_BYTES);
   if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 

@@ -15,6 +15,7 @@
 
 #include "gpu/epilogue.cuh"
 #include "gpu/kernels/ring.h"
+#include "gpu/next_weights.cuh"
 #include "gpu/pipeline.cuh"
 
 constexpr int CONSUMER_THREADS = FFN_RING_CONSUMERS * WARP;
@@ -34,25 +35,24 @@ struct ring_tile {
         rows(width * ffn_weight_count(&p)) {}
 };
 
-// The block's tiles are number blockIdx.x and every `stride`th after it. A larger group is taken plan.tokens at a time.
+// The block's tiles are number blockIdx.x and every gridDim.x-th after it. A larger group is taken plan.tokens at a
+// time.
 template <bool GROUPED>
 struct ring_schedule {
   const ffn_product &p;
   const ffn_ring_plan &plan;
   ffn_ring_groups &groups;
-  uint32_t end, stride;
+  uint32_t end;
 
   // Called by every thread. Finding a group's tile takes about as long as multiplying a short one, so the first are
   // found side by side.
   __device__ ring_schedule(const ffn_product &p, const ffn_ring_plan &plan, ffn_ring_groups &groups)
-      : p(p), plan(plan), groups(groups), end(plan.tiles), stride(gridDim.x) {
+      : p(p), plan(plan), groups(groups), end(plan.tiles) {
     if (GROUPED) {
       if (!p.groups.settled) let_next_kernel_start(false);
       build_group_table(p, plan.tokens, groups.table);
       end *= count_units(groups.table);
-      stride = blocks_for_even_rounds(end, gridDim.x);
-      if (blockIdx.x >= stride) end = 0;
-      const uint32_t index = blockIdx.x + threadIdx.x * stride;
+      const uint32_t index = blockIdx.x + threadIdx.x * gridDim.x;
       if (threadIdx.x < FFN_COUNT(groups.first_tiles) && index < end) groups.first_tiles[threadIdx.x] = find(index);
     }
     __syncthreads();
@@ -78,7 +78,7 @@ template <class Schedule, class Visit>
 DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, bool of_x,
                            Visit visit) {
   const int lane = threadIdx.x % WARP, k = (int)p.k;
-  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += tiles.stride, round++) {
+  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
     const int half = lane >= tile.half_width;
     const int64_t row = first_row_of_half(p, half, tile.column, tile.half_width) + lane - half * tile.half_width;
@@ -130,7 +130,7 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
   for (int i = 0; i < OCTETS; i++)
     x_offset[i] = plan.x_offset + min(8 * i + lane / 4, plan.tokens - 1) * plan.pitch + 2 * own_input;
 
-  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += tiles.stride, round++) {
+  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
     const int tokens = tile.tokens.count, halves = tile.rows > tile.half_width ? 2 : 1;
     uint32_t weight_offset[4];
@@ -212,6 +212,9 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
     consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, stages, (float *)(shared + FFN_RING_BARRIER_BYTES), warp);
   else
     produce<Loader>(p, plan, tiles, ring, stages, producer % FFN_RING_LOADERS, loads_x);
+  if (producer == 0)
+    prefetch_next_weights(p, plan.next, GROUPED ? count_units(tiles.groups.table) : 1,
+                          [&](uint32_t unit) { return GROUPED ? tiles.find(unit * plan.tiles).tokens.expert : 0; });
 }
 
 template <class Loader, ffn_dtype DTYPE>

@@ -1,8 +1,8 @@
 // The ring kernel, as the host sees it. It takes an ffn_product and an ffn_ring_plan.
 #pragma once
 
-#include "core/product.h"
 #include "gpu/group_table.h"
+#include "gpu/next_weights.h"
 
 enum {
   FFN_RING_MAX_TOKENS = 16,
@@ -26,6 +26,7 @@ typedef struct {
   // any ffn_ring_groups.
   int pitch, x_offset, stage_bytes, groups_offset, ring_offset;
   int prefetch_bytes;  // along the rows, beyond what the ring takes, into the L2 cache
+  ffn_next_rows next;
 } ffn_ring_plan;
 
 typedef struct {

@@ -6,13 +6,13 @@ struct bulk_loader {
   static constexpr int ARRIVALS_PER_WARP = 1;
 
   DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full,
-                   bool read_once) {
+                   bool evict_first) {
     const int lane = threadIdx.x % WARP;
     const bool copies = lane < rows && lane % FFN_RING_LOADERS == warp;
     const int copied_rows = __popc(__ballot_sync(~0U, copies));
     if (lane == 0) barrier_arrive_expecting(full, copied_rows * bytes);
     __syncwarp();
-    if (copies) load_bulk(target + lane * pitch, own_row, bytes, full, read_once);
+    if (copies) load_bulk(target + lane * pitch, own_row, bytes, full, evict_first);
   }
   DEVICE void finish_loading() {}
   DEVICE void prefetch(const char *source, int bytes) { prefetch_bulk(source, bytes); }

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "core/product.h"
+#include "gpu/next_weights.h"
 
 enum {
   FFN_TILE_DEPTH = 64,  // inputs in a stage: one 128-byte swizzle span
@@ -43,7 +43,7 @@ typedef struct {
   CUtensorMap out;
   ffn_tile_layout layout;
   bool plain_output;  // it is aligned and needs no addend or special gate; for wide tiles, `out` describes it
-  bool weights_read_once;
+  bool evicts_weights_first;
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
   int tile_outputs;
   int warpgroups, steps, splits, stages;
@@ -51,6 +51,7 @@ typedef struct {
   int stage_bytes, staging_bytes;
   ffn_wgmma_grid body, tail;  // the tail is the last columns, in tiles of fewer tokens; it may be empty
   int band;
+  ffn_next_rows next;
 } ffn_wgmma_plan;
 
 // Consumer warpgroups of a wide tile, whose sums must fit the registers. The producers have one more.

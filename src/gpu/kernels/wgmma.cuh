@@ -14,6 +14,7 @@
 
 #include "gpu/kernels/wgmma_loads.cuh"
 #include "gpu/kernels/wgmma_splits.cuh"
+#include "gpu/next_weights.cuh"
 
 constexpr int NO_GATE = -1;
 
@@ -99,6 +100,8 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
     shrink_registers<GROUPED ? 56 : Consumer::WARPGROUPS == 2 ? 40 : 32>();
     if (loads_weights) {
       if (elect_one_lane()) load_boxes<false>(p, plan, memory, ring, tiles, warp == 0);
+      __syncwarp();
+      if (!GROUPED && warp == 0) prefetch_next_weights(p, plan.next, 1, [](uint32_t) { return 0; });
     } else if constexpr (GROUPED) {
       gather_tokens(p, memory, ring, tiles, threadIdx.x - WARP);
     } else if (elect_one_lane()) {

@@ -58,7 +58,7 @@ DEVICE void load_boxes(const ffn_product &p, const ffn_wgmma_plan &plan, const w
           const uint32_t target =
               (LOADS_X ? memory.x(ring.stage) : memory.weights(ring.stage)) + (part * part_rows + offset) * LINE_BYTES;
           if (!shared || turn % 2)
-            load_box(target, map, corner, ring.full(), blocks, !LOADS_X && plan.weights_read_once);
+            load_box(target, map, corner, ring.full(), blocks, !LOADS_X && plan.evicts_weights_first);
         }
       }
     }
