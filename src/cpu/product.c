@@ -15,7 +15,9 @@ enum {
   PASS_STRIPS = 128,
   WORK_PER_THREAD = 1 << 16,     // multiply-adds that pay for waking one more thread
   PACKING_PER_THREAD = 1 << 13,  // elements of x, likewise
-  BLOCKS_PER_WORKER = 4,         // so that one slow block does not leave the other workers idle
+  // For each worker, so that one slow block does not leave the others idle. The more there are, the likelier is that.
+  FEWEST_BLOCKS = 4,
+  MOST_BLOCKS = 16,
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
@@ -171,7 +173,8 @@ static int64_t count_column_blocks(const pass *p, const strip *s) {
   const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
   // Each block reads all of its x, so it is not made narrower than it is tall merely for balance.
   const int64_t squares = p->product->n * p->count / (p->workers * padded(s->tokens));
-  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(BLOCKS_PER_WORKER, squares), 1);
+  const int64_t wanted = ffn_min(ffn_max(p->workers, FEWEST_BLOCKS), MOST_BLOCKS);
+  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(wanted, squares), 1);
   const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(p->workers * spare, p->count));
   return ffn_min(p->count == 1 ? ffn_round_up(blocks, p->workers) : blocks, units);
 }
