@@ -92,12 +92,13 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
     __syncthreads();
   let_next_kernel_start(p.constant_weights && (!GROUPED || p.groups.settled));
   if (GROUPED) build_group_table(p, plan.pair * plan.body.tile_tokens, memory.table());
-  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
-  const bool loads_weights = warp < (GROUPED ? 1 : 2);
-  if (!loads_weights) wait_for_earlier_kernels();
 
+  // Each role makes its own schedule. One made here would spill, and a reload waits in line with the weights.
   if (warp < 4) {
     shrink_registers<GROUPED ? 56 : Consumer::WARPGROUPS == 2 ? 40 : 32>();
+    const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
+    const bool loads_weights = warp < (GROUPED ? 1 : 2);
+    if (!loads_weights) wait_for_earlier_kernels();
     if (loads_weights) {
       if (elect_one_lane()) load_boxes<false>(p, plan, memory, ring, tiles, warp == 0);
       __syncwarp();
@@ -111,6 +112,8 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
     if (plan.splits > 1) sync_cluster();
   } else {
     grow_registers<GROUPED ? 224 : Consumer::WARPGROUPS == 2 ? 232 : 160>();
+    const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
+    wait_for_earlier_kernels();
     if (warp - 4 < 4 * plan.warpgroups) Consumer::run(p, plan, memory, ring, tiles, warp - 4);
     __syncwarp();
     if constexpr (!GROUPED)
