@@ -17,7 +17,7 @@ enum {
   CHUNK = 512,  // of 32 rows, which takes two thirds of the first-level cache
   X_SPAN_BYTES = 256 << 10,
   FEW_TOKENS = 4 * SIDE,  // whose sums for 16 rows fit four tiles
-  AHEAD_BYTES = 512,
+  AHEAD_TILES = 8,
 };
 
 // The tile intrinsics do not tell the compiler which memory they use.
@@ -189,18 +189,29 @@ FFN_INLINE void multiply_copies(bool weights_left, const ffn_cpu_block *block, i
   }
 }
 
+// Prefetches one tile of dense rows and moves on to the next. What lies beyond the block is another thread's.
+FFN_INLINE void prefetch_tile(const ffn_cpu_block *block, int64_t *row, int64_t *column) {
+  if (*row == block->rows) return;
+  for (int line = 0; line < SIDE; line++)
+    prefetch_to_l2(operand_at(FFN_BFLOAT16, block->weight, *row + line, *column).data);
+  *column += STEP;
+  if (*column == block->k) *column = 0, *row += SIDE;
+}
+
 // With few tokens, each tile of weights is used at once, from where it lies. Its 16 rows are read from end to end, a
 // little behind their prefetches, which is what memory serves fastest.
 static void multiply_in_place(const ffn_cpu_block *block, int64_t tokens, float *totals) {
   const int64_t length = 2 * block->k, pitch = 2 * block->weight.row_stride, x_panel = block->k / STEP * TILE_FLOATS;
   const int64_t sums_pitch = tokens * (int64_t)sizeof(float);
+  int64_t ahead_row = 0, ahead_column = 0;
+  for (int i = 0; i < AHEAD_TILES; i++) prefetch_tile(block, &ahead_row, &ahead_column);
+
   for (int64_t row = 0; row < block->rows; row += SIDE, totals += SIDE * tokens) {
     const char *weights = (const char *)block->weight.data + row * pitch;
     const float *x = block->packed_x;
     zero_sums();
     for (int64_t at = 0; at < length; at += LINE_BYTES, x += TILE_FLOATS) {
-      const int64_t ahead = at + AHEAD_BYTES < length ? at + AHEAD_BYTES : at + AHEAD_BYTES - length + SIDE * pitch;
-      for (int line = 0; line < SIDE; line++) prefetch_to_l2(weights + line * pitch + ahead);
+      prefetch_tile(block, &ahead_row, &ahead_column);
       _tile_stream_loadd(4, weights + at, pitch);
 #define MULTIPLY(panel, tile)                           \
   if ((panel)*SIDE < tokens) {                          \
