@@ -8,10 +8,10 @@
 template <class ExpertOf>
 DEVICE void prefetch_next_weights(const ffn_product &p, ffn_next_rows plan, uint32_t units, ExpertOf expert_of) {
   if (plan.rows == 0) return;
-  const uint32_t n = (uint32_t)p.next.n, share = (plan.rows + gridDim.x - 1) / gridDim.x;
+  const uint32_t n = (uint32_t)p.next.n, share = (plan.rows + gridDim.x - 1) / gridDim.x, first = blockIdx.x * share;
   ROLLED
-  for (uint32_t i = threadIdx.x % WARP; i < share; i += WARP) {
-    const uint32_t row = (blockIdx.x * share + i) * plan.every;
+  for (uint32_t i = first + threadIdx.x % WARP; i < min(first + share, plan.rows); i += WARP) {
+    const uint32_t row = i * plan.every;
     if (row / n >= units) return;
     const int64_t offset = expert_of(row / n) * p.next.expert_stride + row % n * p.next.weight.row_stride;
     prefetch_bulk((const uint16_t *)p.next.weight.data + offset, 2 * (int)p.n);

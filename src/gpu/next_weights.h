@@ -1,11 +1,11 @@
 // Memory would idle for microseconds between the two products of a layer. So when a block of the first has asked for
-// the last of its own weights, it brings some of the second's into the L2 cache.
+// the last of its own weights, it may bring some of the second's into the L2 cache.
 #pragma once
 
 #include "core/product.h"
 
-// Whole rows, `every` apart, which helps all of the next kernel's blocks alike. With groups, the rows of the experts in
-// use are counted one after another.
+// Whole rows, `every` apart, which helps all of the next kernel's blocks alike. With groups, they run on from one
+// unit's expert to the next's.
 typedef struct {
   uint32_t rows, every;
 } ffn_next_rows;

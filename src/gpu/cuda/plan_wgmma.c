@@ -156,7 +156,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                          .band = BAND_TILES / shape.pair};
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
-  if (shape.unit_rows == 1 && 2 * product->n * product->next.n >= 4 * NEXT_BYTES)
+  if (shape.unit_rows == 1 && !product->groups.experts && 2 * product->n * product->next.n >= 4 * NEXT_BYTES)
     plan.next = ffn_plan_next_rows(product, NEXT_BYTES);
   if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");

@@ -12,6 +12,9 @@ DEVICE float *claim_ring_for_sums(const wgmma_memory &memory) {
 }
 
 // Called by all the `threads` after the producers'. `tiles` has not been started.
+//
+// Every sum that is loaded goes into a store. So the loads have ended on return, and the barrier that lets the other
+// blocks leave needs no fence.
 DEVICE void add_splits(const ffn_product &p, const wgmma_memory &memory, wgmma_schedule<false> tiles, uint32_t width,
                        int threads) {
   sync_cluster();
@@ -22,17 +25,19 @@ DEVICE void add_splits(const ffn_product &p, const wgmma_memory &memory, wgmma_s
        item < items * (tiles.split + 1) / splits; item += threads) {
     const int token = item / fours, column = item % fours * 4;
     const uint32_t address = memory.x(0) + (token * ffn_wgmma_sums_pitch(width) + column) * sizeof(float);
+    const int64_t room = p.n - tiles.column - column;
+    const auto wanted = [&](int i) { return i / 2 < splits && room > (i % 2 && !p.gated ? width / 2 : 0); };
     four parts[FFN_WGMMA_MAX_SPLITS][2], total[2] = {};
     UNROLL
     for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++)
-      if (i / 2 < splits)
+      if (wanted(i))
         parts[i / 2][i % 2] =
             load_four_from_block(address + i % 2 * fours * sizeof(four), tiles.member + i / 2 * tiles.pair);
     UNROLL
     for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) {
       UNROLL
       for (int j = 0; j < 4; j++)
-        if (i / 2 < splits) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
+        if (wanted(i)) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
     }
     finish_halves(p, tiles.tokens, token, tiles.column + column, width / 2, total[0], total[1]);
   }
