@@ -1,8 +1,9 @@
-// The gate on its own, over part of one row. Bound by memory. Tails go through the same arithmetic as the body.
+// The gate on its own, over part of one row. Tails go through the same arithmetic as the body.
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 
 enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024 };
+enum { STEP_VECTORS = 4, STEP = STEP_VECTORS * LANES, PASS = 8 * STEP };
 
 // Where the gate, up and output start.
 typedef struct {
@@ -24,6 +25,24 @@ FFN_INLINE vec results(ffn_dtype dtype, int function, bool interleaved, const ff
   return vec_activate(function, g) * u;
 }
 
+// Vector i of those from `column` on, in the order that vec_store_halves expects.
+FFN_INLINE vec load_vector(ffn_dtype dtype, const char *p, int64_t column, int i) {
+  return vec_load_half(dtype, ffn_element(p, dtype, column + i / 2 * 2 * LANES), i % 2);
+}
+
+FFN_INLINE void store_vectors(ffn_dtype dtype, row r, int64_t column, const vec *values, int count) {
+  UNROLL
+  for (int i = 0; i < count; i += 2)
+    vec_store_halves(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i], values[i + 1], r.streams);
+}
+
+FFN_INLINE void prefetch_ahead(ffn_dtype dtype, row r, int64_t column, int64_t count) {
+  for (int64_t line = 0; line < count * ffn_dtype_bytes(dtype); line += CACHE_LINE) {
+    prefetch_to_l2(ffn_element(r.gate, dtype, column) + AHEAD_BYTES + line);
+    prefetch_to_l2(ffn_element(r.up, dtype, column) + AHEAD_BYTES + line);
+  }
+}
+
 // A round's vectors are computed side by side: one vector's chain is too long for the processor to overlap with the
 // next.
 FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, const ffn_gate *gate, row r,
@@ -38,17 +57,35 @@ FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, con
       continue;
     }
     UNROLL
-    for (int i = 0; i < VECTORS; i++) {
-      const int64_t pair = column + i / 2 * 2 * LANES;
-      values[i] = vec_activate(function, vec_load_half(dtype, ffn_element(r.gate, dtype, pair), i % 2)) *
-                  vec_load_half(dtype, ffn_element(r.up, dtype, pair), i % 2);
+    for (int i = 0; i < VECTORS; i++)
+      values[i] = vec_activate(function, load_vector(dtype, r.gate, column, i)) * load_vector(dtype, r.up, column, i);
+    store_vectors(dtype, r, column, values, VECTORS);
+    prefetch_ahead(dtype, r, column, ROUND);
+  }
+}
+
+// With few registers a round spills. Here each step of a smooth function has a loop of its own, whose chain is short.
+FFN_INLINE void gate_passes(ffn_dtype dtype, int function, row r, int64_t count) {
+  for (int64_t first = 0; first < count; first += PASS) {
+    const int64_t steps = ffn_min(count - first, PASS) / STEP;
+    vec held[PASS / STEP][STEP_VECTORS];
+    for (int64_t s = 0, column = first; s < steps; s++, column += STEP) {
+      prefetch_ahead(dtype, r, column, STEP);
+      UNROLL
+      for (int i = 0; i < STEP_VECTORS; i++)
+        held[s][i] = smooth_exponent(function, load_vector(dtype, r.gate, column, i));
     }
-    UNROLL
-    for (int i = 0; i < VECTORS; i += 2)
-      vec_store_halves(dtype, ffn_element(r.out, dtype, column + i * LANES), values[i], values[i + 1], r.streams);
-    for (int64_t line = 0; line < ROUND * ffn_dtype_bytes(dtype); line += CACHE_LINE) {
-      prefetch_to_l2(ffn_element(r.gate, dtype, column) + AHEAD_BYTES + line);
-      prefetch_to_l2(ffn_element(r.up, dtype, column) + AHEAD_BYTES + line);
+    for (int64_t s = 0; s < steps; s++) {
+      UNROLL
+      for (int i = 0; i < STEP_VECTORS; i++) held[s][i] = smooth_power(function, held[s][i]);
+    }
+    for (int64_t s = 0, column = first; s < steps; s++, column += STEP) {
+      vec values[STEP_VECTORS];
+      UNROLL
+      for (int i = 0; i < STEP_VECTORS; i++)
+        values[i] = smooth_result(function, load_vector(dtype, r.gate, column, i), held[s][i]) *
+                    load_vector(dtype, r.up, column, i);
+      store_vectors(dtype, r, column, values, STEP_VECTORS);
     }
   }
 }
@@ -56,8 +93,13 @@ FFN_INLINE void gate_rounds(ffn_dtype dtype, int function, bool interleaved, con
 FFN_INLINE void gate_row(ffn_dtype dtype, bool interleaved, const ffn_gate *gate, row r, int64_t count) {
   const int64_t whole = gate->plain ? count / ROUND * ROUND : 0;
   UNROLL
-  for (int function = FFN_SILU; function <= FFN_RELU; function++)
-    if (gate->function == function) gate_rounds(dtype, function, interleaved, gate, r, whole);
+  for (int function = FFN_SILU; function <= FFN_RELU; function++) {
+    if (gate->function != function) continue;
+    if (REGISTERS < 32 && function != FFN_RELU && !interleaved)
+      gate_passes(dtype, function, r, whole);
+    else
+      gate_rounds(dtype, function, interleaved, gate, r, whole);
+  }
   for (int64_t column = whole; column < count; column += LANES)
     vec_store_first(dtype, ffn_element(r.out, dtype, column),
                     results(dtype, ANY_GATE, interleaved, gate, r, column, count - column), count - column);

@@ -21,30 +21,44 @@ FFN_INLINE vec vec_exp2(vec t, float shift) {
   return vec_shift_into_exponent(whole) * vec_polynomial(t - (whole - magic), fraction, FFN_COUNT(fraction));
 }
 
-// 1 / (1 + 2^t)
-FFN_INLINE vec vec_logistic(vec t) {
-  const vec one = vec_splat(FFN_EXP2_UNSHIFT);
-  return one / (one + vec_exp2(vec_min(vec_splat(158), vec_max(vec_splat(-60), t)), -FFN_EXP2_SHIFT));
-}
-
-FFN_INLINE vec vec_normal_cdf(vec g) {
-  static const float exponent[] = FFN_GELU_TAIL_POLYNOMIAL;
-  const vec p = vec_polynomial(vec_min(vec_splat(FFN_GELU_REACH), vec_abs(g)), exponent, FFN_COUNT(exponent));
-  const vec tail = vec_exp2(-p, FFN_EXP2_SHIFT + 1) * vec_splat(FFN_EXP2_UNSHIFT / 2);
-  return vec_if_negative(g, tail, vec_splat(1) - tail);
-}
+// 1 / (1 + 2^t), in three steps.
+FFN_INLINE vec logistic_exponent(vec t) { return vec_min(vec_splat(158), vec_max(vec_splat(-60), t)); }
+FFN_INLINE vec logistic_power(vec exponent) { return vec_exp2(exponent, -FFN_EXP2_SHIFT); }
+FFN_INLINE vec logistic_of(vec power) { return vec_splat(FFN_EXP2_UNSHIFT) / (vec_splat(FFN_EXP2_UNSHIFT) + power); }
+FFN_INLINE vec vec_logistic(vec t) { return logistic_of(logistic_power(logistic_exponent(t))); }
 
 FFN_INLINE vec vec_scale_gate(vec g, vec factor) {
   return vec_max(vec_splat(-FLT_MAX), g) * factor;  // -Inf · 0 must be 0
 }
 
+// A smooth function, which is any but relu, takes three steps: an exponent, 2 to that power, and the result.
+FFN_INLINE vec smooth_exponent(int32_t function, vec g) {
+  static const float tail[] = FFN_GELU_TAIL_POLYNOMIAL;
+  if (function == FFN_GELU)
+    return -vec_polynomial(vec_min(vec_splat(FFN_GELU_REACH), vec_abs(g)), tail, FFN_COUNT(tail));
+  if (function == FFN_SILU) return logistic_exponent(g * vec_splat(-FFN_LOG2_E));
+  return logistic_exponent(g * vec_fma(g * g, vec_splat(FFN_GELU_TANH_CUBIC), vec_splat(FFN_GELU_TANH_LINEAR)));
+}
+
+FFN_INLINE vec smooth_power(int32_t function, vec exponent) {
+  return function == FFN_GELU ? vec_exp2(exponent, FFN_EXP2_SHIFT + 1) : logistic_power(exponent);
+}
+
+FFN_INLINE vec smooth_result(int32_t function, vec g, vec power) {
+  if (function != FFN_GELU) return vec_scale_gate(g, logistic_of(power));
+  const vec tail = power * vec_splat(FFN_EXP2_UNSHIFT / 2);
+  return vec_scale_gate(g, vec_if_negative(g, tail, vec_splat(1) - tail));
+}
+
+FFN_INLINE vec smooth(int32_t function, vec g) {
+  return smooth_result(function, g, smooth_power(function, smooth_exponent(function, g)));
+}
+
 FFN_INLINE vec vec_activate(int32_t function, vec g) {
   switch (function) {
-    case FFN_SILU: return vec_scale_gate(g, vec_logistic(g * vec_splat(-FFN_LOG2_E)));
-    case FFN_GELU: return vec_scale_gate(g, vec_normal_cdf(g));
-    case FFN_GELU_TANH:
-      return vec_scale_gate(
-          g, vec_logistic(g * vec_fma(g * g, vec_splat(FFN_GELU_TANH_CUBIC), vec_splat(FFN_GELU_TANH_LINEAR))));
+    case FFN_SILU: return smooth(FFN_SILU, g);
+    case FFN_GELU: return smooth(FFN_GELU, g);
+    case FFN_GELU_TANH: return smooth(FFN_GELU_TANH, g);
     default: return vec_max(vec_zero(), g);
   }
 }
