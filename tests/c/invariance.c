@@ -76,7 +76,7 @@ TEST(invariance, however_x_lies, ON_BOTH) {
   if (test_context.max_tier >= FFN_TIER_SM80) EXPECT(test_reached("sm80_tidy"));
 }
 
-// AMX reads these in place for few tokens, and copies them for many.
+// AMX multiplies the first 32 tokens by these in place, and the rest by a copy.
 TEST(invariance, weights_in_whole_tiles, ON_CPU) {
   problem_spec spec = batch(OP_LINEAR, FFN_BFLOAT16);
   spec.n = 48;

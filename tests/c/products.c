@@ -25,18 +25,20 @@ TEST(products, token_counts, ON_BOTH) {
   }
 }
 
-// AMX reads these in place for up to 64 tokens, 16 at a time.
+// AMX reads whole tiles of dense rows in place, and keeps a copy beyond 32 tokens. The larger shapes span several
+// chunks of k, and the last mixes whole tiles with partial ones.
 TEST(products, weights_in_whole_tiles, ON_CPU) {
-  test_budget = 2e5;
-  FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_INTERLEAVED)
-    FOR_EACH (int64_t, edge, 4, 16, 32, 48, 64)
-      for (int64_t m = edge; m <= edge + 1; m++)
+  static const int64_t shapes[][2] = {{48, 32}, {32, 1568}, {40, 1064}};
+  for (int i = 0; i < (test_quick ? 1 : 3); i++)
+    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_INTERLEAVED, LAYOUT_TRANSPOSED)
+      FOR_EACH (int64_t, m, 5, 16, 17, 32, 33, 49, 65, 256)
         test_problem((problem_spec){.op = OP_GATED_LINEAR,
                                     .dtype = FFN_BFLOAT16,
                                     .m = m,
-                                    .n = 48,
-                                    .k = m % 2 ? 32 : 288,
+                                    .n = shapes[i][0],
+                                    .k = shapes[i][1],
                                     .layout = layout,
+                                    .misalignment = m % 2,
                                     .activation.function = FFN_RELU,
                                     .integers = true});
 }
