@@ -3,7 +3,7 @@
 #define ENTRY(kernel, isa, epilogue, tier, need, tokens) \
   { #isa "_" #kernel, tier, need, tokens, &ffn_cpu_##kernel##_##isa, ffn_cpu_epilogue_##epilogue }
 #define FROM(tokens) tokens, INT64_MAX
-#define UP_TO(tokens) 1, tokens  // at most FFN_CPU_FEW_TOKENS
+#define UP_TO(tokens) 1, tokens  // for dot, at most FFN_CPU_FEW_TOKENS
 
 // The first entry that fits is taken.
 static const ffn_cpu_entry entries[] = {
@@ -13,10 +13,10 @@ static const ffn_cpu_entry entries[] = {
     ENTRY(dot, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
     ENTRY(panel, avx512_bf16, avx512, FFN_TIER_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
     ENTRY(dot, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
-    ENTRY(axpy, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_COLUMNS, UP_TO(16)),
+    ENTRY(axpy, avx512, avx512, FFN_TIER_AVX512, FFN_DENSE_COLUMNS, UP_TO(32)),
     ENTRY(panel, avx512, avx512, FFN_TIER_AVX512, FFN_ANY_PRODUCT, FROM(1)),
     ENTRY(dot, avx2, avx2, FFN_TIER_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
-    ENTRY(axpy, avx2, avx2, FFN_TIER_AVX2, FFN_DENSE_COLUMNS, UP_TO(10)),
+    ENTRY(axpy, avx2, avx2, FFN_TIER_AVX2, FFN_DENSE_COLUMNS, UP_TO(12)),
     ENTRY(panel, avx2, avx2, FFN_TIER_AVX2, FFN_ANY_PRODUCT, FROM(1)),
 #elif defined(__aarch64__)
     ENTRY(dot, neon, neon, FFN_TIER_NEON, FFN_DENSE_ROWS, UP_TO(15)),

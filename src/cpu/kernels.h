@@ -29,7 +29,7 @@ enum {
   FFN_CPU_PADDING = 32,         // packed tokens, packed k and rows of sums are padded to at most a multiple of this
   FFN_CPU_MAX_TOKENS = 256,     // in one block
   FFN_CPU_MAX_ROWS = 192,       // in one block
-  FFN_CPU_FEW_TOKENS = 24,      // the most that the dot and axpy kernels take
+  FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_SCRATCH_ROW = 480,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
   FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most

@@ -18,6 +18,10 @@ enum {
   // For each worker, so that one slow block does not leave the others idle. The more there are, the likelier is that.
   FEWEST_BLOCKS = 4,
   MOST_BLOCKS = 16,
+  // Blocks are made no narrower than this merely for balance: each reads all of its x, and dense columns in runs as
+  // long as it is wide.
+  NARROWEST_ROWS = 64,
+  NARROWEST_COLUMNS = 128,
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
@@ -171,10 +175,11 @@ static int64_t count_column_blocks(const pass *p, const strip *s) {
   // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
   const bool wide = s->entry->kernel->takes_wide_blocks;
   const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
-  // Each block reads all of its x, so it is not made narrower than it is tall merely for balance.
-  const int64_t squares = p->product->n * p->count / (p->workers * padded(s->tokens));
+  const bool dense_rows = p->product->weight[0].column_stride == 1;
+  const int64_t narrowest = dense_rows ? ffn_min(padded(s->tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
+  const int64_t possible = p->product->n * p->count / (p->workers * narrowest);
   const int64_t wanted = ffn_min(ffn_max(p->workers, FEWEST_BLOCKS), MOST_BLOCKS);
-  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(wanted, squares), 1);
+  const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(wanted, possible), 1);
   const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(p->workers * spare, p->count));
   return ffn_min(p->count == 1 ? ffn_round_up(blocks, p->workers) : blocks, units);
 }
