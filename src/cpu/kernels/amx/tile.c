@@ -13,7 +13,6 @@ enum {
   ROWS_CHUNK = 512,     // 16 rows of this depth stay in the first-level cache, and x streams by
   COLUMNS_CHUNK = 128,  // 32 tokens of this depth stay there, and the weights stream by
   X_SPAN_BYTES = 512 << 10,
-  FIRST_PREFETCHES = 8 * SIDE,
 };
 
 // The tile intrinsics do not tell the compiler which memory they use.
@@ -143,7 +142,7 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   walk w = walk_begin(block, SIDE, weights_left ? ROWS_CHUNK : COLUMNS_CHUNK,
                       X_SPAN_BYTES / (2 * ffn_round_up(block->tokens, SIDE)));
   row_prefetcher first = row_prefetcher_for(block, w);
-  prefetch_lines(&first, FIRST_PREFETCHES);
+  prefetch_lines(&first, first.lines);
   _tile_loadconfig(&four_tiles);
 
   for (walk next; w.column < block->k; w = next) {
