@@ -50,26 +50,38 @@ static measurement measure(const problem_spec *spec, ffn_context context, double
   return result;
 }
 
+static void print_json_settings(const options *o, const device *d, const problem_spec *spec) {
+  printf("\"version\": \"%s\", \"device\": \"%s\", \"device_name\": \"%s\", \"tier\": \"%s\", \"cores\": %lld, ",
+         ffn_version(), d->label, d->info.name, ffn_tier_name(d->info.tier), (long long)d->info.cores);
+  printf("\"operation\": \"%s\", \"shape\": \"%s\", \"dtype\": \"%s\", \"layout\": \"%s\", ", operation_names[spec->op],
+         o->shape_name, dtype_name(spec->dtype), layout_names[spec->layout]);
+  printf("\"tokens\": %lld, \"n\": %lld, \"k\": %lld, ", (long long)spec->m, (long long)spec->n, (long long)spec->k);
+  if (spec->op == OP_GATED_LINEAR || spec->op == OP_ACT_AND_MUL || problem_has_down(spec))
+    printf("\"activation\": \"%s\", ", activation_names[spec->activation.function]);
+  if (spec->experts) printf("\"experts\": %lld, \"top_k\": %lld, ", (long long)spec->experts, (long long)spec->top_k);
+  if (spec->order) printf("\"order\": %lld, ", (long long)spec->order);
+  printf("\"batch_invariant\": %s, \"constant_weights\": true, \"seconds\": %g, ",
+         o->batch_invariant ? "true" : "false", o->seconds);
+}
+
 static void print_row(const options *o, const device *d, const problem_spec *spec, const measurement *m) {
   const double bytes = m->bytes / m->microseconds * 1e6, operations = operation_count(spec) / m->microseconds * 1e6;
   const double of_memory = bytes / d->read_limit, of_arithmetic = operations / d->arithmetic_limit;
   const char *bound = of_memory > of_arithmetic ? "memory" : "arithmetic";
   if (m->fault) fprintf(stderr, "ffnkit-bench: wrong result on %s: %s\n", d->label, m->fault);
   faults += m->fault != NULL;
-  if (o->json)
+  if (o->json) {
+    printf("%s\n  {", rows_printed ? "," : "[");
+    print_json_settings(o, d, spec);
     printf(
-        "%s\n  {\"device\": \"%s\", \"device_name\": \"%s\", \"tier\": \"%s\", \"cores\": %lld, \"operation\": \"%s\", "
-        "\"shape\": \"%s\", \"dtype\": \"%s\", \"layout\": \"%s\", \"tokens\": %lld, \"n\": %lld, \"k\": %lld, "
         "\"kernel\": \"%s\", \"correct\": %s, \"microseconds\": %.3f, \"gb_per_s\": %.2f, \"gflop_per_s\": %.2f, "
         "\"limit_gb_per_s\": %.2f, \"limit_gflop_per_s\": %.2f, \"bound\": \"%s\", \"share_of_limit\": %.4f}",
-        rows_printed ? "," : "[", d->label, d->info.name, ffn_tier_name(d->info.tier), (long long)d->info.cores,
-        operation_names[spec->op], o->shape_name, dtype_name(spec->dtype), layout_names[spec->layout],
-        (long long)spec->m, (long long)spec->n, (long long)spec->k, m->kernels, m->fault ? "false" : "true",
-        m->microseconds, bytes / 1e9, operations / 1e9, d->read_limit / 1e9, d->arithmetic_limit / 1e9, bound,
-        fmax(of_memory, of_arithmetic));
-  else
+        m->kernels, m->fault ? "false" : "true", m->microseconds, bytes / 1e9, operations / 1e9, d->read_limit / 1e9,
+        d->arithmetic_limit / 1e9, bound, fmax(of_memory, of_arithmetic));
+  } else {
     printf("%8lld  %-40s %12.1f %9.1f %10.1f %5.0f%% of %-11s %s\n", (long long)spec->m, m->kernels, m->microseconds,
            bytes / 1e9, operations / 1e9, 100 * fmax(of_memory, of_arithmetic), bound, m->fault ? "WRONG" : "ok");
+  }
   rows_printed++;
   fflush(stdout);
 }

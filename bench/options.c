@@ -18,7 +18,7 @@ static const struct {
 #undef MODEL
 };
 
-static const char *const activation_names[] = {"silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"};
+const char *const activation_names[] = {"silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"};
 static const char *const dtype_names[] = {"float32", "float16", "bfloat16"};
 static const char *const device_names[] = {"all", "cpu", "gpu"};
 
@@ -31,7 +31,7 @@ static _Noreturn void print_help(void) {
       "hadamard (N outputs a token).\n\n"
       "  --model NAME       take the shape and activation from a model below (default llama-3.2-1b, or\n"
       "                     granite-3.0-1b-a400m for an operation with experts)\n"
-      "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden\n"
+      "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden. Overrides a model's.\n"
       "  --experts ExT      E experts, of which each token chooses T at random\n"
       "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"
       "  --dtype NAME       bfloat16 (default), float16 or float32\n"
@@ -93,10 +93,14 @@ static void set_model(options *o, const char *value) {
   snprintf(o->shape_name, sizeof o->shape_name, "%s", value);
 }
 
-static void set_shape(options *o, const char *value) {
+static number_list parse_shape(const char *value) {
   const char *expected = "two sizes from 1 to 16777216, such as 8192x2048";
   const number_list sizes = parse_numbers("--shape", value, 'x', 1 << 24, expected);
   if (sizes.count != 2) reject("--shape", expected, value);
+  return sizes;
+}
+
+static void set_shape(options *o, number_list sizes) {
   o->spec.n = sizes.values[0];
   o->spec.k = sizes.values[1];
   snprintf(o->shape_name, sizeof o->shape_name, "%lldx%lld", (long long)o->spec.n, (long long)o->spec.k);
@@ -128,14 +132,14 @@ static double parse_seconds(const char *value) {
 // What other options only supply a default for.
 typedef struct {
   int activation, layout;
-  number_list experts;
+  number_list shape, experts;
 } overrides;
 
 static void set_option(options *o, overrides *chosen, const char *name, const char *value) {
   if (strcmp(name, "--model") == 0)
     set_model(o, value);
   else if (strcmp(name, "--shape") == 0)
-    set_shape(o, value);
+    chosen->shape = parse_shape(value);
   else if (strcmp(name, "--tokens") == 0)
     o->tokens = parse_numbers(name, value, ',', 1 << 24, "counts from 1 to 16777216, such as 1,8");
   else if (strcmp(name, "--experts") == 0)
@@ -171,10 +175,11 @@ static void settle_order(problem_spec *spec) {
 
 static void settle(options *o, overrides chosen) {
   const bool has_experts = o->spec.op == OP_GROUPED_LINEAR || o->spec.op == OP_MOE || o->spec.op == OP_ROUTE;
+  if (chosen.shape.count) set_shape(o, chosen.shape);
   if (!o->shape_name[0]) set_model(o, has_experts ? "granite-3.0-1b-a400m" : "llama-3.2-1b");
   if (chosen.experts.count) o->spec.experts = chosen.experts.values[0], o->spec.top_k = chosen.experts.values[1];
   if (has_experts && !o->spec.experts) reject("--model", "one with experts, or else --experts", o->shape_name);
-  if (!has_experts) o->spec.experts = 0;
+  if (!has_experts) o->spec.experts = o->spec.top_k = 0;
   if (o->spec.op == OP_HADAMARD) settle_order(&o->spec);
   if (chosen.activation >= 0) o->spec.activation.function = chosen.activation;
   o->spec.layout = chosen.layout >= 0      ? (weight_layout)chosen.layout

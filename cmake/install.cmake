@@ -4,10 +4,10 @@ include(GNUInstallDirs)
 
 # What a program must add to link the archive. These are flags and paths, not targets, so that it need not enable C
 # or find the CUDA toolkit itself.
-set(static_needs ${OpenMP_C_LIB_NAMES} pthread m)
+set(static_needs pthread ${CMAKE_DL_LIBS} m)
 if(FFN_HAS_CUDA)
   get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
-  list(PREPEND static_needs ${cudart} ${CMAKE_DL_LIBS} rt)
+  list(PREPEND static_needs ${cudart} rt)
 elseif(FFN_HIP)
   list(PREPEND static_needs ${FFN_HIP_LIBRARY})
 endif()
@@ -27,6 +27,7 @@ install(FILES ${PROJECT_BINARY_DIR}/ffnkitConfigVersion.cmake DESTINATION ${pack
 
 file(RELATIVE_PATH library_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 list(JOIN static_needs " " static_flags)
+string(APPEND static_flags " ${stay_loaded}")
 file(CONFIGURE OUTPUT ffnkit.pc @ONLY CONTENT [[
 libdir=${pcfiledir}/..
 includedir=${libdir}/@library_to_include@

@@ -1,6 +1,6 @@
 # The library: ffnkit::ffnkit is shared, and ffnkit::static is the same objects in an archive.
 add_library(ffnkit_dependencies INTERFACE)
-target_link_libraries(ffnkit_dependencies INTERFACE Threads::Threads m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
+target_link_libraries(ffnkit_dependencies INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
 if(FFN_HAS_CUDA)
   target_link_libraries(ffnkit_dependencies INTERFACE CUDA::cudart_static)
 elseif(FFN_HIP)
@@ -24,6 +24,8 @@ endmacro()
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/api/*.c src/cpu/*.c)
 ffn_add_objects(ffnkit_host ${host_sources})
+set_source_files_properties(src/api/info.c PROPERTIES COMPILE_DEFINITIONS
+                            "FFN_BUILD_DESCRIPTION=\"${ffn_build_description}\"")
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS src/cpu/kernels/*.c)
 # GCC leaves independent chains of instructions one after another unless it is asked to weave them together.
@@ -49,14 +51,21 @@ set(portable_kernels act_and_mul.cu hadamard_portable.cu mix.cu portable_dot.cu 
 list(TRANSFORM portable_kernels PREPEND ${kernels}/)
 if(FFN_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/gpu/cuda/*.c)
+  if(NOT FFN_HAS_HOPPER)
+    list(FILTER cuda_sources EXCLUDE REGEX "plan_wgmma\\.c$")
+  endif()
   ffn_add_objects(ffnkit_gpu ${gpu_sources} ${cuda_sources})
-  target_compile_definitions(ffnkit_gpu PRIVATE FFN_NVIDIA=1)
-  ffn_add_device_code(ffnkit_gpu sm90 ${kernels}/wgmma_bfloat16.cu ${kernels}/wgmma_float16.cu ${kernels}/ring_sm90.cu)
+  target_compile_definitions(ffnkit_gpu PRIVATE FFN_NVIDIA=1 FFN_HOPPER=$<BOOL:${FFN_HAS_HOPPER}>
+                                                FFN_OLDEST_BUILT=${ffn_oldest_built})
+  if(FFN_HAS_HOPPER)
+    file(GLOB wgmma_kernels CONFIGURE_DEPENDS ${kernels}/wgmma_*.cu)
+    ffn_add_device_code(ffnkit_gpu sm90 ${wgmma_kernels} ${kernels}/ring_sm90.cu)
+  endif()
   ffn_add_device_code(ffnkit_gpu sm80 ${kernels}/mma.cu ${kernels}/ring_sm80.cu ${kernels}/hadamard_sm80.cu)
   ffn_add_device_code(ffnkit_gpu portable ${portable_kernels})
 elseif(FFN_HIP)
   ffn_add_objects(ffnkit_gpu ${gpu_sources} src/gpu/hip/runtime.c)
-  target_compile_definitions(ffnkit_gpu PRIVATE FFN_NVIDIA=0)
+  target_compile_definitions(ffnkit_gpu PRIVATE FFN_NVIDIA=0 FFN_HOPPER=0)
   ffn_add_hip_code(ffnkit_gpu ${portable_kernels})
   list(APPEND ffn_objects ${ffn_hip_objects}) # an object library passes on only what it compiled itself
 else()
@@ -73,6 +82,6 @@ foreach(library ffnkit ffnkit_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME ffnkit LINKER_LANGUAGE C)
 endforeach()
 set_target_properties(ffnkit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
-if(NOT APPLE)
-  target_link_options(ffnkit PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-endif()
+set(stay_loaded -Wl,-z,nodelete) # after dlclose, the library's threads would still be running its code
+target_link_options(ffnkit PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined ${stay_loaded})
+target_link_options(ffnkit_static INTERFACE ${stay_loaded})

@@ -86,8 +86,10 @@ static void fill(const problem *p, role which, role stream) {
     float wide[TABLE];
     uint16_t narrow[TABLE];
   } table;
-  for (int i = 0; i < TABLE; i++)
-    write_element(t->dtype, &table, i, p->spec.integers ? i % 3 - 1 : scale * random_normal(&state));
+  for (int i = 0; i < TABLE; i++) {
+    const double value = p->spec.integers ? i % 3 - 1 : scale * random_normal(&state);
+    write_element(t->dtype, &table, i, p->spec.positive ? fabs(value) : value);
+  }
 
   const bool by_rows = llabs(t->column_stride) <= llabs(t->row_stride);  // follow the order in memory
   const int64_t lines = by_rows ? t->rows : t->columns, length = by_rows ? t->columns : t->rows;

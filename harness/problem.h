@@ -54,6 +54,7 @@ typedef struct {
   float alpha, beta;           // GEMM's; alpha is also the scale of route and hadamard
   bool transpose_a, in_place;  // GEMM's and hadamard's
   bool integers;               // operands of -1, 0 and 1, so that every sum is exact
+  bool positive;               // operands of one sign, so that rounding errors are largest
   uint64_t seed;
 
   int64_t experts, top_k;

@@ -3,12 +3,14 @@
  * Every operation is ffn_OP(context, args), with ffn_OP_workspace(context, args, &bytes) beside it.
  *
  * - A struct with a `size` field starts zeroed, with size = sizeof the struct. Such structs only grow, so a
- *   program built with this header runs with every later library. Zero in a field means the default, except in the
- *   factors `alpha` of ffn_gemm and `scale` of ffn_route and ffn_hadamard, which you must set.
+ *   program built with this header runs with every later library. Zero in a field means the default. The factors
+ *   `alpha` of ffn_gemm and `scale` of ffn_route and ffn_hadamard have none: a call that they would turn into zeros is
+ *   refused, unless the factor is -0.0f.
  * - Sizes and strides count elements. Strides may be zero or negative, as long as no two elements of an output meet.
  *   Pointers need only the alignment of one element.
  * - Arguments are checked before anything is written. An output may not overlap an input or the workspace.
- * - Sums are float32 throughout. The same input, build and device give the same bits at any thread count.
+ * - Sums are float32 throughout. The same input, build and device give the same bits at any thread count, and
+ *   whatever the threads' rounding and flush-to-zero modes.
  * - Any thread may call any function at any time. On a GPU a call only queues work, and may be captured in a graph.
  */
 #ifndef FFNKIT_H
@@ -17,8 +19,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define FFN_VERSION "0.1.0"
-#define FFN_VERSION_NUMBER 100 /* major * 10000 + minor * 100 + patch */
+#define FFN_VERSION "0.2.0"
+#define FFN_VERSION_NUMBER 200 /* major * 10000 + minor * 100 + patch */
 
 #ifdef FFN_BUILDING_SHARED
 #define FFN_API __attribute__((visibility("default")))
@@ -29,6 +31,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The most stack that a call takes on any thread, beyond what your callbacks and a GPU's driver do. */
+enum { FFN_STACK_BYTES = 24 << 10 };
 
 /* ---- Statuses ---- */
 
@@ -94,7 +99,7 @@ typedef struct ffn_context {
   void *workspace;
   size_t workspace_bytes;
 
-  ffn_parallel_for parallel_for;                        /* optional: your thread pool in place of OpenMP */
+  ffn_parallel_for parallel_for;                        /* optional: your thread pool in place of ours */
   void (*on_kernel)(void *user_data, const char *name); /* optional: told of each kernel that a call chooses */
   void *user_data;                                      /* for both callbacks */
 } ffn_context;
@@ -262,7 +267,7 @@ FFN_API ffn_status ffn_act_and_mul_workspace(const ffn_context *context, const f
 enum { FFN_MAX_EXPERTS = 4096 };
 
 /* out[i] = x[i] weight[e]ᵀ + bias[e] for each row i of group e. Groups may be empty and in any order, but may not
- * overlap. They are clamped to the rows that exist. Rows in no group are left alone. */
+ * overlap, which a CPU checks. They are clamped to the rows that exist. Rows in no group are left alone. */
 typedef struct ffn_grouped_linear_args {
   uint32_t size;
   uint32_t reserved; /* zero */
@@ -348,6 +353,9 @@ FFN_API ffn_status ffn_hadamard_workspace(const ffn_context *context, const ffn_
 /* The version of the library that was loaded, to compare with FFN_VERSION. */
 FFN_API const char *ffn_version(void);
 
+/* Which GPUs this build has kernels for, or why it has none, in words for people: "with CUDA 13.0 for sm_90". */
+FFN_API const char *ffn_build_description(void);
+
 typedef struct ffn_device_info {
   uint32_t size;
   ffn_tier tier; /* the highest that the hardware, this build and context.max_tier allow */
@@ -355,7 +363,8 @@ typedef struct ffn_device_info {
   char name[128];
 } ffn_device_info;
 
-/* Describes the context's device. If it is absent, returns FFN_NO_DEVICE and ffn_last_error() says why. */
+/* Describes the context's device. If it is absent, returns FFN_NO_DEVICE and ffn_last_error() says why. Like any
+ * CUDA call, asking about a GPU starts its driver, which a child that is forked afterwards cannot use. */
 FFN_API ffn_status ffn_describe_device(const ffn_context *context, ffn_device_info *info);
 
 /* "avx2", "sm90" and so on; NULL for a value that is no tier. */

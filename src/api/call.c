@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 
-enum { MAX_STRUCT_BYTES = 4096, MAX_THREADS = 1024 };
+enum { MAX_STRUCT_BYTES = 4096 };
 
 void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) {
   if (call->status) return;
@@ -40,8 +40,8 @@ static void check_context(ffn_call *call) {
                   context->device);
   if (context->flags & ~(uint32_t)(FFN_CONSTANT_WEIGHTS | FFN_BATCH_INVARIANT))
     ffn_call_fail(call, FFN_UNSUPPORTED, "context.flags: expected known flags, got %#x", context->flags);
-  if (context->threads < 0 || context->threads > MAX_THREADS)
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", MAX_THREADS,
+  if (context->threads < 0 || context->threads > FFN_MAX_THREADS)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", FFN_MAX_THREADS,
                   context->threads);
   if (context->max_tier && (!ffn_tier_name(context->max_tier) || (context->max_tier >= FFN_TIER_PORTABLE) != gpu))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.max_tier: expected a %s tier, got %d", gpu ? "GPU" : "CPU",
@@ -56,11 +56,14 @@ void ffn_call_open(ffn_call *call, const ffn_context *context, ffn_call_sizer *w
   call->status = FFN_OK;
   call->workspace = workspace;
   call->run = run;
+  call->unset_factor = NULL;
+  call->check_data = NULL;
   call->has_output = false;
   call->region_count = 0;
   ffn_call_read(call, "context", context ? context : &defaults, &call->context, sizeof call->context,
                 FFN_SIZE_THROUGH(ffn_context, user_data));
   check_context(call);
+  call->given_threads = call->context.threads;
   call->backend = call->context.device == FFN_DEVICE_GPU ? &ffn_gpu_backend : &ffn_cpu_backend;
   if (!call->status) call->status = call->backend->resolve(&call->context);
 }
@@ -76,31 +79,37 @@ ffn_status ffn_call_workspace(ffn_call *call, size_t *bytes) {
   return call->status;
 }
 
+// The default number of threads may have grown since the caller asked for the size of the workspace.
+static void fit_threads_to_workspace(ffn_call *call) {
+  ffn_context *context = &call->context;
+  if (call->given_threads || !context->workspace || !call->backend->fewest_default_threads) return;
+  const int fewest = call->backend->fewest_default_threads();
+  while (context->threads > fewest && workspace_bytes(call) > context->workspace_bytes) context->threads--;
+}
+
 static void check_workspace(ffn_call *call, size_t needed) {
   void *given = call->context.workspace;
   if (!given || !needed) return;
   if (call->context.workspace_bytes < needed)
     ffn_call_fail(call, FFN_WORKSPACE_TOO_SMALL, "context.workspace_bytes: expected at least %zu, got %zu", needed,
                   call->context.workspace_bytes);
+  const int64_t bytes = (int64_t)needed;
   call->regions[call->region_count++] = (ffn_region){.name = "context.workspace",
                                                      .data = given,
-                                                     .alignment = 1,
+                                                     .element_bytes = 1,
                                                      .written = true,
-                                                     .start = (uintptr_t)given,
-                                                     .runs = 1,
-                                                     .run_bytes = (int64_t)needed,
-                                                     .pitch = (int64_t)needed};
+                                                     .cover = {(uintptr_t)given, 1, bytes, bytes}};
 }
 
 static void check_memory(ffn_call *call) {
   const ffn_region *end = call->regions + call->region_count;
   for (const ffn_region *region = call->regions; region < end && !call->status; region++) {
-    if (region->runs == 0) continue;
+    if (region->cover.runs == 0) continue;
     if (!region->data)
       ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected data, got NULL", region->name);
-    else if ((uintptr_t)region->data & (uintptr_t)(region->alignment - 1))
+    else if ((uintptr_t)region->data & (uintptr_t)(region->element_bytes - 1))
       ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected data aligned to %d bytes, got %p", region->name,
-                    (int)region->alignment, region->data);
+                    (int)region->element_bytes, region->data);
     else if (call->backend->check_address)
       call->status = call->backend->check_address(&call->context, region->name, region->data);
     for (const ffn_region *other = call->regions; region->written && other < region; other++)
@@ -112,20 +121,25 @@ static void check_memory(ffn_call *call) {
 
 ffn_status ffn_call_run(ffn_call *call) {
   if (call->status || !call->has_output) return call->status;
+  if (call->unset_factor)
+    return ffn_fail(FFN_INVALID_ARGUMENT, "%s: expected a factor, such as 1, got 0, which would give only zeros",
+                    call->unset_factor);
   const ffn_backend *backend = call->backend;
   void *previous = NULL, *owned = NULL;
-  if (backend->enter) call->status = backend->enter(&call->context, &previous);
+  call->status = backend->enter(&call->context, &previous);
   if (call->status) return call->status;
 
+  fit_threads_to_workspace(call);
   const size_t needed = workspace_bytes(call);
   check_workspace(call, needed);
   check_memory(call);
+  if (!call->status && call->check_data) call->check_data(call);
   if (!call->status && needed && !call->context.workspace)
     call->status = backend->allocate(&call->context, needed, &owned);
   char *workspace = owned ? owned : call->context.workspace;
   if (!call->status) call->run(call, needed ? workspace + -(uintptr_t)workspace % FFN_WORKSPACE_ALIGNMENT : NULL);
 
   if (owned) backend->release(&call->context, owned);
-  if (backend->leave) backend->leave(previous);
+  backend->leave(previous);
   return call->status;
 }

@@ -8,14 +8,20 @@
 // An operation puts this first in a struct of its own, which holds what its two functions need.
 typedef struct ffn_call ffn_call;
 typedef int64_t ffn_call_sizer(const ffn_call *call);
+typedef void ffn_call_checker(ffn_call *call);
 typedef void ffn_call_runner(ffn_call *call, char *aligned_workspace);
 
 struct ffn_call {
   ffn_status status;
   ffn_context context;
+  int32_t given_threads;  // context.threads, before a zero was replaced
   const ffn_backend *backend;
   ffn_call_sizer *workspace;  // NULL if it needs none
   ffn_call_runner *run;
+
+  // What stops a run, but not a question about its workspace.
+  const char *unset_factor;      // the name of one that would turn the result into zeros
+  ffn_call_checker *check_data;  // optional; it may read the operands
 
   bool has_output;  // else neither function is called
   int region_count;

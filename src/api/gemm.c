@@ -15,6 +15,7 @@ static ffn_call *describe(ffn_product_call *whole, const ffn_context *context, c
   if (args.transpose & ~(uint32_t)(FFN_TRANSPOSE_A | FFN_TRANSPOSE_B))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "transpose: expected FFN_TRANSPOSE_A and FFN_TRANSPOSE_B flags, got %#x",
                   args.transpose);
+  if (ffn_is_unset(args.alpha) && args.beta == 0) call->unset_factor = "alpha";
 
   const bool flip_a = args.transpose & FFN_TRANSPOSE_A, flip_b = args.transpose & FFN_TRANSPOSE_B;
   const int64_t m = flip_a ? args.a.columns : args.a.rows, k = flip_a ? args.a.rows : args.a.columns;

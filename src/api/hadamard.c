@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <math.h>
 
 #include "api/hadamard_matrices.h"
 #include "api/operands.h"
@@ -7,7 +6,9 @@
 typedef struct {
   ffn_call call;
   ffn_transform transform;
-  ffn_signs signs;
+  ffn_hadamard_family family;
+  bool transpose;
+  ffn_signs signs;  // filled in only for a run
 } hadamard_call;
 
 static int64_t workspace(const ffn_call *call) {
@@ -15,7 +16,10 @@ static int64_t workspace(const ffn_call *call) {
 }
 
 static void run(ffn_call *call, char *memory) {
-  call->status = call->backend->transform(&call->context, &((hadamard_call *)call)->transform, memory);
+  hadamard_call *whole = (hadamard_call *)call;
+  const ffn_transform *job = &whole->transform;
+  if (job->signs) ffn_make_hadamard_matrix(whole->family, job->order, whole->transpose, &whole->signs);
+  call->status = call->backend->transform(&call->context, job, memory);
 }
 
 // `forced` is 0, or the order that the caller fixed. Returns 0 if the length cannot be transformed.
@@ -56,8 +60,7 @@ static void check_options(ffn_call *call, const ffn_hadamard_args *args) {
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "family: expected FFN_FAMILY_FHT or FFN_FAMILY_QUAROT, got %d",
                   args->family);
   ffn_check_flag(call, "transpose", args->transpose);
-  if (!isfinite(args->scale))
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "scale: expected a finite number, got %g", args->scale);
+  ffn_check_scale(call, args->scale);
   if (args->block < 0 || (args->block && args->x.columns % args->block))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "block: expected a divisor of the row's length, %" PRId64 ", got %" PRId64, args->x.columns,
@@ -111,10 +114,9 @@ static ffn_call *describe(hadamard_call *whole, const ffn_context *context, cons
     return call;
   }
   job->bits = __builtin_ctzll((uint64_t)(length / job->order));
-  if (!args.matrix && job->order > 1) {
-    ffn_make_hadamard_matrix(args.family, job->order, args.transpose, &whole->signs);
-    job->signs = &whole->signs;
-  }
+  if (!args.matrix && job->order > 1) job->signs = &whole->signs;
+  whole->family = args.family;
+  whole->transpose = args.transpose;
   return call;
 }
 

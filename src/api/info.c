@@ -5,6 +5,8 @@
 
 const char *ffn_version(void) { return FFN_VERSION; }
 
+const char *ffn_build_description(void) { return FFN_BUILD_DESCRIPTION; }
+
 const char *ffn_status_name(ffn_status status) {
   switch (status) {
     case FFN_OK: return "ok";
@@ -50,7 +52,8 @@ ffn_status ffn_describe_device(const ffn_context *context, ffn_device_info *info
   ffn_call_read(&call, "info", info, &copy, sizeof copy, FFN_SIZE_THROUGH(ffn_device_info, name));
   if (call.status) return call.status;
   copy.tier = call.context.max_tier;
-  call.backend->describe(&call.context, &copy);
-  memcpy(info, &copy, copy.size < sizeof copy ? copy.size : sizeof copy);
-  return FFN_OK;
+  call.context.threads = call.given_threads;
+  call.status = call.backend->describe(&call.context, &copy);
+  if (!call.status) memcpy(info, &copy, copy.size < sizeof copy ? copy.size : sizeof copy);
+  return call.status;
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define SHAPE "[%" PRId64 ", %" PRId64 "]"
 
@@ -55,6 +56,17 @@ void ffn_check_range(ffn_call *call, const char *name, const char *what, int64_t
                   high, what, value);
 }
 
+bool ffn_is_unset(float factor) {
+  uint32_t bits = 0;
+  memcpy(&bits, &factor, sizeof bits);
+  return bits == 0;
+}
+
+void ffn_check_scale(ffn_call *call, float scale) {
+  if (!isfinite(scale)) ffn_call_fail(call, FFN_INVALID_ARGUMENT, "scale: expected a finite number, got %g", scale);
+  if (ffn_is_unset(scale)) call->unset_factor = "scale";
+}
+
 bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b) {
   return a->data == b->data && a->dtype == b->dtype && (a->rows < 2 || a->row_stride == b->row_stride);
 }
@@ -69,7 +81,7 @@ static ffn_operand check_layout(ffn_call *call, const char *name, ffn_dtype dtyp
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "%s: expected at most 2^52 bytes, got shape " SHAPE " with strides " SHAPE, name, rows, columns,
                   operand.row_stride, operand.column_stride);
-  if (call->status || region.runs == 0) return (ffn_operand){NULL, 0, 1};
+  if (call->status || region.cover.runs == 0) return (ffn_operand){NULL, 0, 1};
   if (is_used) call->regions[call->region_count++] = region;
   if (columns == 1) operand.column_stride = 1;
   if (rows == 1) operand.row_stride = ffn_round_up(columns, 8);

@@ -12,6 +12,10 @@ void ffn_check_reserved(ffn_call *call, const char *name, int64_t reserved);
 void ffn_check_flag(ffn_call *call, const char *name, int64_t flag);
 void ffn_check_range(ffn_call *call, const char *name, const char *what, int64_t value, int64_t low, int64_t high);
 
+// Whether a factor has the bits of a zeroed struct. Whoever means zero can say -0.
+bool ffn_is_unset(float factor);
+void ffn_check_scale(ffn_call *call, float scale);
+
 bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b);
 
 // Checks a matrix on its own, and records its memory if the call will read it.

@@ -8,45 +8,40 @@ static bool product_fits(int64_t a, int64_t b, int64_t element_bytes) {
          product >= -FFN_MAX_BYTES && product <= FFN_MAX_BYTES;
 }
 
-static void merge_runs_without_gaps(ffn_region *region) {
-  if (region->pitch > region->run_bytes) return;
-  region->run_bytes += (region->runs - 1) * region->pitch;
-  region->pitch = region->run_bytes;
-  region->runs = 1;
+static ffn_runs runs_of(uintptr_t start, int64_t run_bytes, ffn_dimension across) {
+  if (across.bytes > run_bytes) return (ffn_runs){start, across.count, run_bytes, across.bytes};
+  const int64_t merged = run_bytes + (across.count - 1) * across.bytes;
+  return (ffn_runs){start, 1, merged, merged};
 }
 
 bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
                      int64_t column_stride) {
-  const int64_t bytes = ffn_element_bytes(dtype);
-  region->alignment = bytes;
-  region->runs = 0;
+  const int64_t bytes = region->element_bytes = ffn_element_bytes(dtype);
+  region->cover.runs = 0;
   if (!product_fits(ffn_max(rows, 1), ffn_max(columns, 1), bytes)) return false;
   if (rows == 0 || columns == 0) return true;
   if (!product_fits(rows - 1, row_stride, bytes) || !product_fits(columns - 1, column_stride, bytes)) return false;
 
   const int64_t row_step = rows > 1 ? row_stride * bytes : 0, column_step = columns > 1 ? column_stride * bytes : 0;
-  const int64_t down = (rows - 1) * row_step, across = (columns - 1) * column_step;
-  const bool runs_are_rows = llabs(row_step) >= llabs(column_step);
-  region->start = (uintptr_t)region->data + (uintptr_t)(ffn_min(down, 0) + ffn_min(across, 0));
-  region->runs = runs_are_rows ? rows : columns;
-  region->run_bytes = llabs(runs_are_rows ? across : down) + bytes;
-  region->pitch = llabs(runs_are_rows ? row_step : column_step);
-  merge_runs_without_gaps(region);
+  const ffn_dimension down = {rows, llabs(row_step)}, across = {columns, llabs(column_step)};
+  region->experts = (ffn_dimension){1, 0};
+  region->outer = down.bytes >= across.bytes ? down : across;
+  region->inner = down.bytes >= across.bytes ? across : down;
+  const int64_t lowest = ffn_min((rows - 1) * row_step, 0) + ffn_min((columns - 1) * column_step, 0);
+  const int64_t line_bytes = (region->inner.count - 1) * region->inner.bytes + bytes;
+  region->cover = runs_of((uintptr_t)region->data + (uintptr_t)lowest, line_bytes, region->outer);
   return true;
 }
 
-static uintptr_t end_of(const ffn_region *region) {
-  return region->start + (uintptr_t)((region->runs - 1) * region->pitch + region->run_bytes);
-}
+static uintptr_t end_of(const ffn_runs *r) { return r->start + (uintptr_t)((r->runs - 1) * r->pitch + r->run_bytes); }
 
 bool ffn_region_repeat(ffn_region *region, int64_t count, int64_t stride) {
-  if (!product_fits(count - 1, stride, region->alignment)) return false;
-  const int64_t step = stride * region->alignment;
-  region->run_bytes = (int64_t)(end_of(region) - region->start);
-  region->start += (uintptr_t)ffn_min((count - 1) * step, 0);
-  region->runs = count;
-  region->pitch = llabs(step);
-  merge_runs_without_gaps(region);
+  if (!product_fits(count - 1, stride, region->element_bytes)) return false;
+  const int64_t step = stride * region->element_bytes;
+  const uintptr_t start = region->cover.start;
+  region->experts = (ffn_dimension){count, llabs(step)};
+  region->cover = runs_of(start + (uintptr_t)ffn_min((count - 1) * step, 0), (int64_t)(end_of(&region->cover) - start),
+                          region->experts);
   return true;
 }
 
@@ -67,7 +62,7 @@ static bool enters_window(int64_t count, int64_t first, int64_t step, int64_t pe
   return false;
 }
 
-bool ffn_regions_overlap(const ffn_region *a, const ffn_region *b) {
+static bool runs_overlap(const ffn_runs *a, const ffn_runs *b) {
   if (a->runs == 0 || b->runs == 0 || end_of(a) <= b->start || end_of(b) <= a->start) return false;
   // Column slices of one buffer interleave without meeting. Of the runs of a that reach into b's span, one meets b if
   // its last byte lies early enough in one of b's pitches.
@@ -76,4 +71,25 @@ bool ffn_regions_overlap(const ffn_region *a, const ffn_region *b) {
   const int64_t end_run = ffn_min(ffn_ceil_div((int64_t)(end_of(b) - a->start), a->pitch), a->runs);
   return enters_window(end_run - first_run, last_byte + first_run * a->pitch, a->pitch, b->pitch,
                        a->run_bytes + b->run_bytes - 1);
+}
+
+// Of one expert's matrix. Dense lines are runs themselves; others are taken one by one, as runs of one element.
+static bool matrix_overlaps(const ffn_runs *output, const ffn_region *region, uintptr_t start) {
+  const ffn_runs first_line = runs_of(start, region->element_bytes, region->inner);
+  if (first_line.runs == 1) {
+    const ffn_runs lines = runs_of(start, first_line.run_bytes, region->outer);
+    return runs_overlap(output, &lines);
+  }
+  ffn_runs line = first_line;
+  for (int64_t i = 0; i < region->outer.count; i++, line.start += (uintptr_t)region->outer.bytes)
+    if (runs_overlap(output, &line)) return true;
+  return false;
+}
+
+bool ffn_regions_overlap(const ffn_region *output, const ffn_region *other) {
+  if (!runs_overlap(&output->cover, &other->cover)) return false;
+  for (int64_t expert = 0; expert < other->experts.count; expert++)
+    if (matrix_overlaps(&output->cover, other, other->cover.start + (uintptr_t)(expert * other->experts.bytes)))
+      return true;
+  return false;
 }

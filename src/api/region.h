@@ -8,19 +8,29 @@
 
 // `runs` runs of `run_bytes` bytes, `pitch` bytes apart, the lowest at `start`. Empty if runs is zero.
 typedef struct {
-  const char *name;
-  const void *data;  // as the caller gave it
-  int64_t alignment;
-  bool written;
   uintptr_t start;
   int64_t runs, run_bytes, pitch;
+} ffn_runs;
+
+typedef struct {
+  int64_t count, bytes;  // the second is between neighbours, and never negative
+} ffn_dimension;
+
+typedef struct {
+  const char *name;
+  const void *data;  // as the caller gave it
+  int64_t element_bytes;
+  bool written;
+  ffn_runs cover;                       // every element, but also the gaps within a run
+  ffn_dimension experts, outer, inner;  // exactly the elements, from cover.start on
 } ffn_region;
 
 // Fills in the layout of a strided matrix at region->data. False if it would exceed FFN_MAX_BYTES.
 bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
                      int64_t column_stride);
 
-// Makes a region stand for `count` copies of itself, `stride` elements apart. Gaps within a copy then count as covered.
+// Makes a region stand for `count` copies of itself, `stride` elements apart.
 bool ffn_region_repeat(ffn_region *region, int64_t count, int64_t stride);
 
-bool ffn_regions_overlap(const ffn_region *a, const ffn_region *b);
+// Whether they share a byte. The first is an output, whose runs have no gaps.
+bool ffn_regions_overlap(const ffn_region *output, const ffn_region *other);

@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <math.h>
 
 #include "api/operands.h"
 
@@ -8,9 +7,13 @@ typedef struct {
   ffn_routing routing;
 } route_call;
 
-static void run(ffn_call *call, char *workspace) {
-  (void)workspace;
-  call->status = call->backend->route(&call->context, &((route_call *)call)->routing);
+static int64_t workspace(const ffn_call *call) {
+  const ffn_backend *backend = call->backend;
+  return backend->route_workspace ? backend->route_workspace(&call->context, &((const route_call *)call)->routing) : 0;
+}
+
+static void run(ffn_call *call, char *memory) {
+  call->status = call->backend->route(&call->context, &((route_call *)call)->routing, memory);
 }
 
 static void check_options(ffn_call *call, const ffn_route_args *args) {
@@ -21,8 +24,7 @@ static void check_options(ffn_call *call, const ffn_route_args *args) {
                   args->group_scoring);
   ffn_check_flag(call, "renormalize", args->renormalize);
   ffn_check_reserved(call, "args", args->reserved);
-  if (!isfinite(args->scale))
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "scale: expected a finite number, got %g", args->scale);
+  ffn_check_scale(call, args->scale);
 
   const int64_t experts = args->logits.columns;
   ffn_check_range(call, "logits", " experts", experts, 1, FFN_MAX_EXPERTS);
@@ -38,7 +40,7 @@ static void check_options(ffn_call *call, const ffn_route_args *args) {
 static ffn_call *describe(route_call *whole, const ffn_context *context, const ffn_route_args *given) {
   ffn_call *call = &whole->call;
   ffn_route_args args;
-  ffn_call_open(call, context, NULL, run);
+  ffn_call_open(call, context, workspace, run);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_route_args, ids));
   if (args.groups == 0) args.groups = 1;
   if (args.top_groups == 0) args.top_groups = 1;

@@ -6,18 +6,20 @@
 #include "core/product.h"
 #include "core/transform.h"
 
-enum { FFN_WORKSPACE_ALIGNMENT = 256 };
+enum { FFN_WORKSPACE_ALIGNMENT = 256, FFN_MAX_THREADS = 1024 };
 
 typedef struct {
   // Replaces max_tier and threads with the values that will be used, or fails if the device is absent.
   ffn_status (*resolve)(ffn_context *context);
-  void (*describe)(const ffn_context *context, ffn_device_info *info);
+  int (*fewest_default_threads)(void);  // optional: that resolve has ever chosen
+  // Gets the resolved tier, but the caller's own threads.
+  ffn_status (*describe)(const ffn_context *context, ffn_device_info *info);
   const char *(*kernel_name)(int index, ffn_tier *tier);
 
-  // Optional. Everything below runs between enter and leave, which gets what enter put in `previous`.
+  // Everything below runs between enter and leave, which gives the thread back what enter put in `previous`.
   ffn_status (*enter)(const ffn_context *context, void **previous);
   void (*leave)(void *previous);
-  ffn_status (*check_address)(const ffn_context *context, const char *name, const void *address);
+  ffn_status (*check_address)(const ffn_context *context, const char *name, const void *address);  // optional
 
   ffn_status (*allocate)(const ffn_context *context, size_t bytes, void **memory);
   void (*release)(const ffn_context *context, void *memory);
@@ -30,7 +32,8 @@ typedef struct {
   int32_t unsorted_slots;  // the most that a grouped product sorts by itself
   ffn_status (*sort)(const ffn_context *context, const ffn_sorting *sorting);
   ffn_status (*mix)(const ffn_context *context, const ffn_mixing *mixing);
-  ffn_status (*route)(const ffn_context *context, const ffn_routing *routing);
+  int64_t (*route_workspace)(const ffn_context *context, const ffn_routing *routing);  // optional
+  ffn_status (*route)(const ffn_context *context, const ffn_routing *routing, void *workspace);
 
   int64_t (*transform_workspace)(const ffn_context *context, const ffn_transform *transform);
   ffn_status (*transform)(const ffn_context *context, const ffn_transform *transform, void *workspace);

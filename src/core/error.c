@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-static _Thread_local char message[320];
+static _Thread_local char message[512];
 
 const char *ffn_last_error(void) { return message; }
 

@@ -50,6 +50,14 @@ typedef struct {
   } next;
 } ffn_product;
 
+// How many of its k products a float32 sum may add one after another, before it is added to a total and starts again.
+// Terms of one sign make the error of a longer run, or of one that is most of k, exceed the documented bound.
+FFN_INLINE int ffn_products_in_a_run(int64_t k) {
+  int run = 32;
+  while (run < 256 && 6 * run <= k) run *= 2;
+  return run;
+}
+
 FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->gated ? 2 : 1; }
 
 FFN_INLINE ffn_operand ffn_expert_weight(const ffn_product *product, int slot, int32_t expert) {

@@ -6,10 +6,11 @@
 #include "core/error.h"
 #include "cpu/choice.h"
 #include "cpu/features.h"
+#include "cpu/float_mode.h"
 #include "cpu/product.h"
 #include "cpu/rows.h"
 #include "cpu/sort.h"
-#include "cpu/threads.h"
+#include "cpu/thread_count.h"
 #include "cpu/transform.h"
 
 static ffn_status resolve(ffn_context *context) {
@@ -17,14 +18,26 @@ static ffn_status resolve(ffn_context *context) {
     return ffn_fail(FFN_INVALID_ARGUMENT, "context.device_index: expected 0 for the CPU, got %d",
                     context->device_index);
   context->max_tier = ffn_cpu_tier(context->max_tier ? context->max_tier : FFN_TIER_AMX);
+  ffn_cpu_survey_if_due(!context->workspace);
   if (context->threads == 0) context->threads = ffn_cpu_default_threads();
   return FFN_OK;
 }
 
-static void describe(const ffn_context *context, ffn_device_info *info) {
-  info->cores = context->threads;
+static ffn_status describe(const ffn_context *context, ffn_device_info *info) {
+  ffn_cpu_survey();
+  info->cores = context->threads ? context->threads : ffn_cpu_default_threads();
+  if (info->tier == FFN_TIER_AMX && !ffn_cpu_claim_amx()) info->tier = FFN_TIER_AVX512;
   ffn_cpu_name(info->name, sizeof info->name);
+  return FFN_OK;
 }
+
+static ffn_status enter(const ffn_context *context, void **previous) {
+  (void)context;
+  *previous = (void *)ffn_enter_default_float_mode();
+  return FFN_OK;
+}
+
+static void leave(void *previous) { ffn_restore_float_mode((uintptr_t)previous); }
 
 // From this size on, glibc maps fresh pages for every call. Faulting them in one by one can take longer than the
 // product.
@@ -51,8 +64,11 @@ static void release(const ffn_context *context, void *memory) {
 
 const ffn_backend ffn_cpu_backend = {
     .resolve = resolve,
+    .fewest_default_threads = ffn_cpu_fewest_default_threads,
     .describe = describe,
     .kernel_name = ffn_cpu_kernel_name,
+    .enter = enter,
+    .leave = leave,
     .allocate = allocate,
     .release = release,
     .product_workspace = ffn_cpu_product_workspace,
@@ -60,6 +76,7 @@ const ffn_backend ffn_cpu_backend = {
     .gating = ffn_cpu_gating,
     .sort = ffn_cpu_sort,
     .mix = ffn_cpu_mix,
+    .route_workspace = ffn_cpu_route_workspace,
     .route = ffn_cpu_route,
     .transform_workspace = ffn_cpu_transform_workspace,
     .transform = ffn_cpu_transform,

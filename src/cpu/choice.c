@@ -1,5 +1,7 @@
 #include "cpu/choice.h"
 
+#include "cpu/features.h"
+
 #define ENTRY(kernel, isa, epilogue, tier, need, tokens) \
   { #isa "_" #kernel, tier, need, tokens, &ffn_cpu_##kernel##_##isa, ffn_cpu_epilogue_##epilogue }
 #define FROM(tokens) tokens, INT64_MAX
@@ -31,7 +33,7 @@ static const ffn_cpu_entry entries[] = {
 #define ROW_ENTRY(isa, tier)                                                                        \
   {                                                                                                 \
     tier, {#isa "_act_and_mul", #isa "_mix", #isa "_route", #isa "_hadamard"},                      \
-        {ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa, ffn_cpu_route_##isa}, ffn_cpu_hadamard_##isa \
+        {ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa}, ffn_cpu_route_##isa, ffn_cpu_hadamard_##isa \
   }
 
 static const ffn_cpu_row_entry row_entries[] = {
@@ -75,14 +77,17 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
 // panel.
 static int64_t invariant_tokens(const ffn_product *product) { return meets(product, FFN_DENSE_ROWS) ? 8 : INT64_MAX; }
 
-const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, int64_t tokens) {
+static bool fits(const ffn_cpu_entry *entry, ffn_tier tier, const ffn_product *product, int64_t tokens) {
+  if (entry->tier > tier || tokens < entry->fewest_tokens || tokens > entry->most_tokens) return false;
   // On chips with AMX, the bfloat16 dot product is slower than widening. It also depends on how x lies.
-  const bool avoids_pairs = tier == FFN_TIER_AMX || product->batch_invariant;
+  if (entry->need == FFN_BFLOAT16_PAIRS && (tier == FFN_TIER_AMX || product->batch_invariant)) return false;
+  return meets(product, entry->need) && (entry->tier != FFN_TIER_AMX || ffn_cpu_claim_amx());
+}
+
+const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, int64_t tokens) {
   if (product->batch_invariant) tokens = invariant_tokens(product);
   const ffn_cpu_entry *entry = entries;
-  while (entry->tier > tier || (entry->need == FFN_BFLOAT16_PAIRS && avoids_pairs) || !meets(product, entry->need) ||
-         tokens < entry->fewest_tokens || tokens > entry->most_tokens)
-    entry++;
+  while (!fits(entry, tier, product, tokens)) entry++;
   return entry;
 }
 

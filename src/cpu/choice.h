@@ -34,7 +34,8 @@ typedef enum {
 typedef struct {
   ffn_tier tier;
   const char *names[FFN_CPU_ROW_OPERATIONS];
-  ffn_cpu_row_kernel *kernels[FFN_CPU_HADAMARD];
+  ffn_cpu_row_kernel *kernels[FFN_CPU_ROUTE];
+  ffn_cpu_route_kernel *route;
   ffn_cpu_hadamard_kernel *hadamard;
 } ffn_cpu_row_entry;
 

@@ -1,7 +1,6 @@
 #include "cpu/features.h"
 
 #include <pthread.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -49,10 +48,12 @@ static void ask_for_amx(void) {
 ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
   pthread_once(&detected, detect);
   if (ceiling < FFN_TIER_AVX2) return FFN_TIER_SCALAR;
-  const ffn_tier tier = ceiling < hardware_tier ? ceiling : hardware_tier;
-  if (tier != FFN_TIER_AMX) return tier;
+  return ceiling < hardware_tier ? ceiling : hardware_tier;
+}
+
+bool ffn_cpu_claim_amx(void) {
   pthread_once(&asked, ask_for_amx);
-  return amx_permitted ? FFN_TIER_AMX : FFN_TIER_AVX512;
+  return amx_permitted;
 }
 
 void ffn_cpu_name(char *name, size_t size) {
@@ -68,6 +69,7 @@ void ffn_cpu_name(char *name, size_t size) {
 #elif defined(__aarch64__)
 
 ffn_tier ffn_cpu_tier(ffn_tier ceiling) { return ceiling >= FFN_TIER_NEON ? FFN_TIER_NEON : FFN_TIER_SCALAR; }
+bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "AArch64"); }
 
 #else
@@ -77,6 +79,7 @@ ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
   return FFN_TIER_SCALAR;
 }
 
+bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "CPU"); }
 
 #endif

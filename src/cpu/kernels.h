@@ -57,8 +57,17 @@ FFN_INLINE bool ffn_cpu_streams(int64_t elements, ffn_dtype dtype) {
   return elements * ffn_dtype_bytes(dtype) >= 32 << 20;
 }
 
-// Computes `count` columns of one token of an ffn_gating, ffn_mixing or ffn_routing.
+// Computes `count` columns of one token of an ffn_gating or ffn_mixing.
 typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, int64_t count);
+
+// For choosing one token's experts. Each array has room for them all, and padding.
+typedef struct {
+  uint64_t *best;
+  float *scores, *biased;
+  int32_t *groups;
+} ffn_cpu_route_scratch;
+
+typedef void ffn_cpu_route_kernel(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch);
 
 // M[a][b] is table[row[a] + column[b]].
 typedef struct {
@@ -86,7 +95,8 @@ typedef void ffn_cpu_widener(ffn_dtype dtype, ffn_operand from, int64_t rows, in
 
 #define FFN_CPU_DECLARE_KERNELS(isa)                                                      \
   extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_panel_##isa; \
-  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa, ffn_cpu_route_##isa;   \
+  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa;                        \
+  ffn_cpu_route_kernel ffn_cpu_route_##isa;                                               \
   ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                         \
   ffn_cpu_widener ffn_cpu_widen_##isa;                                                    \
   ffn_cpu_epilogue ffn_cpu_epilogue_##isa

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "core/common.h"
 
@@ -29,16 +30,33 @@ static int64_t quota_of(const char *folder) {
   return ffn_max(time_and_period[0] / time_and_period[1], 1);
 }
 
-// Every ancestor's limit applies too. In a container the group's own folder may be mounted as the root.
-static int64_t tightest_quota(const char *root, const char *controller, const char *group) {
+// A container may mount one of the group's ancestors as the root, so the folder is the longest end of the group's path
+// that exists. The limits of all the folders above it apply too.
+static int64_t tightest_quota(const char *root, const char *controllers, const char *group) {
   char folder[PATH_BYTES];
-  snprintf(folder, sizeof folder, "%s%s%s", root, controller, group);
+  const int mount_length = snprintf(folder, sizeof folder / 2, "%s%s%s", root, *controllers ? "/" : "", controllers);
+  if (mount_length >= PATH_BYTES / 2) return MAX_CPUS;
+  char *path = folder + mount_length;
+  for (; *group; group += 1 + strcspn(group + 1, "/")) {
+    snprintf(path, sizeof folder / 2, "%s", group);
+    if (access(folder, F_OK) == 0) break;
+    *path = 0;
+  }
   int64_t cpus = quota_of(folder);
-  for (char *slash = strrchr(folder, '/'); slash && slash >= folder + strlen(root); slash = strrchr(folder, '/')) {
+  for (char *slash = strrchr(path, '/'); slash; slash = strrchr(path, '/')) {
     *slash = 0;
     cpus = ffn_min(cpus, quota_of(folder));
   }
   return cpus;
+}
+
+// Version 2 has no list of controllers. Version 1 mounts those that it joins under their list, and often under each.
+static int64_t quota_in_hierarchy(const char *root, const char *controllers, const char *group) {
+  if (!*controllers) return tightest_quota(root, "", group);
+  char list[64];
+  snprintf(list, sizeof list, ",%s,", controllers);
+  if (!strstr(list, ",cpu,")) return MAX_CPUS;
+  return ffn_min(tightest_quota(root, "cpu", group), tightest_quota(root, controllers, group));
 }
 
 int ffn_cpu_quota(const char *membership, const char *root) {
@@ -49,9 +67,8 @@ int ffn_cpu_quota(const char *membership, const char *root) {
     line[strcspn(line, "\n")] = 0;
     char *controllers = strchr(line, ':'), *group = controllers ? strchr(controllers + 1, ':') : NULL;
     if (!group) continue;
-    *controllers = *group = ',';
-    if (group == controllers + 1) cpus = ffn_min(cpus, tightest_quota(root, "", group + 1));
-    if (strstr(controllers, ",cpu,")) cpus = ffn_min(cpus, tightest_quota(root, "/cpu", group + 1));
+    *group = 0;
+    cpus = ffn_min(cpus, quota_in_hierarchy(root, controllers + 1, group + 1));
   }
   fclose(file);
   return cpus == MAX_CPUS ? 0 : (int)cpus;

@@ -3,7 +3,11 @@
 #include "cpu/choice.h"
 #include "cpu/threads.h"
 
-enum { MIN_RUN = 4096, MAX_RUN = 1 << 17 };  // elements that pay for waking a thread, and that keep the threads level
+enum {
+  MIN_RUN = 4096,     // elements that pay for waking a thread
+  MAX_RUN = 1 << 17,  // and that keep the threads level
+  RUN_MULTIPLE = 64,
+};
 
 // An [m, n] output, cut into runs that ignore the ends of rows, so that one wide token uses many cores.
 typedef struct {
@@ -23,25 +27,65 @@ static void compute_run(void *data, int64_t item, int worker) {
   }
 }
 
-// Runs are a multiple of `unit` elements.
+static int worker_count(const ffn_context *context, int64_t elements) {
+  return (int)ffn_max(ffn_min(elements / MIN_RUN, context->threads), 1);
+}
+
+static int64_t run_length(int64_t elements, int workers) { return ffn_min(ffn_ceil_div(elements, workers), MAX_RUN); }
+
 static ffn_status share_rows(const ffn_context *context, ffn_cpu_row_operation operation, const void *job, int64_t m,
-                             int64_t n, int64_t unit) {
+                             int64_t n) {
   const ffn_cpu_row_entry *entry = ffn_cpu_choose_rows(context->max_tier);
-  const int workers = (int)ffn_max(ffn_min(m * n / MIN_RUN, context->threads), 1);
-  runs r = {entry->kernels[operation], job, m, n, ffn_round_up(ffn_min(ffn_ceil_div(m * n, workers), MAX_RUN), unit)};
+  const int workers = worker_count(context, m * n);
+  runs r = {entry->kernels[operation], job, m, n, ffn_round_up(run_length(m * n, workers), RUN_MULTIPLE)};
   ffn_report_kernel(context, entry->names[operation]);
   ffn_cpu_parallel(context, workers, ffn_ceil_div(m * n, r.run), compute_run, &r);
   return FFN_OK;
 }
 
 ffn_status ffn_cpu_gating(const ffn_context *context, const ffn_gating *job) {
-  return share_rows(context, FFN_CPU_ACT_AND_MUL, job, job->m, job->n, 64);
+  return share_rows(context, FFN_CPU_ACT_AND_MUL, job, job->m, job->n);
 }
 
 ffn_status ffn_cpu_mix(const ffn_context *context, const ffn_mixing *job) {
-  return share_rows(context, FFN_CPU_MIX, job, job->m, job->n, 64);
+  return share_rows(context, FFN_CPU_MIX, job, job->m, job->n);
 }
 
-ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job) {
-  return share_rows(context, FFN_CPU_ROUTE, job, job->m, job->experts, job->experts);
+// Routing takes whole tokens, and each worker has its scratch in the workspace.
+typedef struct {
+  ffn_cpu_route_kernel *kernel;
+  const ffn_routing *job;
+  int64_t tokens_per_run;
+  char *workspace;
+} routing_runs;
+
+static int64_t route_scratch_bytes(const ffn_routing *job) {
+  return ffn_round_up(job->experts, FFN_CPU_PADDING) *
+         (int64_t)(sizeof(uint64_t) + 2 * sizeof(float) + sizeof(int32_t));
+}
+
+static void route_run(void *data, int64_t item, int worker) {
+  const routing_runs *r = data;
+  const int64_t room = ffn_round_up(r->job->experts, FFN_CPU_PADDING);
+  ffn_cpu_route_scratch scratch = {.best = (uint64_t *)(r->workspace + worker * route_scratch_bytes(r->job))};
+  scratch.scores = (float *)(scratch.best + room);
+  scratch.biased = scratch.scores + room;
+  scratch.groups = (int32_t *)(scratch.biased + room);
+  const int64_t end = ffn_min((item + 1) * r->tokens_per_run, r->job->m);
+  for (int64_t token = item * r->tokens_per_run; token < end; token++) r->kernel(r->job, token, scratch);
+}
+
+// Rounded up, so that ten times the tokens never need more than ten times the workspace.
+int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *job) {
+  return worker_count(context, job->m * job->experts + MIN_RUN) * route_scratch_bytes(job);
+}
+
+ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job, void *workspace) {
+  const ffn_cpu_row_entry *entry = ffn_cpu_choose_rows(context->max_tier);
+  const int64_t elements = job->m * job->experts;
+  const int workers = worker_count(context, elements);
+  routing_runs r = {entry->route, job, ffn_ceil_div(run_length(elements, workers), job->experts), workspace};
+  ffn_report_kernel(context, entry->names[FFN_CPU_ROUTE]);
+  ffn_cpu_parallel(context, workers, ffn_ceil_div(job->m, r.tokens_per_run), route_run, &r);
+  return FFN_OK;
 }

@@ -5,4 +5,5 @@
 
 ffn_status ffn_cpu_gating(const ffn_context *context, const ffn_gating *job);
 ffn_status ffn_cpu_mix(const ffn_context *context, const ffn_mixing *job);
-ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job);
+int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *job);
+ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job, void *workspace);

@@ -1,9 +1,7 @@
+// Shares work among threads: the context's, else those of the program's OpenMP runtime, else the library's own.
 #pragma once
 
 #include "ffnkit.h"
-
-// What the affinity mask, the cgroup quota and OpenMP's settings allow.
-int ffn_cpu_default_threads(void);
 
 // `worker` is below the number of workers, and no two calls that run at once have the same.
 typedef void (*ffn_cpu_work)(void *job, int64_t item, int worker);

@@ -4,9 +4,9 @@
 
 static ffn_status resolve(ffn_context *context) {
   return ffn_fail(FFN_NO_DEVICE,
-                  "GPU %d is not available: this ffnkit was built without CUDA; rebuild it with nvcc on PATH, or with "
-                  "FFN_HIP for AMD",
-                  context->device_index);
+                  "GPU %d is not available: this ffnkit was built %s. Rebuild it with CUDA_HOME set to a CUDA toolkit, "
+                  "12.8 or later (with pip, add --force-reinstall --no-deps --no-cache-dir), or with FFN_HIP for AMD",
+                  context->device_index, ffn_build_description());
 }
 
 static const char *kernel_name(int index, ffn_tier *tier) {

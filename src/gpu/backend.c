@@ -15,9 +15,10 @@ static ffn_status resolve(ffn_context *context) {
   return FFN_OK;
 }
 
-static void describe(const ffn_context *context, ffn_device_info *info) {
+static ffn_status describe(const ffn_context *context, ffn_device_info *info) {
   info->cores = ffn_gpu_facts_of(context)->multiprocessors;
   snprintf(info->name, sizeof info->name, "%s", ffn_gpu_facts_of(context)->name);
+  return FFN_OK;
 }
 
 // A kernel that touched host memory would end the whole GPU context, long after the call that caused it.
@@ -30,6 +31,14 @@ static ffn_status check_address(const ffn_context *context, const char *name, co
                   context->device_index, place == FFN_ON_HOST ? "a host address" : "another GPU's");
 }
 
+// Without a pool, freeing has to wait for the GPU.
+static ffn_status allocate(const ffn_context *context, size_t bytes, void **memory) {
+  if (ffn_gpu_facts_of(context)->has_memory_pools || !ffn_gpu_is_capturing(context))
+    return ffn_gpu_allocate(context, bytes, memory);
+  return ffn_fail(FFN_UNSUPPORTED, "context.workspace: expected one during capture, since GPU %d has no memory pools",
+                  context->device_index);
+}
+
 const ffn_backend ffn_gpu_backend = {
     .resolve = resolve,
     .describe = describe,
@@ -37,7 +46,7 @@ const ffn_backend ffn_gpu_backend = {
     .enter = ffn_gpu_enter,
     .leave = ffn_gpu_leave,
     .check_address = check_address,
-    .allocate = ffn_gpu_allocate,
+    .allocate = allocate,
     .release = ffn_gpu_release,
     .product_workspace = ffn_gpu_product_workspace,
     .product = ffn_gpu_product,

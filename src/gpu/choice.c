@@ -19,9 +19,11 @@ static bool accepts_all(const ffn_product *product) { return product != NULL; }
 
 // The first entry that accepts a product takes it.
 static const entry entries[] = {
-#if FFN_NVIDIA
+#if FFN_HOPPER
     {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, ffn_run_ring},
     {"sm90_wgmma", FFN_TIER_SM90, ffn_tiles_accept, ffn_run_wgmma},
+#endif
+#if FFN_NVIDIA
     {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, ffn_run_ring},
     {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, ffn_run_mma},
 #endif
@@ -73,7 +75,8 @@ ffn_status ffn_gpu_mix(const ffn_context *context, const ffn_mixing *job) {
   return ffn_run_mix(context, others[MIX].name, job);
 }
 
-ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job) {
+ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job, void *workspace) {
+  (void)workspace;
   return ffn_run_route(context, others[ROUTE].name, job);
 }
 

@@ -8,6 +8,6 @@ ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *produc
 ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *job);
 ffn_status ffn_gpu_sort(const ffn_context *context, const ffn_sorting *job);
 ffn_status ffn_gpu_mix(const ffn_context *context, const ffn_mixing *job);
-ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job);
+ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job, void *workspace);
 ffn_status ffn_gpu_transform(const ffn_context *context, const ffn_transform *job, void *workspace);
 const char *ffn_gpu_kernel_name(int index, ffn_tier *tier);

@@ -143,6 +143,29 @@ TEST(arguments, grouped_linear, ON_BOTH) {
   problem_free(&subject);
 }
 
+TEST(arguments, gemm_needs_a_factor_to_run_but_not_to_size_its_workspace, ON_BOTH) {
+  begin(OP_GEMM);
+  REFUSED(a.gemm.alpha = a.gemm.beta = 0, "alpha: expected a factor");
+  size_t bytes = 0;
+  EXPECT_OK(problem_invoke(&a, &context, &bytes));
+  subject.spec.alpha = -0.0F;
+  subject.spec.beta = 0;
+  if (EXPECT_OK(problem_run(&subject, &context))) expect_right(&subject);
+  problem_free(&subject);
+}
+
+TEST(arguments, groups_that_overlap_on_a_cpu, ON_CPU) {
+  begin(OP_GROUPED_LINEAR);
+  int64_t boundaries[] = {0, 3, 2, 4, 4, 4, 4}, offsets[] = {3, 0, 9, 1, 1, -2}, counts[] = {1, 1, 5, 0, 2, 3};
+  REFUSED(a.grouped_linear.offsets.data = boundaries, "offsets: expected groups that do not overlap, but 0 and 2");
+  REFUSED((a.grouped_linear.offsets = ffn_dense_matrix(offsets, FFN_INT64, 1, 6),
+           a.grouped_linear.counts = ffn_dense_matrix(counts, FFN_INT64, 1, 6)),
+          "offsets: expected groups that do not overlap, but 1 and 5 both have row 0");
+  counts[5] = 2;
+  EXPECT_OK(problem_invoke(&a, &context, NULL));
+  problem_free(&subject);
+}
+
 TEST(arguments, moe, ON_BOTH) {
   begin(OP_MOE);
   REFUSED(a.weights[DOWN].experts = 5, "down: expected 6 experts, got 5");
@@ -159,6 +182,7 @@ TEST(arguments, moe, ON_BOTH) {
 TEST(arguments, route, ON_BOTH) {
   begin(OP_ROUTE);
   REFUSED(a.route.scoring = 2, "scoring");
+  REFUSED(a.route.scale = 0, "scale: expected a factor");
   REFUSED(a.route.group_scoring = -1, "group_scoring");
   REFUSED(a.route.renormalize = 2, "renormalize: expected 0 or 1");
   REFUSED(a.route.groups = 4, "groups: expected a divisor of the 6 experts");
@@ -177,6 +201,8 @@ TEST(arguments, hadamard, ON_BOTH) {
   REFUSED(a.hadamard.family = 2, "family");
   REFUSED(a.hadamard.transpose = 2, "transpose");
   REFUSED(a.hadamard.scale = INFINITY, "scale");
+  REFUSED(a.hadamard.scale = 0, "scale: expected a factor");
+  REFUSED((a.hadamard.scale = 0, a.hadamard.x = a.hadamard.out), "scale: expected a factor");
   REFUSED(a.hadamard.block = -8, "block: expected a divisor");
   REFUSED(a.hadamard.block = 8, "block: expected a length of 12 times a power of two, got 8; block=24 would work");
   REFUSED(a.weights[GATE].rows = 11, "matrix: expected a square");

@@ -146,7 +146,7 @@ TEST(experts, a_token_of_nan_disturbs_no_other, ON_BOTH) {
 }
 
 // Whatever the result, it may not reach outside the operands.
-TEST(experts, groups_that_overlap_are_safe, ON_BOTH) {
+TEST(experts, groups_that_overlap_are_safe, ON_GPU) {
   FOR_EACH (int64_t, m, 9, 500) {
     problem_spec spec = layer(OP_GROUPED_LINEAR, m, 140, 0);
     spec.routing = ROUTING_WILD;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -30,6 +31,36 @@ TEST(host, amx_is_done_without_when_linux_refuses_it, ONCE) {
   EXPECT(waitpid(child, &status, 0) == child && status == 0);
 }
 
+#if defined(__x86_64__)
+static bool has_claimed_amx(void) {
+  enum { GET_PERMISSIONS = 0x1022, TILE_DATA = 18 };
+  uint64_t permitted = 0;
+  return syscall(SYS_arch_prctl, GET_PERMISSIONS, &permitted) == 0 && permitted >> TILE_DATA & 1;
+}
+
+// This comes next, for the same reason. Where there is no AMX, the second half shows that nothing claims it.
+TEST(host, only_a_call_that_uses_amx_asks_for_it, ONCE) {
+  const pid_t child = fork();
+  if (child == 0) {
+    const ffn_context one_thread = {.size = sizeof one_thread, .threads = 1};
+    bool failed = false;
+    for (int kind = 0; kind < 2 * OP_COUNT; kind++) {
+      problem_spec spec = test_spec((operation)(kind / 2), kind % 2 ? 1 : 40, 48, 64);
+      if (spec.m > 1) spec.dtype = spec.addend_dtype = FFN_FLOAT32;
+      const problem p = problem_new(FFN_DEVICE_CPU, spec);
+      failed = failed || problem_run(&p, &one_thread) || has_claimed_amx();
+    }
+    const problem p = problem_new(FFN_DEVICE_CPU, test_spec(OP_LINEAR, 40, 48, 64));
+    failed = failed || problem_run(&p, &one_thread);
+    const bool claimed = has_claimed_amx();
+    ffn_device_info info = {.size = sizeof info};
+    _exit(failed || ffn_describe_device(NULL, &info) || claimed != (info.tier == FFN_TIER_AMX));
+  }
+  int status = -1;
+  EXPECT(waitpid(child, &status, 0) == child && status == 0);
+}
+#endif
+
 static const char *path_in(const char *root, const char *name) {
   static char path[256];
   snprintf(path, sizeof path, "%s/%s", root, name);
@@ -46,7 +77,8 @@ static int quota_under(const char *root) { return ffn_cpu_quota(path_in(root, "m
 TEST(host, cgroup_quotas, ONCE) {
   char root[] = "/tmp/ffnkit-cgroup-XXXXXX";
   if (!EXPECT(mkdtemp(root))) return;
-  FOR_EACH (int, i, 0, 1, 2) EXPECT(mkdir(path_in(root, (const char *[]){"pod", "pod/app", "cpu"}[i]), 0700) == 0);
+  const char *folders[] = {"pod", "pod/app", "cpu", "cpu/job", "cpu/job/step"};
+  for (int i = 0; i < COUNT(folders); i++) EXPECT(mkdir(path_in(root, folders[i]), 0700) == 0);
   EXPECT(quota_under(root) == 0);
 
   write_file(root, "membership", "0::/pod/app\n");
@@ -65,7 +97,17 @@ TEST(host, cgroup_quotas, ONCE) {
   write_file(root, "cpu/cpu.cfs_quota_us", "300000\n");
   EXPECT(quota_under(root) == 3);
 
+  // A subgroup of that, whose folder lacks the container's part of the path.
+  write_file(root, "membership", "3:cpu,cpuacct:/docker/abc/job/step\n");
+  write_file(root, "cpu/job/cpu.cfs_period_us", "100000\n");
+  write_file(root, "cpu/job/cpu.cfs_quota_us", "200000\n");
+  EXPECT(quota_under(root) == 2);
+
   const char *made[] = {"membership",
+                        "cpu/job/cpu.cfs_period_us",
+                        "cpu/job/cpu.cfs_quota_us",
+                        "cpu/job/step",
+                        "cpu/job",
                         "pod/app/cpu.max",
                         "pod/cpu.max",
                         "cpu/cpu.cfs_period_us",

@@ -215,3 +215,23 @@ TEST(numerics, the_check_notices_wrong_results, ONCE) {
   EXPECT(problem_check(&p, 1e9));
   problem_free(&p);
 }
+
+// Terms of one sign never cancel, so every partial sum is nearly as large as the bound's scale.
+TEST(numerics, sums_of_one_sign_stay_within_the_bound, ON_BOTH) {
+  const bool has_tensor_cores = test_context.max_tier >= FFN_TIER_SM80;
+  FOR_EACH (int64_t, k, 100, 250, 700, 14336)
+    FOR_EACH (int64_t, m, 1, 7, 17, 40)
+      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
+        FOR_EACH (ffn_dtype, dtype, FFN_FLOAT32, FFN_FLOAT16, FFN_BFLOAT16) {
+          if ((dtype != FFN_FLOAT32 && has_tensor_cores) || (test_quick && (k > 700 || m > 7))) continue;
+          test_budget = test_quick ? 1e5 : 1e6;
+          test_problem((problem_spec){.op = OP_LINEAR,
+                                      .dtype = dtype,
+                                      .m = m,
+                                      .n = k > 700 || test_quick ? 48 : 1024,
+                                      .k = k,
+                                      .layout = layout,
+                                      .out_dtype = FFN_FLOAT32,
+                                      .positive = true});
+        }
+}

@@ -118,27 +118,53 @@ TEST(properties, a_call_is_right_or_is_refused_and_writes_nothing, ON_BOTH) {
   }
 }
 
-static ffn_region random_region(uint64_t *state) {
-  const int64_t run_bytes = random_between(state, 1, 1 << random_between(state, 0, 5));
-  return (ffn_region){.start = (uintptr_t)random_between(state, 1, 2000),
-                      .runs = random_between(state, 0, 40),
-                      .run_bytes = run_bytes,
-                      .pitch = run_bytes + random_between(state, 0, 1 << random_between(state, 0, 9))};
+enum { ARENA = 1 << 15 };  // 16-bit elements, of which an operand reaches less than half in either direction
+
+typedef struct {
+  int64_t first, sizes[3], strides[3];  // experts, rows and columns
+} strided;
+
+static strided random_operand(uint64_t *state, bool is_output) {
+  strided s = {.first = ARENA / 2 + random_between(state, 0, 100)};
+  for (int i = 0; i < 3; i++) {
+    const int64_t reach = 1 << random_between(state, 0, 9);
+    s.sizes[i] = random_between(state, 1, i ? 9 : 3);
+    s.strides[i] = random_between(state, -reach, reach);
+  }
+  if (!is_output) return s;
+  s.sizes[0] = s.strides[2] = 1;
+  s.strides[1] += s.strides[1] < 0 ? -s.sizes[2] : s.sizes[2];
+  return s;
 }
 
-static bool any_two_runs_meet(const ffn_region *a, const ffn_region *b) {
-  for (int64_t i = 0; i < a->runs; i++)
-    for (int64_t j = 0; j < b->runs; j++) {
-      const int64_t distance = (int64_t)a->start + i * a->pitch - (int64_t)b->start - j * b->pitch;
-      if (distance > -a->run_bytes && distance < b->run_bytes) return true;
-    }
-  return false;
+static ffn_region region_of(const uint16_t *arena, strided s) {
+  ffn_region region = {.data = arena + s.first};
+  EXPECT(ffn_region_span(&region, FFN_FLOAT16, s.sizes[1], s.sizes[2], s.strides[1], s.strides[2]));
+  if (s.sizes[0] > 1) EXPECT(ffn_region_repeat(&region, s.sizes[0], s.strides[0]));
+  return region;
+}
+
+// Writes `mark` to each element, and says whether one of them held `other`.
+static bool paint(uint16_t *arena, strided s, uint16_t mark, uint16_t other) {
+  bool met = false;
+  for (int64_t expert = 0; expert < s.sizes[0]; expert++)
+    for (int64_t row = 0; row < s.sizes[1]; row++)
+      for (int64_t column = 0; column < s.sizes[2]; column++) {
+        uint16_t *element = &arena[s.first + expert * s.strides[0] + row * s.strides[1] + column * s.strides[2]];
+        met |= *element == other;
+        *element = mark;
+      }
+  return met;
 }
 
 TEST(properties, overlap_is_found_exactly, ONCE) {
+  static uint16_t arena[ARENA];
   uint64_t state = 1;
   for (int i = 0; i < (test_quick ? 20000 : 500000); i++) {
-    const ffn_region a = random_region(&state), b = random_region(&state);
-    EXPECT_THAT(ffn_regions_overlap(&a, &b) == any_two_runs_meet(&a, &b), "pair %d was misjudged", i);
+    const strided out = random_operand(&state, true), input = random_operand(&state, false);
+    const ffn_region written = region_of(arena, out), read = region_of(arena, input);
+    paint(arena, out, 1, 1);
+    EXPECT_THAT(ffn_regions_overlap(&written, &read) == paint(arena, input, 0, 1), "pair %d was misjudged", i);
+    paint(arena, out, 0, 1);
   }
 }

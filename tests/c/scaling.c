@@ -199,7 +199,7 @@ static void expect_proportionate_time(problem_spec spec) {
   problem_free(&p);
 }
 
-TEST(scaling, ten_times_the_tokens_take_at_most_ten_times_as_long, ON_BOTH | TIMED) {
+TEST(scaling, ten_times_the_tokens_take_at_most_ten_times_as_long, ON_BOTH | NATIVE) {
   // The sizes are large enough that fixed costs hide little, and small enough that they keep linear work clear of the
   // limit, on which it would otherwise sit exactly.
   const int64_t many = test_context.device == FFN_DEVICE_GPU      ? 4000

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { MAX_TESTS = 128, MAX_KERNELS = 64, MAX_REPORTS = 8, SKIPPED = 77 };
+enum { MAX_TESTS = 256, MAX_KERNELS = 64, MAX_REPORTS = 8, SKIPPED = 77 };
 
 typedef struct {
   const char *suite, *name;
@@ -104,7 +104,9 @@ static bool is_named(const test *t, char **names, int count) {
   return count == 0;
 }
 
-static bool is_skipped(const test *t) { return strcmp(t->name, skipped_test) == 0 || (t->scope & TIMED && test_quick); }
+static bool is_skipped(const test *t) {
+  return strcmp(t->name, skipped_test) == 0 || (t->scope & NATIVE && test_quick);
+}
 
 static bool passes(const test *t) {
   current = t;

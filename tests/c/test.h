@@ -11,8 +11,9 @@
        item##_at < item##_list + COUNT(item##_list) && ((item) = *item##_at, true); item##_at++)
 #define FOR_EACH_DTYPE(item) FOR_EACH (ffn_dtype, item, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
 
-// ONCE runs with the scalar tier. TIMED is added to another, and is skipped under --quick.
-typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4, TIMED = 8 } test_scope;
+// ONCE runs with the scalar tier. NATIVE is added to another if a test measures what an emulator or a sanitizer
+// changes, such as time or stack. It is then skipped under --quick.
+typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4, NATIVE = 8 } test_scope;
 
 void test_register(const char *suite, const char *name, test_scope scope, void (*body)(void));
 

@@ -1,7 +1,8 @@
 // Few tokens against transposed weights, whose columns are dense. Bound by reading the weights.
 //
 // x is packed as floats, [token][k]. DEPTH columns of the weights stream past together, and each is added to the sums
-// of every token, scaled by that token's input. Each sum adds its products in order of k.
+// of every token, scaled by that token's input. A run of products is summed in order of k, in the scratch, and the
+// runs are added in order.
 #include "cpu/kernels.h"
 #include "cpu/kernels/operand.h"
 
@@ -24,7 +25,7 @@ FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, int depth,
       weights[d][v] = vec_gather(dtype, ffn_element(block->weight.data, dtype, index + v * LANES), 1, rows - v * LANES);
   }
   const float *x = (const float *)block->packed_x + column;
-  float *sums = block->sums + row;
+  float *sums = (float *)block->scratch + row;
   for (int64_t t = 0; t < block->tokens; t++, x += ffn_round_up(block->k, LANES), sums += block->sums_stride) {
     UNROLL
     for (int v = 0; v < VECTORS; v++) {
@@ -42,15 +43,23 @@ FFN_INLINE void add_columns(ffn_dtype dtype, const ffn_cpu_block *block, int dep
   if (row < block->rows) add_tile(dtype, block, depth, column, row, block->rows - row);
 }
 
-FFN_INLINE void multiply_as(ffn_dtype dtype, ffn_cpu_block block) {
-  int64_t column = 0;
-  for (; column + DEPTH <= block.k; column += DEPTH) add_columns(dtype, &block, DEPTH, column);
-  for (; column < block.k; column++) add_columns(dtype, &block, 1, column);
+FFN_INLINE void sum_run(ffn_dtype dtype, ffn_cpu_block block, int64_t column, int64_t end) {
+  for (; column + DEPTH <= end; column += DEPTH) add_columns(dtype, &block, DEPTH, column);
+  for (; column < end; column++) add_columns(dtype, &block, 1, column);
 }
 
 static void multiply(const ffn_cpu_block *block) {
-  memset(block->sums, 0, (size_t)(block->tokens * block->sums_stride) * sizeof(float));
-  WITH_DTYPE(multiply_as, block->dtype, *block);
+  const int64_t floats = block->tokens * block->sums_stride, run = ffn_products_in_a_run(block->k);
+  float *totals = block->sums, *sums = block->scratch;
+  memset(totals, 0, (size_t)floats * sizeof(float));
+  memset(sums, 0, (size_t)floats * sizeof(float));
+  for (int64_t column = 0; column < block->k; column += run) {
+    WITH_DTYPE(sum_run, block->dtype, *block, column, ffn_min(column + run, block->k));
+    for (int64_t i = 0; i < floats; i += LANES) {
+      vec_store_floats(totals + i, vec_load_floats(totals + i) + vec_load_floats(sums + i));
+      vec_store_floats(sums + i, vec_zero());
+    }
+  }
 }
 
 const ffn_cpu_kernel SIMD(ffn_cpu_axpy) = {

@@ -4,7 +4,8 @@
 // [step][token][STEP], in the order in which vec_load_half delivers the weights. A block's rows are cut into `height`
 // streams that advance together, because several long sequential streams read memory faster than one.
 //
-// Each sum is kept as a vector: lanes add their products in order of k, and are added together at the end.
+// Each sum is kept as a vector: lanes add their products in order of k, and are added together at the end. With
+// fewer than 8 lanes each would add too many, so that is done for one run of k after another.
 #include "cpu/kernels.h"
 #include "cpu/kernels/operand.h"
 
@@ -138,45 +139,71 @@ static void multiply_tail(ffn_dtype dtype, strip s, int height, int64_t columns)
   multiply_strip(dtype, &s);
 }
 
+// How a block is visited. Rows [first, first + count) of each stream are a band.
+typedef struct {
+  int height;
+  int64_t stream_rows, chunk, band, first, count;
+  bool chunked;
+} tour;
+
+// From a chunk's weights to those that are wanted next, in bytes.
+static int64_t prefetch_distance(const ffn_cpu_block *block, const tour *r, int64_t column) {
+  const int64_t bytes = ffn_dtype_bytes(block->dtype);
+  if (!r->chunked) return LANES == 8 && block->tokens <= TALL_TOKENS ? AHEAD_BYTES / 2 : AHEAD_BYTES;
+  return (column + r->chunk < block->k ? r->chunk : r->band * block->weight.row_stride - column) * bytes;
+}
+
+static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t column, int64_t columns) {
+  const int64_t tokens = block->tokens, whole = columns / STEP * STEP;
+  strip s = {.ahead = prefetch_distance(block, r, column),
+             .x = (const float *)block->packed_x + column * tokens,
+             .tokens = tokens,
+             .steps = whole / STEP};
+  for (int64_t i = 0; i < r->count; i++) {
+    s.sums = (vec *)block->scratch + i * tokens * r->height;
+    for (int stream = 0; stream < r->height; stream++) {  // one that has run out repeats the last row
+      const int64_t row = ffn_min(stream * r->stream_rows + r->first + i, block->rows - 1);
+      s.rows[stream] = operand_at(block->dtype, block->weight, row, column).data;
+    }
+    multiply_strip(block->dtype, &s);
+    if (whole == columns) continue;
+    strip tail = s;
+    tail.x += whole * tokens;
+    for (int stream = 0; stream < r->height; stream++) tail.rows[stream] += whole * ffn_dtype_bytes(block->dtype);
+    multiply_tail(block->dtype, tail, r->height, columns - whole);
+  }
+}
+
+// Sums a band over columns [begin, end), and adds that to its sums over the earlier ones.
+static void multiply_run(const ffn_cpu_block *block, const tour *r, int64_t begin, int64_t end) {
+  vec *parked = block->scratch;
+  for (int64_t i = 0; i < r->count * block->tokens * r->height; i++) parked[i] = vec_zero();
+  for (int64_t column = begin; column < end; column += r->chunk)
+    multiply_chunk(block, r, column, ffn_min(r->chunk, end - column));
+
+  for (int64_t i = 0; i < r->count; i++)
+    for (int64_t stream = 0, row = r->first + i; stream < r->height && row < block->rows;
+         stream++, row += r->stream_rows)
+      for (int64_t t = 0; t < block->tokens; t++) {
+        float *total = &block->sums[t * block->sums_stride + row];
+        const float sum = vec_sum(parked[(i * block->tokens + t) * r->height + stream]);
+        *total = begin ? *total + sum : sum;
+      }
+}
+
 static void multiply(const ffn_cpu_block *block) {
-  const int64_t tokens = block->tokens, k = block->k, bytes = ffn_dtype_bytes(block->dtype);
-  const int height = tokens <= TALL_TOKENS ? TALL_ROWS : WIDE_ROWS;
-  const int64_t stream_rows = ffn_ceil_div(block->rows, height), row_bytes = block->weight.row_stride * bytes;
+  const int64_t tokens = block->tokens, k = block->k, run = LANES < 8 ? LANES * ffn_products_in_a_run(k) : k;
   // With more than one tile of tokens, a chunk of x stays in the first-level cache while a band of rows from each
   // stream passes by.
   const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4, X_CHUNK_BYTES);
-  const int64_t chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP), band = chunks > 1 ? BAND : 1;
-  vec *parked = block->scratch;
-  const int ahead_bytes = LANES == 8 && tokens <= TALL_TOKENS ? AHEAD_BYTES / 2 : AHEAD_BYTES;
-
-  for (int64_t first = 0; first < stream_rows; first += band) {
-    const int64_t count = ffn_min(band, stream_rows - first);
-    for (int64_t i = 0; i < count * tokens * height; i++) parked[i] = vec_zero();
-
-    for (int64_t column = 0; column < k; column += chunk) {
-      const int64_t columns = ffn_min(chunk, k - column), whole = columns / STEP * STEP;
-      strip s = {.x = (const float *)block->packed_x + column * tokens, .tokens = tokens, .steps = whole / STEP};
-      s.ahead = chunks == 1 ? ahead_bytes : column + chunk < k ? chunk * bytes : band * row_bytes - column * bytes;
-      for (int64_t i = 0; i < count; i++) {
-        s.sums = parked + i * tokens * height;
-        for (int r = 0; r < height; r++) {  // a stream that has run out repeats the last row
-          const int64_t row = ffn_min(r * stream_rows + first + i, block->rows - 1);
-          s.rows[r] = operand_at(block->dtype, block->weight, row, column).data;
-        }
-        multiply_strip(block->dtype, &s);
-        if (whole == columns) continue;
-        strip tail = s;
-        tail.x += whole * tokens;
-        for (int r = 0; r < height; r++) tail.rows[r] += whole * bytes;
-        multiply_tail(block->dtype, tail, height, columns - whole);
-      }
-    }
-
-    for (int64_t i = 0; i < count; i++)
-      for (int r = 0; r < height && r * stream_rows + first + i < block->rows; r++)
-        for (int64_t t = 0; t < tokens; t++)
-          block->sums[t * block->sums_stride + r * stream_rows + first + i] =
-              vec_sum(parked[(i * tokens + t) * height + r]);
+  tour r = {.height = tokens <= TALL_TOKENS ? TALL_ROWS : WIDE_ROWS,
+            .chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP),
+            .band = chunks > 1 ? BAND : 1,
+            .chunked = chunks > 1};
+  r.stream_rows = ffn_ceil_div(block->rows, r.height);
+  for (r.first = 0; r.first < r.stream_rows; r.first += r.band) {
+    r.count = ffn_min(r.band, r.stream_rows - r.first);
+    for (int64_t column = 0; column < k; column += run) multiply_run(block, &r, column, ffn_min(column + run, k));
   }
 }
 

@@ -7,16 +7,19 @@
 // Tokens that would leave much of a panel empty are loose: they are packed as rows, [token][k], after each chunk's
 // panels, and meet the same widened weights with k along the lanes. So time grows evenly with the tokens.
 //
-// In a panel, each chunk of k is summed in order from zero, and the chunks are added in order. For a loose token, each
-// lane adds its products in order of k, and the lanes are added at the end.
+// In a panel, each run of products is summed in order from zero, and the runs are added in order. For a loose token,
+// each lane does that with the chunks of k, and the lanes are added at the end.
 #include "cpu/kernels/walk.h"
 
 enum {
   HEIGHT = REGISTERS == 16 ? 6 : 12,
   VECTORS = 2,
   PANEL = VECTORS * LANES,
-  GRAIN = REGISTERS == 16 ? PANEL : LANES,               // the fewest tokens whose sums keep the FMA units busy
-  MOST_LOOSE = LANES == 16 ? GRAIN / 2 : GRAIN * 3 / 4,  // beyond this, padding costs less
+  GRAIN = REGISTERS == 16 ? PANEL : LANES,  // the fewest tokens whose sums keep the FMA units busy
+  // Beyond this, padding costs less. With one lane, a chunk would be too long a run.
+  MOST_LOOSE = LANES == 16  ? GRAIN / 2
+               : LANES == 1 ? 0
+                            : GRAIN * 3 / 4,
   CHUNK = FFN_CPU_PACKING_STEP,
   X_SPAN_BYTES = 256 << 10,  // half of a small second-level cache
   ROW_STRIDE = CHUNK + 16,   // of widened weights; not a power of two, to spread them over the cache's sets
@@ -77,19 +80,24 @@ FFN_INLINE void multiply_step(int height, int vectors, const float *weights, con
   }
 }
 
-FFN_INLINE void multiply_tile(int height, int vectors, const float *weights, const float *x, int64_t depth,
-                              float *totals, int64_t totals_stride, prefetcher *ahead) {
+// Columns [begin, end) of a chunk that has `depth`.
+typedef struct {
+  int64_t begin, end, depth;
+} run;
+
+FFN_INLINE void multiply_tile(int height, int vectors, const float *weights, const float *x, run r, float *totals,
+                              int64_t totals_stride, prefetcher *ahead) {
   enum { UNROLLED = LANES == 16 ? 2 : 4 };  // for each prefetch
   vec sums[HEIGHT][VECTORS + 1];
   UNROLL
   for (int i = 0; i < height * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
-  int64_t column = 0;
-  for (; column + UNROLLED <= depth; column += UNROLLED) {
+  int64_t column = r.begin;
+  for (; column + UNROLLED <= r.end; column += UNROLLED) {
     prefetch_next(ahead);
     UNROLL
-    for (int i = 0; i < UNROLLED; i++) multiply_step(height, vectors, weights, x, depth, column + i, sums);
+    for (int i = 0; i < UNROLLED; i++) multiply_step(height, vectors, weights, x, r.depth, column + i, sums);
   }
-  for (; column < depth; column++) multiply_step(height, vectors, weights, x, depth, column, sums);
+  for (; column < r.end; column++) multiply_step(height, vectors, weights, x, r.depth, column, sums);
   UNROLL
   for (int i = 0; i < height * vectors; i++) {
     float *total = totals + i / vectors * totals_stride + i % vectors * LANES;
@@ -97,19 +105,19 @@ FFN_INLINE void multiply_tile(int height, int vectors, const float *weights, con
   }
 }
 
-// HEIGHT widened rows against the panels, over one chunk. A narrow last panel shares its tiles with the one before:
+// HEIGHT widened rows against the panels, over one run. A narrow last panel shares its tiles with the one before:
 // alone it needs a load for every FMA, which halves its rate on Ice Lake.
-static __attribute__((noinline)) void multiply_panels(const float *weights, const float *x, int64_t depth,
-                                                      int64_t tokens, float *totals, prefetcher *ahead) {
+static __attribute__((noinline)) void multiply_panels(const float *weights, const float *x, run r, int64_t tokens,
+                                                      float *totals, prefetcher *ahead) {
   prefetcher local = *ahead;
   const int64_t rest = GRAIN < PANEL && tokens % PANEL ? ffn_min(tokens, PANEL + LANES) : 0;
   int64_t token = 0;
   for (; token < tokens - rest; token += PANEL)
-    multiply_tile(HEIGHT, VECTORS, weights, x + token * depth, depth, totals + token, tokens, &local);
-  if (rest == LANES) multiply_tile(HEIGHT, 1, weights, x, depth, totals, tokens, &local);
+    multiply_tile(HEIGHT, VECTORS, weights, x + token * r.depth, r, totals + token, tokens, &local);
+  if (rest == LANES) multiply_tile(HEIGHT, 1, weights, x, r, totals, tokens, &local);
   if (rest > LANES)
     for (int64_t row = 0; row < HEIGHT; row += HEIGHT / 2)
-      multiply_tile(HEIGHT / 2, VECTORS + 1, weights + row * ROW_STRIDE, x + token * depth, depth,
+      multiply_tile(HEIGHT / 2, VECTORS + 1, weights + row * ROW_STRIDE, x + token * r.depth, r,
                     totals + row * tokens + token, tokens, &local);
   *ahead = local;
 }
@@ -119,7 +127,7 @@ FFN_INLINE void multiply_loose_tile(int width, const float *weights, const float
                                     prefetcher *ahead) {
   vec sums[VECTORS * HEIGHT];
   UNROLL
-  for (int i = 0; i < width * HEIGHT; i++) sums[i] = parked[i];
+  for (int i = 0; i < width * HEIGHT; i++) sums[i] = vec_zero();
   for (int64_t column = 0; column < depth; column += LANES) {
     prefetch_next(ahead);
     UNROLL
@@ -131,7 +139,7 @@ FFN_INLINE void multiply_loose_tile(int width, const float *weights, const float
     }
   }
   UNROLL
-  for (int i = 0; i < width * HEIGHT; i++) parked[i] = sums[i];
+  for (int i = 0; i < width * HEIGHT; i++) parked[i] += sums[i];
 }
 
 static __attribute__((noinline)) void multiply_loose(const float *weights, const float *x, int64_t depth,
@@ -146,7 +154,7 @@ static __attribute__((noinline)) void multiply_loose(const float *weights, const
 
 static void multiply(const ffn_cpu_block *block) {
   const token_split tokens = split_tokens(block->tokens, block->batch_invariant);
-  const int64_t padded_rows = ffn_round_up(block->rows, HEIGHT);
+  const int64_t padded_rows = ffn_round_up(block->rows, HEIGHT), run_length = ffn_products_in_a_run(block->k);
   vec *parked = block->scratch;
   float *totals = (float *)(parked + padded_rows * tokens.loose), *widened = totals + padded_rows * tokens.paneled;
   memset(parked, 0, (size_t)((char *)widened - (char *)parked));
@@ -163,7 +171,9 @@ static void multiply(const ffn_cpu_block *block) {
     const float *x = (const float *)block->packed_x + w.column * tokens.room;
     for (int64_t row = 0; row < w.rows; row += HEIGHT) {
       const float *weights = widened + row * ROW_STRIDE;
-      multiply_panels(weights, x, w.depth, tokens.paneled, totals + (w.row + row) * tokens.paneled, &ahead);
+      for (int64_t begin = 0; begin < w.depth; begin += run_length)
+        multiply_panels(weights, x, (run){begin, ffn_min(begin + run_length, w.depth), w.depth}, tokens.paneled,
+                        totals + (w.row + row) * tokens.paneled, &ahead);
       if (tokens.loose)
         multiply_loose(weights, x + tokens.paneled * w.depth, padded_depth, tokens.loose,
                        parked + (w.row + row) * tokens.loose, &ahead);

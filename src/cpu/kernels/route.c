@@ -34,11 +34,9 @@ static void offer(uint64_t *best, int32_t count, uint64_t key) {
   if (place < count) best[place] = key;
 }
 
-void SIMD(ffn_cpu_route)(const void *routing, int64_t token, int64_t column, int64_t count) {
-  (void)column, (void)count;  // always the whole row
-  const ffn_routing *job = routing;
-  float scores[FFN_MAX_EXPERTS], biased[FFN_MAX_EXPERTS];
-  uint64_t best[FFN_MAX_EXPERTS];
+void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch) {
+  float *scores = scratch.scores, *biased = scratch.biased;
+  uint64_t *best = scratch.best;
   const ffn_operand logits = {ffn_element(job->logits, job->dtype, token * job->logits_stride), 1, 1};
   widen(job->dtype, logits, 1, job->experts, scores, 0);
   if (!job->sigmoid) softmax(scores, job->experts);
@@ -52,11 +50,11 @@ void SIMD(ffn_cpu_route)(const void *routing, int64_t token, int64_t column, int
     vec_store_floats(biased + i, score);
   }
 
-  uint16_t groups[FFN_MAX_EXPERTS];
+  int32_t *groups = scratch.groups;
   memset(best, 0, (size_t)job->top_groups * sizeof *best);
   for (int32_t i = 0; i < job->groups; i++)
     offer(best, job->top_groups, ffn_rank_key(job->top_groups < job->groups ? ffn_group_score(job, biased, i) : 0, i));
-  for (int32_t i = 0; i < job->top_groups; i++) groups[i] = (uint16_t)ffn_index_of_key(best[i]);
+  for (int32_t i = 0; i < job->top_groups; i++) groups[i] = ffn_index_of_key(best[i]);
 
   const int32_t size = job->experts / job->groups;
   memset(best, 0, (size_t)job->top_k * sizeof *best);

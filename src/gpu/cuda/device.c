@@ -1,9 +1,9 @@
 // Devices and memory on NVIDIA GPUs.
-#include <cudaTypedefs.h>
 #include <pthread.h>
 #include <stdio.h>
 
 #include "core/error.h"
+#include "gpu/cuda/driver.h"
 #include "gpu/cuda/runtime.h"
 
 enum { OLDEST_CAPABILITY = 75 };
@@ -13,20 +13,8 @@ static struct {
   int count;
   int capability[FFN_GPU_MAX_DEVICES];
   ffn_gpu_facts facts[FFN_GPU_MAX_DEVICES];
-  PFN_cuCtxGetCurrent_v4000 get_context;
-  PFN_cuCtxSetCurrent_v4000 set_context;
 } machine;
 static pthread_once_t surveyed = PTHREAD_ONCE_INIT;
-
-ffn_driver_function ffn_cuda_driver_function(const char *name) {
-  union {
-    void *address;
-    ffn_driver_function function;
-  } found = {NULL};
-  enum cudaDriverEntryPointQueryResult result = cudaDriverEntryPointSuccess;
-  if (cudaGetDriverEntryPointByVersion(name, &found.address, 12000, cudaEnableDefault, &result)) cudaGetLastError();
-  return found.function;
-}
 
 static void survey(void) {
   machine.error = cudaGetDeviceCount(&machine.count);
@@ -38,16 +26,14 @@ static void survey(void) {
     const int capability = machine.capability[i] = properties.major * 10 + properties.minor;
     ffn_gpu_facts *facts = &machine.facts[i];
     // sm_90a's instructions exist on no later chip.
-    facts->tier = capability == 90 ? FFN_TIER_SM90 : capability >= 80 ? FFN_TIER_SM80 : FFN_TIER_PORTABLE;
+    facts->tier = capability == 90 && FFN_HOPPER ? FFN_TIER_SM90 : capability >= 80 ? FFN_TIER_SM80 : FFN_TIER_PORTABLE;
     facts->multiprocessors = properties.multiProcessorCount;
     facts->shared_bytes = (int)properties.sharedMemPerBlockOptin;
     facts->reads_host_memory = properties.pageableMemoryAccessUsesHostPageTables;
+    facts->has_memory_pools = properties.memoryPoolsSupported;
     snprintf(facts->name, sizeof facts->name, "%.127s", properties.name);
   }
-  if (machine.error) return;
-  machine.get_context = (PFN_cuCtxGetCurrent_v4000)ffn_cuda_driver_function("cuCtxGetCurrent");
-  machine.set_context = (PFN_cuCtxSetCurrent_v4000)ffn_cuda_driver_function("cuCtxSetCurrent");
-  if (!machine.get_context || !machine.set_context) machine.error = cudaErrorInsufficientDriver;
+  if (!machine.error && !ffn_load_driver()) machine.error = cudaErrorInsufficientDriver;
 }
 
 ffn_status ffn_gpu_find(int index) {
@@ -62,6 +48,9 @@ ffn_status ffn_gpu_find(int index) {
   if (machine.capability[index] < OLDEST_CAPABILITY)
     return ffn_fail(FFN_NO_DEVICE, "GPU %d is not available: expected compute capability 7.5 or later, got %d.%d",
                     index, machine.capability[index] / 10, machine.capability[index] % 10);
+  if (machine.capability[index] < FFN_OLDEST_BUILT)
+    return ffn_fail(FFN_NO_DEVICE, "GPU %d is not available: this ffnkit was built %s; rebuild it with CUDAARCHS=%d",
+                    index, ffn_build_description(), machine.capability[index]);
   return FFN_OK;
 }
 
@@ -74,26 +63,18 @@ ffn_status ffn_cuda_check(cudaError_t error, const char *action) {
                   cudaGetErrorString(error));
 }
 
-// Goes back by context, not by device number: cudaSetDevice(0) would create a context on a GPU that nobody uses.
-ffn_status ffn_gpu_enter(const ffn_context *context, void **previous) {
-  CUcontext current = NULL;
-  int index = -1;
-  machine.get_context(&current);
-  if (current && cudaGetDevice(&index) == cudaSuccess && index == context->device_index) return FFN_OK;
-  *previous = current;
-  return ffn_cuda_check(cudaSetDevice(context->device_index), "select the GPU");
-}
-
-void ffn_gpu_leave(void *previous) {
-  if (previous) machine.set_context(previous);
-}
-
 ffn_status ffn_gpu_allocate(const ffn_context *context, size_t bytes, void **memory) {
-  return ffn_cuda_check(cudaMallocAsync(memory, bytes, context->stream), "allocate a workspace");
+  const bool pooled = ffn_gpu_facts_of(context)->has_memory_pools;
+  return ffn_cuda_check(pooled ? cudaMallocAsync(memory, bytes, context->stream) : cudaMalloc(memory, bytes),
+                        "allocate a workspace");
 }
 
 void ffn_gpu_release(const ffn_context *context, void *memory) {
-  if (cudaFreeAsync(memory, context->stream)) cudaGetLastError();
+  if (ffn_gpu_facts_of(context)->has_memory_pools) {
+    if (cudaFreeAsync(memory, context->stream)) cudaGetLastError();
+  } else if (cudaStreamSynchronize(context->stream) || cudaFree(memory)) {
+    cudaGetLastError();
+  }
 }
 
 ffn_status ffn_gpu_locate(const void *address, ffn_gpu_place *place) {

@@ -48,5 +48,5 @@ int ffn_gpu_resident_blocks(const ffn_context *context, const ffn_gpu_launch *la
       cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, launch->kernel, launch->threads,
                                                     (size_t)launch->shared_bytes))
     cudaGetLastError();
-  return (int)ffn_max(each, 1) * ffn_gpu_facts_of(context)->multiprocessors;
+  return (int)ffn_max(each, 1) * ffn_gpu_multiprocessors(context);
 }

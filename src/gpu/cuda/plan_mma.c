@@ -53,7 +53,7 @@ static int64_t count_tiles(const ffn_product *p, int side) {
 ffn_status ffn_run_mma(const ffn_context *context, const char *name, const ffn_product *product) {
   // Large tiles do twice the arithmetic for each byte, but only pay when there are enough to occupy the chip.
   const int side = ffn_tokens_to_expect(product) > 64 &&
-                           3 * count_tiles(product, 128) >= 2 * (int64_t)ffn_gpu_facts_of(context)->multiprocessors
+                           3 * count_tiles(product, 128) >= 2 * (int64_t)ffn_gpu_multiprocessors(context)
                        ? 128
                        : 64;
   const ffn_tile_layout layout = ffn_tile_layout_of(product);

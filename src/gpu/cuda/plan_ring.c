@@ -57,10 +57,19 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   return plan;
 }
 
+static const void *kernel_for(const ffn_context *context, const ffn_product *p, int tokens) {
+#if FFN_HOPPER
+  if (context->max_tier == FFN_TIER_SM90) return ffn_ring_kernel_sm90(p->dtype, tokens, p->groups.experts);
+#endif
+  (void)context;
+  return ffn_ring_kernel_sm80(p->dtype, tokens, p->groups.experts);
+}
+
 ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product) {
   const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
   const bool hopper = context->max_tier == FFN_TIER_SM90;
-  const int64_t blocks = product->groups.experts ? gpu->multiprocessors : ffn_min(gpu->multiprocessors, product->n);
+  const int multiprocessors = ffn_gpu_multiprocessors(context);
+  const int64_t blocks = product->groups.experts ? multiprocessors : ffn_min(multiprocessors, product->n);
   const int64_t experts = product->groups.experts ? ffn_min(product->groups.experts, product->m) : 1;
   // A short kernel leaves room for the next one to start beside it and fill its ring. A long one gains more from longer
   // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
@@ -74,8 +83,7 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   // Only then do the blocks end far enough apart for the early ones to have memory to themselves.
   if (hopper && block_bytes >= LONG_KERNEL_BYTES) plan.next = ffn_plan_next_rows(product, blocks * NEXT_BYTES);
   const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = (hopper ? ffn_ring_kernel_sm90 : ffn_ring_kernel_sm80)(
-                                     product->dtype, plan.tokens, product->groups.experts),
+                                 .kernel = kernel_for(context, product, plan.tokens),
                                  .blocks = blocks,
                                  .threads = FFN_RING_THREADS,
                                  .shared_bytes = shared_bytes,

@@ -1,9 +1,7 @@
-#include <cudaTypedefs.h>
-#include <pthread.h>
-#include <stdatomic.h>
 #include <string.h>
 
 #include "core/error.h"
+#include "gpu/cuda/driver.h"
 #include "gpu/cuda/plans.h"
 #include "gpu/cuda/runtime.h"
 #include "gpu/cuda/wgmma_shape.h"
@@ -15,13 +13,6 @@ enum {
   NEXT_BYTES = 4 << 20,     // prefetched for the next product, if that has at least four times as many
   CACHED_BYTES = 12 << 20,  // a quarter of the L2 cache
 };
-
-static PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
-static pthread_once_t looked_up = PTHREAD_ONCE_INIT;
-
-static void look_up_encoder(void) {
-  encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)ffn_cuda_driver_function("cuTensorMapEncodeTiled");
-}
 
 // 16-bit matrices of `lines` dense lines.
 typedef struct {
@@ -39,10 +30,10 @@ static bool map_matrices(CUtensorMap *map, matrices m, int box_lines, int box_le
   const cuuint64_t sizes[] = {(cuuint64_t)m.length, (cuuint64_t)m.lines, (cuuint64_t)m.count};
   const cuuint64_t strides[] = {2 * (cuuint64_t)m.line_stride,
                                 2 * (cuuint64_t)(m.count > 1 ? m.stride : m.line_stride)};
-  return encode_tensor_map && encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)m.data, sizes, strides,
-                                                (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines, 1},
-                                                (cuuint32_t[]){1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                                promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return ffn_driver.cuTensorMapEncodeTiled(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)m.data, sizes, strides,
+                                           (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines, 1},
+                                           (cuuint32_t[]){1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 static bool map_operand(ffn_operand_maps *maps, const ffn_product *p, const ffn_operand *operand, int64_t expert_stride,
@@ -65,7 +56,6 @@ static bool has_plain_output(const ffn_product *p, ffn_tile_layout layout) {
 }
 
 static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
-  pthread_once(&looked_up, look_up_encoder);
   const ffn_tile_layout layout = plan->layout;
   bool mapped =
       p->groups.experts || map_operand(&plan->x, p, &p->x, 0, layout.x_transposed, p->m, plan->body.tile_tokens);
@@ -80,31 +70,33 @@ static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) 
   return mapped;
 }
 
-// A cluster stays within one group of multiprocessors, and the groups differ from chip to chip, so ask the driver once.
-static ffn_wgmma_chip chip_of(const ffn_context *context) {
-  static _Atomic int known[FFN_GPU_MAX_DEVICES][FFN_WGMMA_MAX_CLUSTER + 1];
-  const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
-  ffn_wgmma_chip chip = {.shared_bytes = gpu->shared_bytes, .resident = {0, gpu->multiprocessors}};
-  for (int size = 2; size <= FFN_WGMMA_MAX_CLUSTER; size++) {
-    _Atomic int *resident = &known[context->device_index][size];
-    if (*resident == 0)
-      *resident =
-          ffn_cuda_resident_clusters(context, &(ffn_gpu_launch){.kernel = ffn_wide_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
-                                                                .blocks = size,
-                                                                .threads = ffn_wgmma_threads(FFN_WGMMA_MAX_WIDTH),
-                                                                .shared_bytes = gpu->shared_bytes,
-                                                                .cluster = size});
-    chip.resident[size] = *resident;
+// A cluster stays within one group of multiprocessors, and the groups differ from chip to chip, so ask the driver.
+static void count_clusters(const ffn_context *context, ffn_cuda_partition *partition) {
+  ffn_gpu_launch launch = {.kernel = ffn_wide_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
+                           .threads = ffn_wgmma_threads(FFN_WGMMA_MAX_WIDTH),
+                           .shared_bytes = ffn_gpu_facts_of(context)->shared_bytes};
+  partition->resident_clusters[1] = partition->multiprocessors;
+  for (int size = 2; size <= FFN_MAX_CLUSTER; size++) {
+    launch.blocks = launch.cluster = size;
+    partition->resident_clusters[size] = ffn_cuda_resident_clusters(context, &launch);
   }
+  partition->knows_clusters = true;
+}
+
+static ffn_wgmma_chip chip_of(const ffn_context *context) {
+  ffn_cuda_partition *partition = ffn_cuda_entered_partition();
+  if (!partition->knows_clusters) count_clusters(context, partition);
+  ffn_wgmma_chip chip = {.shared_bytes = ffn_gpu_facts_of(context)->shared_bytes};
+  _Static_assert(sizeof chip.resident == sizeof partition->resident_clusters, "both have every size of cluster");
+  memcpy(chip.resident, partition->resident_clusters, sizeof chip.resident);
   return chip;
 }
 
 // The search takes longer than a launch, and a model repeats a few products in every layer.
-static ffn_wgmma_shape shape_for(const ffn_context *context, const ffn_wgmma_chip *chip, const ffn_product *p,
-                                 ffn_tile_layout layout) {
+static ffn_wgmma_shape shape_for(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout) {
   if (p->groups.experts) return ffn_wgmma_choose_shape(chip, p, layout);
   enum { KEPT = 8 };
-  const int64_t key[] = {p->m, p->n, p->k, context->device_index,
+  const int64_t key[] = {p->m, p->n, p->k, (int64_t)ffn_cuda_entered_partition()->id,
                          p->gated | p->batch_invariant << 1 | layout.x_transposed << 2 | layout.weight_transposed << 3 |
                              layout.interleaved << 4};
   static _Thread_local struct {
@@ -138,7 +130,7 @@ static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
 ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
   const ffn_wgmma_chip chip = chip_of(context);
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
-  const ffn_wgmma_shape shape = shape_for(context, &chip, product, layout);
+  const ffn_wgmma_shape shape = shape_for(&chip, product, layout);
 
   ffn_wgmma_plan plan = {.layout = layout,
                          .plain_output = shape.splits == 1 && has_plain_output(product, layout),

@@ -8,9 +8,18 @@
 // Turns a CUDA result into a status, with `action` in the message, and leaves no error pending.
 ffn_status ffn_cuda_check(cudaError_t error, const char *action);
 
-// A function of the driver, which the library does not link against. NULL if it is missing.
-typedef void (*ffn_driver_function)(void);
-ffn_driver_function ffn_cuda_driver_function(const char *name);
+enum { FFN_MAX_CLUSTER = 8 };
+
+// The part of a GPU that a CUDA context has: all of it, except in a green context or under MPS.
+typedef struct {
+  unsigned long long id;
+  int multiprocessors;
+  int resident_clusters[FFN_MAX_CLUSTER + 1];  // of each size, of blocks that fill a multiprocessor
+  bool knows_clusters;                         // the first kernel to need them asks
+} ffn_cuda_partition;
+
+// That of this thread's call, between ffn_gpu_enter and ffn_gpu_leave.
+ffn_cuda_partition *ffn_cuda_entered_partition(void);
 
 // How many of a launch's clusters the GPU runs at once.
 int ffn_cuda_resident_clusters(const ffn_context *context, const ffn_gpu_launch *launch);

@@ -38,6 +38,9 @@ static void survey(void) {
     facts->multiprocessors = properties.multiProcessorCount;
     facts->shared_bytes = (int)properties.sharedMemPerBlock;
     facts->reads_host_memory = properties.pageableMemoryAccess;
+    int pools = 0;
+    facts->has_memory_pools =
+        !failed(hipDeviceGetAttribute(&pools, hipDeviceAttributeMemoryPoolsSupported, i)) && pools;
     snprintf(facts->name, sizeof facts->name, "%.127s", properties.name);
   }
 }
@@ -68,10 +71,19 @@ void ffn_gpu_leave(void *previous) {
 }
 
 ffn_status ffn_gpu_allocate(const ffn_context *context, size_t bytes, void **memory) {
-  return check(hipMallocAsync(memory, bytes, context->stream), "allocate a workspace");
+  const bool pooled = ffn_gpu_facts_of(context)->has_memory_pools;
+  return check(pooled ? hipMallocAsync(memory, bytes, context->stream) : hipMalloc(memory, bytes),
+               "allocate a workspace");
 }
 
-void ffn_gpu_release(const ffn_context *context, void *memory) { failed(hipFreeAsync(memory, context->stream)); }
+void ffn_gpu_release(const ffn_context *context, void *memory) {
+  if (ffn_gpu_facts_of(context)->has_memory_pools)
+    failed(hipFreeAsync(memory, context->stream));
+  else if (!failed(hipStreamSynchronize(context->stream)))
+    failed(hipFree(memory));
+}
+
+int ffn_gpu_multiprocessors(const ffn_context *context) { return ffn_gpu_facts_of(context)->multiprocessors; }
 
 // Before ROCm 6, looking up ordinary host memory is an error. HIP does not say whether a peer's memory is reachable.
 ffn_status ffn_gpu_locate(const void *address, ffn_gpu_place *place) {

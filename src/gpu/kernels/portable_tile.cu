@@ -1,8 +1,8 @@
 // Many tokens, with any type and strides, on any GPU. Bound by float32 FMAs. It assumes no warp width.
 //
 // A block owns 128 tokens and 128 weight rows, and a thread 8 × 8 of their sums: 4 × 4 in each pair of halves. Both
-// operands pass through shared memory as floats, [k][row], while the next DEPTH inputs wait in registers. Each sum adds
-// its products in order of k.
+// operands pass through shared memory as floats, [k][row], while the next DEPTH inputs wait in registers. A run of
+// products is summed in order of k, and the runs are added in order.
 #include "gpu/epilogue.cuh"
 #include "gpu/kernels/portable.h"
 
@@ -55,6 +55,18 @@ static __device__ __noinline__ void finish(const ffn_product &p, row_span tokens
   finish_halves(p, tokens, token, column, HALF, first, second);
 }
 
+// The totals are volatile to keep them in memory, since there are no registers to spare.
+DEVICE void add_to_totals(four (&sums)[8][2], volatile float (&totals)[64], bool first_run, bool last_run) {
+  UNROLL
+  for (int i = 0; i < 64; i++) {
+    float &sum = sums[i / 8][i / 4 % 2].at[i % 4];
+    if (!first_run) sum += totals[i];
+    if (last_run) continue;
+    totals[i] = sum;
+    sum = 0;
+  }
+}
+
 template <ffn_dtype DTYPE, bool GROUPED>
 static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(const __grid_constant__ ffn_product p) {
   __shared__ __align__(16) float x_slabs[2][DEPTH * PITCH], weight_slabs[2][DEPTH * PITCH];
@@ -72,6 +84,8 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
   const int own_column = (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * 4;
 
   four sums[8][2] = {};
+  volatile float totals[64];
+  const int run = ffn_products_in_a_run(p.k);
   four x_next = x_loader.next(p.k), weight_next = weight_loader.next(p.k);
   int buffer = 0;
   for (int64_t left = p.k; left > 0; left -= DEPTH, buffer ^= 1) {
@@ -95,7 +109,10 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
           sums[t][c / 4].at[c % 4] = fmaf(x[t / 4].at[t % 4], w[c / 4].at[c % 4], sums[t][c / 4].at[c % 4]);
       }
     }
+    const int64_t done = p.k - left + DEPTH;
+    if ((done & (run - 1)) == 0 && left > DEPTH) add_to_totals(sums, totals, done == run, false);
   }
+  if (p.k > run) add_to_totals(sums, totals, false, true);
   UNROLL
   for (int t = 0; t < 8; t++)
     finish(p, tile.tokens, t / 4 * HALF + own_token + t % 4, column + own_column, sums[t][0], sums[t][1]);

@@ -1,0 +1,72 @@
+#define _GNU_SOURCE  // for RTLD_DEFAULT
+#include "cpu/openmp.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cpu/pool.h"
+
+typedef void any_function(void);
+typedef int count_function(void);
+// What GCC compiles `omp parallel` to. LLVM's and Intel's runtimes have it too.
+typedef void parallel_function(void (*task)(void *), void *data, unsigned threads, unsigned flags);
+
+static count_function *_Atomic get_cores, *_Atomic get_threads;
+static parallel_function *_Atomic parallel;
+
+static any_function *find(const char *name) {
+  const union {
+    void *address;
+    any_function *function;
+  } found = {dlsym(RTLD_DEFAULT, name)};
+  if (!found.address) dlerror();
+  return found.function;
+}
+
+void ffn_openmp_look_up(void) {
+  if (parallel) return;
+  get_cores = (count_function *)find("omp_get_num_procs");
+  get_threads = (count_function *)find("omp_get_max_threads");
+  if (get_cores && get_threads) parallel = (parallel_function *)find("GOMP_parallel");
+}
+
+int ffn_openmp_cores(void) { return parallel ? get_cores() : 0; }
+int ffn_openmp_threads(void) { return parallel ? get_threads() : 0; }
+
+// GCC's runtime does not notice a fork: in the child, it would wait for ever for the parent's threads.
+static bool may_be_inherited;
+static void note_fork(void) { may_be_inherited = true; }
+
+// Linux marks a process from its fork until it starts another program.
+static bool is_forked_child(void) {
+  enum { FIELDS_FROM_NAME_TO_FLAGS = 7, FORKED_WITHOUT_EXEC = 0x40 };
+  char line[256] = "";
+  FILE *file = fopen("/proc/self/stat", "re");
+  if (!file) return false;
+  const char *field = fread(line, 1, sizeof line - 1, file) ? strrchr(line, ')') : NULL;
+  fclose(file);
+  for (int i = 0; field && i < FIELDS_FROM_NAME_TO_FLAGS; i++) field = strchr(field + 1, ' ');
+  return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
+}
+
+// The library may itself be loaded after the fork.
+__attribute__((constructor)) static void watch_for_forks(void) {
+  ffn_openmp_look_up();
+  may_be_inherited = parallel && is_forked_child();
+  pthread_atfork(NULL, NULL, note_fork);
+}
+
+bool ffn_openmp_run(int threads, void (*task)(void *), void *data) {
+  if (!parallel || may_be_inherited) return false;
+  // A runtime ends the process if it cannot start a thread, so try that first. Each caller has a team of its own.
+  static _Thread_local int largest_team = 1;
+  if (threads > largest_team) {
+    if (!ffn_pool_has_room_for(threads - largest_team)) return false;
+    largest_team = threads;
+  }
+  parallel(task, data, (unsigned)threads, 0);
+  return true;
+}
