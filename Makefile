@@ -3,10 +3,19 @@ BUILD ?= build/release
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv
-SOURCES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
+PIP ?= $(VENV)/bin/python -m pip
+SOURCES = $(wildcard $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh'))
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all run test test-c test-python test-install wheel python lint format clean
+.PHONY: all run test test-c test-python test-install wheel python lint lint-text lint-types lint-c format clean
+
+# The wheel compiles the same GPU code as the library, so with ccache it is compiled once. ccache takes -gencode for a
+# debug option, and would hash the build folder too.
+ifneq ($(shell command -v ccache),)
+export CMAKE_C_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+export CCACHE_NOHASHDIR ?= 1
+endif
 
 all:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -28,31 +37,53 @@ test-c: all
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	$(PIP) install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
-python: $(VENV)/ready
-	CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip install --quiet --no-build-isolation -Cbuild-dir=build/python .
+# Links the library that `all` has built.
+python: all $(VENV)/ready
+	cmake --install $(BUILD) --prefix $(BUILD)/installed >/dev/null
+	CMAKE_ARGS="$(CMAKE_FLAGS) -DFFN_PREBUILT=$(abspath $(BUILD))/installed" $(VENV)/bin/python -m pip install \
+	  --quiet --no-build-isolation -Cbuild-dir=$(BUILD)/python .
 
 test-python: python
 	$(VENV)/bin/python -m pytest
 
-wheel: $(VENV)/ready
-	rm -rf dist
-	CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/python -w dist .
+# A wheel for PyPI must run on glibc 2.28, so it is compiled against that. On such a system, pass SYSROOT=/.
+SYSROOT ?= build/glibc-2.28/$(shell uname -m)-conda-linux-gnu/sysroot
+CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
+$(SYSROOT):
+	$(if $(CONDA),,$(error make wheel needs micromamba, mamba or conda to fetch glibc 2.28, or SYSROOT=its folder))
+	$(CONDA) create --yes --quiet --prefix $(abspath build/glibc-2.28) --override-channels --channel conda-forge \
+	  sysroot_linux-$(subst x86_64,64,$(shell uname -m))=2.28
+
+OLD_GLIBC = --sysroot=$(abspath $(SYSROOT)) -B$(abspath $(SYSROOT))/usr/lib64
+wheel: $(VENV)/ready | $(SYSROOT)
+	rm -rf dist build/wheel/*.whl
+	CFLAGS="$(OLD_GLIBC)" CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip wheel --quiet --no-deps \
+	  --no-build-isolation -Cbuild-dir=build/wheel -w build/wheel .
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --plat manylinux_2_28_$(shell uname -m) --only-plat \
+	  --wheel-dir dist build/wheel/*.whl
 
 # Apart from the two that it starts from, its builds take their options from the variable CMAKE_ARGS.
 test-install: all wheel
 	tests/install/c.sh $(BUILD)
 	tests/install/python.sh dist/*.whl $(VENV)/bin/python
+	tests/install/oldest.sh dist/*.whl
 
-lint: all python
+lint: lint-text lint-types lint-c
+
+lint-text: $(VENV)/ready
 	clang-format --dry-run --Werror $(SOURCES)
 	shellcheck -x -P SCRIPTDIR .ci/run tests/install/*.sh
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+
+lint-types: $(VENV)/ready
 	$(VENV)/bin/mypy
-	$(VENV)/bin/python .ci/tidy.py $(BUILD) build/python $(ALSO_TIDY)
+
+lint-c: python
+	$(VENV)/bin/python .ci/tidy.py $(BUILD) $(BUILD)/python $(ALSO_TIDY)
 
 format: $(VENV)/ready
 	clang-format -i $(SOURCES)

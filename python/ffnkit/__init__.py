@@ -1,16 +1,17 @@
 """Fast kernels for the feed-forward layer of language models, for torch tensors and NumPy arrays."""
 
-import sys
+import importlib
 
 from ffnkit import compat
 from ffnkit._activation import Activation
 from ffnkit._experts import grouped_linear, moe, route
 from ffnkit._hadamard import hadamard
+from ffnkit._imports import when_imported as _when_imported
 from ffnkit._info import Device, Info, info
-from ffnkit._models.registration import register_with_transformers as _register_with_transformers
 from ffnkit._native import version as __version__
 from ffnkit._operations import act_and_mul, gated_linear, gemm, linear, mlp
-from ffnkit._patch import PatchReport, patch, unpatch
+from ffnkit._patch import patch, unpatch
+from ffnkit._report import PatchReport
 
 __all__ = [
     "Activation",
@@ -33,7 +34,6 @@ __all__ = [
     "unpatch",
 ]
 
-_register_with_transformers()
-
-if sys.modules.get("torch"):  # otherwise the operators are registered when they are first needed
-    from ffnkit import _torch_ops  # noqa: F401
+# An exported program needs the operators to load, and from_pretrained needs the name "ffnkit", before any call of ours.
+_when_imported("torch", lambda: importlib.import_module("ffnkit._torch.operators"))
+_when_imported("transformers.integrations.moe", lambda: importlib.import_module("ffnkit._transformers.registration"))

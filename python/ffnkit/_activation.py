@@ -1,5 +1,6 @@
 """The gate's activation, and its encoding for the extension."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -59,3 +60,12 @@ def encode(activation: str | Activation, rounding: str) -> tuple[float, ...]:
     a, named = activation, _NAMED[rounding][activation.function]
     numbers = (a.alpha, a.gate_limit or 0, a.activated_limit or 0, a.up_limit or 0, a.up_offset)
     return (named[0], *map(float, numbers), named[-1])
+
+
+def decode(encoded: Sequence[float]) -> Activation:
+    """The inverse of `encode`, without the rounding."""
+    code, alpha, gate_limit, activated_limit, up_limit, up_offset, _ = encoded
+    function = _FUNCTIONS[int(code)]
+    if function == "swiglu_oai":
+        return Activation("silu", alpha or 1.702, gate_limit or 7, activated_limit or None, up_limit or 7, up_offset or 1)
+    return Activation(function, alpha or 1, gate_limit or None, activated_limit or None, up_limit or None, up_offset)

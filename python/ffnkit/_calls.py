@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 from ffnkit import _native
 
 Tensor = TypeVar("Tensor")  # torch.Tensor or numpy.ndarray, the same throughout a call
-_OPERATIONS = vars(_native)
+_DIRECT = _native.direct
 
 
 def call(operation: str, *arguments: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not torch.compiler.is_dynamo_compiling():
-        result = _OPERATIONS[operation](*arguments)
+        result = _DIRECT[operation](*arguments)
         if result is not NotImplemented:
             return result
-    from ffnkit._torch_ops import dispatch
+    from ffnkit._torch.dispatch import dispatch
 
     return dispatch(operation, *arguments)
 
@@ -30,6 +30,23 @@ def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
     if value not in choices:
         raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
     return choices.index(value)
+
+
+def number(name: str, value: Any) -> Any:
+    """A factor as a float. It may come as any real number, or as a tensor of one element that needs no derivative."""
+    if type(value) is float or type(value) is int:
+        return float(value)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        from ffnkit._torch.checks import check_no_derivative
+
+        check_no_derivative(name, value)
+    try:
+        if not isinstance(value, (str, bytes)) and not getattr(value, "mask", False):
+            return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise TypeError(f"{name}: expected a number, got {value!r}")
 
 
 def positive(name: str, value: int | None) -> int:

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}  # as in ffnkit.h; 0 is bytes
-_NUMPY, _TORCH, _TORCH_SUBCLASS = range(3)  # as in native/framework.h
 
 
 def dtype_code(dtype: Any, name: str) -> int:
@@ -53,48 +52,42 @@ class _NumPyAdapter(_Adapter):
 
 class _TorchAdapter(_Adapter):
     def __init__(self) -> None:
-        torch = self.torch = sys.modules["torch"]
+        torch = sys.modules["torch"]
         self.dtypes = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
-        self.threads = torch.get_num_threads
         # It takes a sequence. Autograd then notices a saved tensor changing.
         self.mark_written = torch._C._increment_version
         self.wants_gradients = torch.is_grad_enabled
-        self.dispatch_modes = torch._C._len_torch_dispatch_stack
-        self.is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # torch is removing its JIT
-        self.forward_ad = torch.autograd.forward_ad
+        self.has_function_modes = torch._C._is_torch_function_mode_enabled
+        self.is_profiling = torch._C._autograd._profiler_enabled
+        self.profiler, self.forward_ad = torch.autograd.profiler, torch.autograd.forward_ad
+        # Tracers, dispatch modes and torch.func each add a key to every call of their thread. These two are always there.
+        self.added_keys = torch._C._dispatch_tls_local_include_set
+        keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey
+        self.unusual_keys = ~(keys(key.BackendSelect) | keys(key.ADInplaceOrView)).raw_repr()
 
-    def is_watched(self) -> bool:
-        """Whether torch is recording or transforming operations, and so must see this one."""
-        return bool(self.dispatch_modes() or self.is_jit_tracing() or self.forward_ad._current_level >= 0)
+    def state(self) -> bool | None:
+        """Whether gradients are wanted, or None if something watches or transforms this thread's operations."""
+        if (
+            self.added_keys().raw_repr() & self.unusual_keys
+            or self.has_function_modes()
+            or self.forward_ad._current_level >= 0
+            or self.is_profiling()
+            or self.profiler._is_profiler_enabled  # on another thread, perhaps for all
+        ):
+            return None
+        return self.wants_gradients()  # type: ignore[no-any-return]
 
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
-        return like.new_empty(shape, dtype=self.dtypes[code])
+        return like.new_empty(*shape, dtype=self.dtypes[code])  # torch takes much longer to read a tuple
 
     def zeros(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
-        return like.new_zeros(shape)
+        return like.new_zeros(*shape)
 
     def contiguous(self, tensor: Any) -> Any:
         return tensor.contiguous()
 
     def copy(self, target: Any, source: Any) -> None:
         target.copy_(source)
-
-    def refuse_gradient(self, name: str) -> None:
-        raise gradient_error(name)
-
-    # These two serve versions of torch that have no exchange table.
-    def export(self, tensor: Any) -> Any:
-        return self.torch.utils.dlpack.to_dlpack(tensor.detach())
-
-    def stream(self, tensor: Any) -> Any:
-        return self.torch.cuda.current_stream(tensor.device).cuda_stream
-
-
-def gradient_error(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"{name} requires a gradient, but this operation has no backward; "
-        "call it under torch.no_grad() or torch.inference_mode()"
-    )
 
 
 _adapters: dict[type[_Adapter], _Adapter] = {}
@@ -105,13 +98,27 @@ def _adapter(kind: type[_Adapter]) -> _Adapter:
     return _adapters.get(kind) or _adapters.setdefault(kind, kind())
 
 
-def describe_type(cls: type, name: str) -> tuple[int, _Adapter, object, str | None]:
-    """A tensor type's kind, its adapter, its DLPack exchange table, and the library that holds its thread pool."""
+def intercepts(cls: Any) -> bool:
+    """Whether a type of torch tensor has its own say in operations. A Parameter that only adds attributes has none."""
+    torch = sys.modules["torch"]
+    sees_functions = cls is not torch.Tensor and cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return sees_functions or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _is_plain_array(cls: Any, ndarray: Any) -> bool:
+    """Whether its values are those in its memory, as a memmap's are, with no mask, unit or arithmetic of its own."""
+    protocols = ("__array_ufunc__", "__array_function__")
+    return not hasattr(cls, "mask") and all(getattr(cls, name) is getattr(ndarray, name) for name in protocols)
+
+
+def describe_type(cls: Any, name: str) -> tuple[_Adapter, bool, object, str | None]:
+    """A tensor type's adapter, whether it intercepts, and torch's DLPack exchange table and library."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and issubclass(cls, torch.Tensor):
-        # Any other subclass may keep its values elsewhere, or give them another meaning.
-        kind = _TORCH if cls in (torch.Tensor, torch.nn.Parameter) else _TORCH_SUBCLASS
-        return kind, _adapter(_TorchAdapter), getattr(cls, "__dlpack_c_exchange_api__", None), torch._C.__file__
-    if numpy and issubclass(cls, numpy.ndarray) and not hasattr(cls, "mask"):
-        return _NUMPY, _adapter(_NumPyAdapter), None, None
-    raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {cls.__name__}")
+        table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        return _adapter(_TorchAdapter), intercepts(cls), table, torch._C.__file__
+    if not numpy or not issubclass(cls, numpy.ndarray):
+        raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {cls.__name__}")
+    if not _is_plain_array(cls, numpy.ndarray):
+        raise TypeError(f"{name}: expected a plain NumPy array, got {cls.__name__}, whose mask or meaning would be lost")
+    return _adapter(_NumPyAdapter), False, None, None

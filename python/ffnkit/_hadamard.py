@@ -1,6 +1,6 @@
 """The Hadamard transform."""
 
-from ffnkit._calls import Tensor, call, choice, positive
+from ffnkit._calls import Tensor, call, choice, number, positive
 
 
 def hadamard(
@@ -20,7 +20,7 @@ def hadamard(
     and ``matrix`` supplies M. ``block`` transforms each run of so many elements instead of the whole row.
     ``transpose`` uses ``M.T``, as the inverse does. ``out`` may be ``x``. In torch it is differentiable in ``x``.
     """
-    code = choice("family", family, ("fht", "quarot"))
+    code, scale = choice("family", family, ("fht", "quarot")), number("scale", scale)
     result: Tensor = call(
         "hadamard", x, scale, code, positive("order", order), matrix, positive("block", block), transpose, out
     )

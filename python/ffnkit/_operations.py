@@ -3,7 +3,7 @@
 from typing import Any
 
 from ffnkit._activation import Activation, encode
-from ffnkit._calls import Tensor, call, flags
+from ffnkit._calls import Tensor, call, flags, number
 from ffnkit._frameworks import dtype_code
 
 
@@ -95,6 +95,7 @@ def gemm(
     ``constant_weights`` is about ``b``. See `linear` for the rest.
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
+    alpha, beta = number("alpha", alpha), number("beta", beta)
     result: Tensor = call("gemm", a, b, c, alpha, beta, code, flags(constant_weights, batch_invariant), out)
     return result
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from ffnkit._calls import Tensor, choice
 from ffnkit._experts import grouped_linear
+from ffnkit._frameworks import describe_type
 from ffnkit._hadamard import hadamard
 from ffnkit._operations import act_and_mul, gated_linear, gemm
 
@@ -56,8 +57,11 @@ def _renaming(**theirs: str) -> Callable[[_Function], _Function]:
 
 
 def _shape_of(name: str, tensor: Any) -> tuple[int, ...]:
-    if not hasattr(tensor, "shape"):
-        raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
+    """Also refuses what slicing, padding or converting would turn into something acceptable, such as a masked array."""
+    if not _is_torch(tensor):
+        describe_type(type(tensor), name)
+    elif tensor.is_nested or tensor.layout is not sys.modules["torch"].strided:
+        raise TypeError(f"{name}: expected an ordinary dense tensor, got a nested or sparse one")
     return tuple(tensor.shape)
 
 
@@ -93,20 +97,29 @@ def hgemm(a: Tensor, b: Tensor, c: Any, alpha: float = 1.0, beta: float = 0.0) -
 
 
 @_renaming(weight="weights", counts="expert_counts", offsets="expert_offsets")
-def moe_expert_hgemm(x: Tensor, weights: Any, expert_counts: Any, expert_offsets: Any, layout: str = "nk") -> Tensor:
+def moe_expert_hgemm(
+    x: Tensor, weights: Any, expert_counts: Any, expert_offsets: Any, layout: str | None = None
+) -> Tensor:
     """Multiplies ``expert_counts[e]`` rows of ``x`` from ``expert_offsets[e]`` by expert e. Other rows are zero.
 
-    ``weights`` is ``[E, N, K]``, or ``[E, K, N]`` if ``layout`` is "kn". Counts and offsets may be lists on the host.
+    ``layout`` is "nk" for ``weights`` of ``[E, N, K]`` and "kn" for ``[E, K, N]``. It may be left out if the shape
+    tells. Counts and offsets may be lists on the host.
     """
-    _shape_of("x", x)
+    inputs = _shape_of("x", x)[-1:]
     if len(shape := _shape_of("weights", weights)) != 3:
         raise ValueError(f"weights: expected 3 dimensions, got {len(shape)}")
+    if layout is None:
+        if shape[1] == shape[2] > 1:
+            raise ValueError(f"layout: expected 'nk' or 'kn', since weights of shape {list(shape)} could be either")
+        layout = "kn" if inputs == shape[1:2] else "nk"
     if choice("layout", layout, ("nk", "kn")):
         weights = weights.swapaxes(1, 2)
 
     def beside_x(name: str, values: Any) -> Any:
         if not hasattr(values, "__len__"):
             raise TypeError(f"{name}: expected a tensor, an array or a list, got {type(values).__name__}")
+        if hasattr(values, "shape"):
+            _shape_of(name, values)
         if _is_torch(x):
             return sys.modules["torch"].as_tensor(values, device=x.device)  # type: ignore[attr-defined]
         return sys.modules["numpy"].asarray(values)
@@ -145,10 +158,13 @@ def _padded_transform(x: Any, scale: float, order: int) -> Any:
     if padded == length or length == 0:
         return hadamard(x, scale=scale, order=order)
     if _is_torch(x):
+        from ffnkit._torch.checks import check_readable
+
+        check_readable("x", x)  # before torch reads it
         x = sys.modules["torch"].nn.functional.pad(x, (0, padded - length))
-    else:
-        x = sys.modules["numpy"].pad(x, [(0, 0)] * (len(shape) - 1) + [(0, padded - length)])
-    return hadamard(x, scale=scale, order=order)[..., :length]
+        return hadamard(x, scale=scale, order=order)[..., :length].contiguous()
+    x = sys.modules["numpy"].pad(x, [(0, 0)] * (len(shape) - 1) + [(0, padded - length)])
+    return hadamard(x, scale=scale, order=order)[..., :length].copy()
 
 
 def hadamard_transform(x: Tensor, scale: float = 1.0) -> Tensor:

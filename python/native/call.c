@@ -1,12 +1,15 @@
+// Reads and checks a call's tensors. finish.c runs it.
 #include "call.h"
 
 #include <string.h>
 
-void call_begin(call *c) {
+#include "overlap.h"
+
+void call_begin(call *c, PyObject *self) {
   c->state = VIEWED;
-  c->count = c->owned_count = 0;
-  c->given_out = c->written = NULL;
-  c->differentiable = c->keeps_output = false;
+  c->dispatched = self == Py_True;
+  c->count = c->output_count = c->owned_count = 0;
+  c->wants_gradients = c->keeps_output = c->has_copies = false;
 }
 
 void call_fail(call *c, PyObject *exception, const char *format, ...) {
@@ -18,23 +21,8 @@ void call_fail(call *c, PyObject *exception, const char *format, ...) {
   c->state = FAILED;
 }
 
-// Takes a new reference, or a failure, from a call into Python.
-static PyObject *keep(call *c, PyObject *object) {
-  if (object)
-    c->owned[c->owned_count++] = object;
-  else
-    c->state = FAILED;
-  return object;
-}
-
-static void discard(call *c, PyObject *object) {
-  if (!object) c->state = FAILED;
-  Py_XDECREF(object);
-}
-
-static const framework *framework_in(const call *c) { return &c->tensors[0].framework; }
 static const char *framework_name(const tensor *t) {
-  return t->framework.kind == FRAMEWORK_NUMPY ? "a NumPy array" : "a torch tensor";
+  return t->framework.is_torch ? "a torch tensor" : "a NumPy array";
 }
 
 static const char *device_name(const tensor *t, char text[16]) {
@@ -42,75 +30,63 @@ static const char *device_name(const tensor *t, char text[16]) {
   return text;
 }
 
-static bool ask_adapter(call *c, PyObject *question) {
-  PyObject *answer = c->state ? NULL : PyObject_CallMethodObjArgs(framework_in(c)->adapter, question, NULL);
-  if (!c->state) discard(c, answer);
-  return answer == Py_True;
+// The adapter answers whether gradients are wanted, or None if torch must see this call.
+static view_result check_torch_state(call *c, const framework *torch) {
+  PyObject *state = PyObject_CallMethodObjArgs(torch->adapter, names.state, NULL);
+  c->wants_gradients = state == Py_True;
+  Py_XDECREF(state);
+  return !state ? FAILED : state == Py_None ? OPAQUE : VIEWED;
 }
 
-static void check_torch_state(call *c, const char *name, const tensor *t) {
-  if (t == c->tensors) {
-    if (ask_adapter(c, names.is_watched)) c->state = OPAQUE;
-    c->wants_gradients = ask_adapter(c, names.wants_gradients);
-  }
-  if (c->state || !c->wants_gradients) return;
+// What torch's dispatcher would do for this tensor before it reached a kernel must come to nothing.
+static view_result may_skip_dispatcher(call *c, const tensor *t) {
+  if (t->framework.intercepts) return OPAQUE;
+  const view_result state = t == c->tensors ? check_torch_state(c, &t->framework) : VIEWED;
+  if (state || !c->wants_gradients) return state;
   PyObject *required = PyObject_GetAttr(t->object, names.requires_grad);
-  discard(c, required);
-  if (required == Py_True && c->differentiable)
-    c->state = OPAQUE;
-  else if (required == Py_True)
-    discard(c, PyObject_CallMethod(t->framework.adapter, "refuse_gradient", "s", name));
+  Py_XDECREF(required);
+  return !required ? FAILED : required == Py_True ? OPAQUE : VIEWED;
 }
 
-static const tensor *view(call *c, const char *name, PyObject *object, bool holds_indices) {
+static const tensor *view(call *c, const char *name, PyObject *object, bool holds_indices, int dimensions) {
   if (c->state) return NULL;
-  tensor *t = &c->tensors[c->count];
-  t->holds_indices = holds_indices;
-  c->state = tensor_view(object, name, t);
-  if (c->state) return NULL;
-  c->names[c->count++] = name;
-  return t;
-}
-
-static const tensor *checked(call *c, const char *name, const tensor *t, int dimensions) {
   const tensor *first = &c->tensors[0];
-  char expected[16], got[16];
-  if (!t) return NULL;
-  if (t->framework.kind != first->framework.kind)
-    call_fail(c, PyExc_TypeError, "%s: expected %s, like %s, got %s", name, framework_name(first), c->names[0],
+  c->awaits_copy[c->count] = NULL;
+  tensor *t = &c->tensors[c->count++];
+  t->object = object;
+  t->name = name;
+  t->holds_indices = holds_indices;
+  if (!framework_of(object, name, &t->framework)) c->state = FAILED;
+  if (!c->state && t->framework.is_torch != first->framework.is_torch)
+    call_fail(c, PyExc_TypeError, "%s: expected %s, like %s, got %s", name, framework_name(first), first->name,
               framework_name(t));
+  if (!c->state && t->framework.is_torch && !c->dispatched) c->state = may_skip_dispatcher(c, t);
+  if (!c->state) c->state = tensor_view(t);
+  if (c->state) return NULL;
+
+  char expected[16], got[16];
   if (t->device != first->device || t->device_index != first->device_index)
     call_fail(c, PyExc_ValueError, "%s: expected device %s, like %s, got %s", name, device_name(first, expected),
-              c->names[0], device_name(t, got));
+              first->name, device_name(t, got));
   if (dimensions ? t->dimensions != dimensions : t->dimensions == 0)
     call_fail(c, PyExc_ValueError, "%s: expected %s%d dimension%s, got %d", name, dimensions ? "" : "at least ",
               dimensions ? dimensions : 1, dimensions > 1 ? "s" : "", t->dimensions);
-  if (first->framework.kind == FRAMEWORK_TORCH) check_torch_state(c, name, t);
   return c->state ? NULL : t;
 }
 
 const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions) {
-  return checked(c, name, view(c, name, object, false), dimensions);
+  return view(c, name, object, false, dimensions);
 }
 
 const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions) {
-  return checked(c, name, view(c, name, object, true), dimensions);
+  return view(c, name, object, true, dimensions);
 }
 
-// Views a dense tensor that the adapter has just made.
-static ffn_matrix fresh_rows(call *c, const char *name, PyObject *object, bool holds_indices) {
-  ffn_matrix matrix = {0};
-  const tensor *t = view(c, name, object, holds_indices);
-  if (t) tensor_as_matrix(t, &matrix);
-  return matrix;
-}
-
-ffn_matrix call_rows(call *c, const tensor *t) {
-  ffn_matrix matrix = {0};
-  if (c->state || tensor_as_matrix(t, &matrix)) return matrix;
-  return fresh_rows(c, c->names[t - c->tensors],
-                    keep(c, PyObject_CallMethodObjArgs(t->framework.adapter, names.contiguous, t->object, NULL)),
-                    t->holds_indices);
+void call_rows(call *c, const tensor *t, ffn_matrix *matrix) {
+  if (c->state || tensor_as_matrix(t, matrix)) return;
+  *matrix = ffn_dense_matrix(NULL, t->dtype, matrix->rows, matrix->columns);
+  c->awaits_copy[t - c->tensors] = matrix;
+  c->has_copies = true;
 }
 
 // `first` is the dimension of the rows: 1 if one of experts comes before it.
@@ -123,7 +99,7 @@ static const ffn_weight *weight_from(call *c, const tensor *t, int first) {
   if (has_columns) weight->column_stride = t->strides[first + 1];
   if (first) weight->experts = t->shape[0], weight->expert_stride = t->strides[0];
   if (weight->experts == 0)  // which the library would take for one
-    call_fail(c, PyExc_ValueError, "%s: expected at least 1 expert, got 0", c->names[t - c->tensors]);
+    call_fail(c, PyExc_ValueError, "%s: expected at least 1 expert, got 0", t->name);
   return weight;
 }
 
@@ -143,17 +119,6 @@ const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object) 
   return object == Py_None ? NULL : weight_from(c, call_tensor(c, name, object, 2), 1);
 }
 
-static PyObject *allocate(call *c, PyObject *method, const int64_t *shape, int dimensions, ffn_dtype dtype) {
-  if (c->state) return NULL;
-  PyObject *sizes = shape_tuple(shape, dimensions), *code = PyLong_FromLong(dtype);
-  PyObject *object = keep(c, sizes && code ? PyObject_CallMethodObjArgs(framework_in(c)->adapter, method,
-                                                                        c->tensors[0].object, sizes, code, NULL)
-                                           : NULL);
-  Py_XDECREF(sizes);
-  Py_XDECREF(code);
-  return object;
-}
-
 static bool same_view(const tensor *a, const tensor *b) {
   bool same = a->data == b->data && a->dtype == b->dtype && a->dimensions == b->dimensions;
   for (int i = 0; same && i < a->dimensions; i++)
@@ -161,113 +126,45 @@ static bool same_view(const tensor *a, const tensor *b) {
   return same;
 }
 
-static void check_given_output(call *c, const tensor *out, const int64_t *shape, int dimensions, ffn_dtype dtype) {
-  if (out->dimensions != dimensions || memcmp(out->shape, shape, (size_t)dimensions * sizeof *shape) != 0) {
-    PyObject *expected = keep(c, shape_tuple(shape, dimensions)),
-             *got = keep(c, shape_tuple(out->shape, out->dimensions));
-    call_fail(c, PyExc_ValueError, "out: expected shape %S, got %S", expected, got);
+static void check_given_output(call *c, const tensor *out, const tensor *like, const ffn_matrix *expected) {
+  const int last = like->dimensions - 1;
+  if (out->dimensions != like->dimensions || out->shape[last] != expected->columns ||
+      memcmp(out->shape, like->shape, (size_t)last * sizeof *like->shape) != 0) {
+    PyObject *wanted = shape_tuple(like->shape, last, expected->columns);
+    PyObject *got = shape_tuple(out->shape, out->dimensions - 1, out->shape[out->dimensions - 1]);
+    if (!wanted || !got) c->state = FAILED;
+    call_fail(c, PyExc_ValueError, "out: expected shape %S, got %S", wanted, got);
+    Py_XDECREF(wanted);
+    Py_XDECREF(got);
   }
-  if (out->dtype != dtype)
-    call_fail(c, PyExc_TypeError, "out: expected dtype %s, got %s", dtype_name(dtype), dtype_name(out->dtype));
+  if (out->dtype != expected->dtype)
+    call_fail(c, PyExc_TypeError, "out: expected dtype %s, got %s", dtype_name(expected->dtype),
+              dtype_name(out->dtype));
   if (!out->writable) call_fail(c, PyExc_ValueError, "out: expected a writable array, got a read-only one");
   if (tensor_overlaps_itself(out))
     call_fail(c, PyExc_ValueError, "out: expected elements that do not share memory, got an expanded view");
 }
 
-ffn_matrix call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype,
-                       const tensor *in_place) {
-  ffn_matrix matrix = {0};
-  if (c->state) return matrix;
-  int64_t shape[MAX_DIMENSIONS];
-  memcpy(shape, like->shape, (size_t)like->dimensions * sizeof *shape);
-  shape[like->dimensions - 1] = columns;
-  if (!dtype) dtype = like->dtype;
-
-  if (out != Py_None) {
-    const bool made_copies = c->owned_count > 0;
-    const tensor *t = call_tensor(c, "out", out, 0);
-    if (!t) return matrix;
-    c->given_out = out;
-    check_given_output(c, t, shape, like->dimensions, dtype);
-    const bool direct = tensor_as_matrix(t, &matrix);
-    // The library checks for overlap exactly, but only among what it is given.
-    for (const tensor *input = c->tensors; (made_copies || !direct) && input < t; input++)
-      if (tensors_may_overlap(t, input) && !(input == in_place && same_view(t, input)))
-        call_fail(c, PyExc_ValueError, "out: expected memory of its own, but it overlaps %s",
-                  c->names[input - c->tensors]);
-    if (direct) {
-      c->written = out;
-      return matrix;
-    }
-  }
-  c->written = allocate(c, c->keeps_output ? names.zeros : names.empty, shape, like->dimensions, dtype);
-  if (!c->state && c->keeps_output && c->given_out)
-    discard(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.copy, c->written, out, NULL));
-  return fresh_rows(c, "out", c->written, dtype == FFN_INT64);
-}
-
-static void check_status(call *c, ffn_status status) {
-  if (status == FFN_OK) return;
-  const bool about_dtype = strstr(ffn_last_error(), "dtype");
-  call_fail(c,
-            status == FFN_INVALID_ARGUMENT ? (about_dtype ? PyExc_TypeError : PyExc_ValueError)
-            : status == FFN_OUT_OF_MEMORY  ? PyExc_MemoryError
-                                           : PyExc_RuntimeError,
-            "%s", ffn_last_error());
-}
-
-static void find_stream(call *c, ffn_context *context) {
-  const framework *torch = framework_in(c);
-  if (torch->exchange) {
-    if (torch->exchange->current_work_stream(c->tensors[0].dlpack_device, context->device_index, &context->stream))
-      c->state = FAILED;
-    return;
-  }
-  PyObject *stream = keep(c, PyObject_CallMethodObjArgs(torch->adapter, names.stream, c->tensors[0].object, NULL));
-  if (stream) context->stream = PyLong_AsVoidPtr(stream);
-}
-
-// On a GPU the workspace comes from torch, whose allocator knows about streams and graphs.
-static void prepare_gpu(call *c, operation *run, const void *args, ffn_context *context) {
-  find_stream(c, context);
-  size_t bytes = 0;
-  if (!c->state) check_status(c, run(context, args, &bytes));
-  PyObject *workspace = bytes ? allocate(c, names.empty, &(int64_t){(int64_t)bytes}, 1, BYTES) : NULL;
-  if (workspace && !tensor_address(framework_in(c), workspace, &context->workspace)) c->state = FAILED;
-  context->workspace_bytes = bytes;
-}
-
-static void run_without_gil(call *c, operation *run, const void *args, uint32_t flags) {
-  const tensor *first = &c->tensors[0];
-  ffn_context context = {
-      .size = sizeof context, .flags = flags, .device = first->device, .device_index = first->device_index};
-  if (first->device == FFN_DEVICE_GPU)
-    prepare_gpu(c, run, args, &context);
-  else if (first->framework.kind == FRAMEWORK_TORCH && !use_torch_threads(&first->framework, &context))
-    c->state = FAILED;
+void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype, const tensor *in_place,
+                 ffn_matrix *matrix) {
   if (c->state) return;
-  PyThreadState *thread = PyEval_SaveThread();
-  const ffn_status status = run(&context, args, NULL);
-  PyEval_RestoreThread(thread);
-  check_status(c, status);
-}
+  ffn_matrix rows;
+  tensor_as_matrix(like, &rows);
+  *matrix = ffn_dense_matrix(NULL, dtype ? dtype : like->dtype, rows.rows, columns);
+  output *o = &c->outputs[c->output_count++];
+  *o = (output){.matrix = matrix, .like = like};
+  const tensor *t = out == Py_None ? NULL : call_tensor(c, "out", out, 0);
+  if (!t) return;
 
-static void deliver_output(call *c) {
-  const framework *f = framework_in(c);
-  if (c->written != c->given_out)
-    discard(c, PyObject_CallMethodObjArgs(f->adapter, names.copy, c->given_out, c->written, NULL));
-  else if (f->kind == FRAMEWORK_TORCH && keep(c, PyTuple_Pack(1, c->given_out)))
-    discard(c, PyObject_CallMethodObjArgs(f->adapter, names.mark_written, c->owned[c->owned_count - 1], NULL));
-}
-
-PyObject *call_finish(call *c, operation *run, const void *args, uint32_t flags) {
-  if (!c->state) run_without_gil(c, run, args, flags);
-  if (!c->state && c->given_out) deliver_output(c);
-  PyObject *result = c->state == FAILED   ? NULL
-                     : c->state == OPAQUE ? Py_NotImplemented
-                     : c->given_out       ? c->given_out
-                                          : c->written;
-  Py_XINCREF(result);
-  while (c->owned_count > 0) Py_DECREF(c->owned[--c->owned_count]);
-  return result;
+  o->given = out;
+  check_given_output(c, t, like, matrix);
+  if (tensor_as_matrix(t, &rows)) {
+    o->written = out;
+    *matrix = rows;
+  }
+  // The library checks for overlap only among what it is given. A copy makes it harmless, but it is refused all the
+  // same, so that whether a call works does not depend on its strides.
+  for (const tensor *input = c->tensors; (c->has_copies || !o->written) && input < t; input++)
+    if (tensors_overlap(t, input) && !(input == in_place && same_view(t, input)))
+      call_fail(c, PyExc_ValueError, "out: expected memory of its own, but it overlaps %s", input->name);
 }

@@ -1,28 +1,38 @@
-// One call from Python: its tensors, its output, and its run. As in the library, the first failure sticks and later
-// steps do nothing.
+// One call from Python: its tensors, its outputs, and its run. As in the library, the first failure sticks and later
+// steps do nothing. Nothing is allocated or copied until the library has accepted the shapes.
 #pragma once
 
 #include "tensor.h"
 
-enum { MAX_TENSORS = 16 };
+enum { MAX_TENSORS = 16, MAX_OUTPUTS = 2 };
+
+typedef struct {
+  ffn_matrix *matrix;
+  const tensor *like;  // it has the same leading dimensions
+  PyObject *given;     // the caller's, if any
+  PyObject *written;   // what the library writes: `given` itself where its strides allow
+} output;
 
 typedef struct {
   view_result state;
+  bool dispatched;  // torch's dispatcher has already shown the call to all that watch or intercept
   bool wants_gradients;
-  bool differentiable;  // an input that needs a gradient makes the call opaque, and is no error
-  bool keeps_output;    // the operation may leave parts of the output alone, so a new one starts as zeros
+  bool keeps_output;  // the operation may leave parts of the output alone, so a new one starts as zeros
+
   int count;
   tensor tensors[MAX_TENSORS];  // the first fixes the framework and device
-  const char *names[MAX_TENSORS];
   ffn_weight weights[MAX_TENSORS];
-  int owned_count;
-  PyObject *owned[MAX_TENSORS];
+  ffn_matrix *awaits_copy[MAX_TENSORS];  // set for a tensor whose strides make no matrix
+  bool has_copies;
 
-  PyObject *given_out;  // the caller's, if any
-  PyObject *written;    // what the library writes: given_out itself where its strides allow
+  int output_count;
+  output outputs[MAX_OUTPUTS];
+  int owned_count;
+  PyObject *owned[MAX_TENSORS + MAX_OUTPUTS + 1];  // copies, outputs and the workspace
 } call;
 
-void call_begin(call *c);
+// `self` is that of the extension's function: True for those in `_native.kernels`.
+void call_begin(call *c, PyObject *self);
 void call_fail(call *c, PyObject *exception, const char *format, ...);
 
 // NULL after a failure. `dimensions` is the number required, or 0 for at least one.
@@ -30,8 +40,8 @@ const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimen
 
 const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions);
 
-// An input as rows, copied first if its strides require that.
-ffn_matrix call_rows(call *c, const tensor *t);
+// An input as rows. If its strides require a copy, call_finish fills in the matrix's data.
+void call_rows(call *c, const tensor *t, ffn_matrix *matrix);
 
 // Weights are never copied. A bias may be None, which gives NULL.
 const ffn_weight *call_weight(call *c, const char *name, PyObject *object);
@@ -39,13 +49,13 @@ const ffn_weight *call_bias(call *c, const char *name, PyObject *object);
 const ffn_weight *call_expert_weight(call *c, const char *name, PyObject *object);
 const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object);
 
-// Checks or allocates the output, whose shape is that of `like` with `columns` last. `dtype` is a dtype's number, or 0
-// for that of `like`. The output may be `in_place` itself, but overlap no other input.
-ffn_matrix call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype,
-                       const tensor *in_place);
+// Checks an output, or has call_finish allocate it. Its shape is that of `like` with `columns` last. `dtype` is a
+// dtype's number, or 0 for that of `like`. The output may be `in_place` itself, but overlap no other input.
+void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype, const tensor *in_place,
+                 ffn_matrix *matrix);
 
 // Runs the operation or, given `workspace_bytes`, asks for the size of its workspace.
 typedef ffn_status operation(const ffn_context *context, const void *args, size_t *workspace_bytes);
 
-// Ends the call. Returns the output, NotImplemented if a tensor was opaque, or NULL with an exception.
+// Ends the call. Returns the output or a tuple of them, NotImplemented if it is opaque, or NULL with an exception.
 PyObject *call_finish(call *c, operation *run, const void *args, uint32_t flags);

@@ -1,7 +1,5 @@
 #include "tensor.h"
 
-#include <stdlib.h>
-
 // What NumPy's __array_struct__ holds.
 typedef struct {
   int two, dimensions;
@@ -12,7 +10,7 @@ typedef struct {
 } numpy_interface;
 enum { NUMPY_ALIGNED = 0x100, NUMPY_NATIVE_ORDER = 0x200, NUMPY_WRITABLE = 0x400 };
 
-static int64_t element_bytes(ffn_dtype dtype) {
+int64_t element_bytes(ffn_dtype dtype) {
   return dtype == FFN_INT64 ? 8 : dtype == FFN_FLOAT32 || dtype == FFN_INT32 ? 4 : 2;
 }
 
@@ -20,25 +18,25 @@ const char *dtype_name(ffn_dtype dtype) {
   return dtype == FFN_FLOAT32 ? "float32" : dtype == FFN_FLOAT16 ? "float16" : "bfloat16";
 }
 
-PyObject *shape_tuple(const int64_t *shape, int dimensions) {
-  PyObject *tuple = PyTuple_New(dimensions);
-  for (int i = 0; tuple && i < dimensions; i++) {
-    PyObject *size = PyLong_FromLongLong(shape[i]);
+PyObject *shape_tuple(const int64_t *leading, int count, int64_t last) {
+  PyObject *tuple = PyTuple_New(count + 1);
+  for (int i = 0; tuple && i <= count; i++) {
+    PyObject *size = PyLong_FromLongLong(i < count ? leading[i] : last);
     if (!size || PyTuple_SetItem(tuple, i, size)) Py_CLEAR(tuple);
   }
   return tuple;
 }
 
-static bool is_empty(const tensor *t) {
+bool tensor_is_empty(const tensor *t) {
   for (int i = 0; i < t->dimensions; i++)
     if (t->shape[i] == 0) return true;
   return false;
 }
 
-static bool set_dimensions(tensor *t, const char *name, int dimensions) {
+static bool set_dimensions(tensor *t, int dimensions) {
   t->dimensions = dimensions;
   if (dimensions > MAX_DIMENSIONS)
-    PyErr_Format(PyExc_ValueError, "%s: expected at most %d dimensions, got %d", name, MAX_DIMENSIONS, dimensions);
+    PyErr_Format(PyExc_ValueError, "%s: expected at most %d dimensions, got %d", t->name, MAX_DIMENSIONS, dimensions);
   return dimensions <= MAX_DIMENSIONS;
 }
 
@@ -50,8 +48,8 @@ static ffn_dtype dtype_for(const tensor *t, DLDataTypeCode code, int bits) {
 }
 
 // The adapter knows the types that the exchange formats do not, and raises for those that ffnkit does not have.
-static bool ask_for_dtype(tensor *t, const char *name) {
-  PyObject *label = PyUnicode_FromString(name);
+static bool ask_for_dtype(tensor *t) {
+  PyObject *label = PyUnicode_FromString(t->name);
   PyObject *code =
       label ? PyObject_CallMethodObjArgs(t->framework.adapter, t->holds_indices ? names.index_dtype_of : names.dtype_of,
                                          t->object, label, NULL)
@@ -62,13 +60,13 @@ static bool ask_for_dtype(tensor *t, const char *name) {
   return code != NULL;
 }
 
-static view_result view_numpy(tensor *t, const char *name, const numpy_interface *array) {
+static view_result view_numpy(tensor *t, const numpy_interface *array) {
   const DLDataTypeCode code = array->kind == 'f' ? kDLFloat : array->kind == 'i' ? kDLInt : kDLOpaqueHandle;
   t->dtype = array->flags & NUMPY_NATIVE_ORDER ? dtype_for(t, code, 8 * array->item_bytes) : 0;
-  if (!t->dtype && !ask_for_dtype(t, name)) return FAILED;
-  if (!set_dimensions(t, name, array->dimensions)) return FAILED;
+  if (!t->dtype && !ask_for_dtype(t)) return FAILED;
+  if (!set_dimensions(t, array->dimensions)) return FAILED;
   if (!(array->flags & NUMPY_ALIGNED)) {
-    PyErr_Format(PyExc_ValueError, "%s: expected an array whose elements are aligned, got one that is not", name);
+    PyErr_Format(PyExc_ValueError, "%s: expected an array whose elements are aligned, got one that is not", t->name);
     return FAILED;
   }
   t->data = array->data;
@@ -80,10 +78,10 @@ static view_result view_numpy(tensor *t, const char *name, const numpy_interface
   return VIEWED;
 }
 
-static view_result view_dlpack(tensor *t, const char *name, const DLTensor *source) {
+static view_result view_dlpack(tensor *t, const DLTensor *source) {
   t->dtype = dtype_for(t, (DLDataTypeCode)source->dtype.code, source->dtype.bits);
-  if (!t->dtype && !ask_for_dtype(t, name)) return FAILED;
-  if (!set_dimensions(t, name, source->ndim)) return FAILED;
+  if (!t->dtype && !ask_for_dtype(t)) return FAILED;
+  if (!set_dimensions(t, source->ndim)) return FAILED;
 
   const DLDeviceType device = source->device.device_type;
   const bool on_gpu = device == kDLCUDA || device == kDLROCM;
@@ -98,61 +96,72 @@ static view_result view_dlpack(tensor *t, const char *name, const DLTensor *sour
     t->strides[i] = source->strides ? source->strides[i] : dense_stride;
     dense_stride *= t->shape[i];
   }
-  return t->data || is_empty(t) ? VIEWED : OPAQUE;
+  return VIEWED;
 }
 
-// The memory outlives the capsule, because the caller still holds the tensor.
-static view_result view_torch(tensor *t, const char *name) {
-  DLTensor borrowed;
-  PyObject *capsule = NULL;
-  const DLTensor *source = NULL;
-  if (t->framework.exchange) {
-    if (t->framework.exchange->dltensor_from_py_object_no_sync(t->object, &borrowed) == 0) source = &borrowed;
-  } else if ((capsule = PyObject_CallMethodObjArgs(t->framework.adapter, names.export, t->object, NULL))) {
-    source = PyCapsule_GetPointer(capsule, "dltensor");  // a DLManagedTensor starts with its DLTensor
-  }
-  if (!source) PyErr_Clear();
-  const view_result result = source ? view_dlpack(t, name, source) : OPAQUE;
-  Py_XDECREF(capsule);
-  return result;
+// Sharding and offloading free or shrink a storage under the tensors that view it. A wrapper may have none at all.
+static view_result check_storage(const tensor *t) {
+  PyObject *address = PyObject_GetAttr(t->object, names._cdata);
+  if (!address) return FAILED;
+  void *implementation = PyLong_AsVoidPtr(address);
+  Py_DECREF(address);
+  int64_t bytes = 0, offset = 0;
+  if (!t->data || torch_functions.get_storage_size(&implementation, &bytes) ||
+      torch_functions.get_storage_offset(&implementation, &offset))
+    return OPAQUE;
+  const intptr_t storage = (intptr_t)t->data - offset * element_bytes(t->dtype);
+  return storage && tensor_span(t).end <= storage + bytes ? VIEWED : OPAQUE;
 }
 
-// The imaginary part of a conjugate is negated lazily. It always has a stride of 2, which keeps this check rare.
 static view_result check_lazy_negation(const tensor *t) {
-  if (t->dimensions == 0 || t->strides[t->dimensions - 1] == 1) return VIEWED;
   PyObject *negated = PyObject_CallMethodObjArgs(t->object, names.is_neg, NULL);
   Py_XDECREF(negated);
   return !negated ? FAILED : negated == Py_True ? OPAQUE : VIEWED;
 }
 
-view_result tensor_view(PyObject *object, const char *name, tensor *t) {
-  t->object = object;
+// DLPack describes only strided tensors, and of those it leaves out the size of the storage and a pending negation.
+static view_result view_torch(tensor *t) {
+  DLTensor borrowed;
+  if (t->framework.exchange->dltensor_from_py_object_no_sync(t->object, &borrowed)) {
+    PyErr_Clear();
+    return OPAQUE;
+  }
+  view_result result = view_dlpack(t, &borrowed);
+  if (result || tensor_is_empty(t)) return result;
+  result = check_storage(t);
+  return result ? result : check_lazy_negation(t);
+}
+
+// The memory outlives the capsule, because the caller still holds the array.
+static const numpy_interface *open_numpy(PyObject *array, PyObject **capsule) {
+  *capsule = PyObject_GetAttr(array, names.__array_struct__);
+  return *capsule ? PyCapsule_GetPointer(*capsule, NULL) : NULL;
+}
+
+view_result tensor_view(tensor *t) {
   t->device = FFN_DEVICE_CPU;
   t->device_index = 0;
   t->writable = true;
-  if (!framework_of(object, name, &t->framework)) return FAILED;
-  if (t->framework.kind == FRAMEWORK_TORCH_SUBCLASS) return OPAQUE;
-  if (t->framework.kind == FRAMEWORK_TORCH) {
-    const view_result result = view_torch(t, name);
-    return result == VIEWED ? check_lazy_negation(t) : result;
-  }
-  PyObject *capsule = PyObject_GetAttr(object, names.__array_struct__);
-  const numpy_interface *array = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
-  const view_result result = array ? view_numpy(t, name, array) : FAILED;
+  if (t->framework.is_torch) return view_torch(t);
+  PyObject *capsule = NULL;
+  const numpy_interface *array = open_numpy(t->object, &capsule);
+  const view_result result = array ? view_numpy(t, array) : FAILED;
   Py_XDECREF(capsule);
   return result;
 }
 
-bool tensor_address(const framework *f, PyObject *object, void **address) {
-  DLTensor view;
-  if (f->exchange && f->exchange->dltensor_from_py_object_no_sync(object, &view) == 0) {
-    *address = (char *)view.data + view.byte_offset;
-    return true;
+view_result tensor_address(const framework *f, PyObject *object, void **address) {
+  if (f->is_torch) {
+    DLTensor view;
+    if (f->exchange->dltensor_from_py_object_no_sync(object, &view)) return FAILED;
+    *address = view.data ? (char *)view.data + view.byte_offset : NULL;
+    return VIEWED;
   }
-  PyObject *number = f->exchange ? NULL : PyObject_CallMethod(object, "data_ptr", NULL);
-  if (number) *address = PyLong_AsVoidPtr(number);
-  Py_XDECREF(number);
-  return number != NULL;
+  PyObject *capsule = NULL;
+  const numpy_interface *array = open_numpy(object, &capsule);
+  if (array) *address = array->data;
+  Py_XDECREF(capsule);
+  return array ? VIEWED : FAILED;
 }
 
 // The stride of a dimension of size 1 is arbitrary, so it is never looked at.
@@ -166,29 +175,13 @@ bool tensor_as_matrix(const tensor *t, ffn_matrix *matrix) {
     regular = regular && t->strides[i] == matrix->rows * matrix->row_stride;
     matrix->rows *= t->shape[i];
   }
-  return regular || is_empty(t);
+  return regular || tensor_is_empty(t);
 }
 
-static void find_span(const tensor *t, intptr_t *begin, intptr_t *end) {
-  *begin = (intptr_t)t->data;
-  *end = *begin + element_bytes(t->dtype);
+span tensor_span(const tensor *t) {
+  const int64_t bytes = element_bytes(t->dtype);
+  span result = {(intptr_t)t->data, (intptr_t)t->data + bytes};
   for (int i = 0; i < t->dimensions; i++)
-    *(t->strides[i] < 0 ? begin : end) += (t->shape[i] - 1) * t->strides[i] * element_bytes(t->dtype);
-}
-
-bool tensors_may_overlap(const tensor *a, const tensor *b) {
-  intptr_t a_begin = 0, a_end = 0, b_begin = 0, b_end = 0;
-  find_span(a, &a_begin, &a_end);
-  find_span(b, &b_begin, &b_end);
-  return !is_empty(a) && !is_empty(b) && a_begin < b_end && b_begin < a_end;
-}
-
-bool tensor_overlaps_itself(const tensor *t) {
-  for (int i = 0; i < t->dimensions && !is_empty(t); i++) {
-    int64_t inside = 0;
-    for (int j = 0; j < t->dimensions; j++)
-      if (j != i && llabs(t->strides[j]) <= llabs(t->strides[i])) inside += (t->shape[j] - 1) * llabs(t->strides[j]);
-    if (t->shape[i] > 1 && llabs(t->strides[i]) <= inside) return true;
-  }
-  return false;
+    *(t->strides[i] < 0 ? &result.begin : &result.end) += (t->shape[i] - 1) * t->strides[i] * bytes;
+  return result;
 }

@@ -7,13 +7,16 @@ enum { MAX_DIMENSIONS = 16, BYTES = 0 };  // BYTES is the dtype of a workspace
 
 typedef struct {
   PyObject *object;  // borrowed
+  const char *name;
   framework framework;
+  bool holds_indices;  // int32 or int64 is expected, not a floating-point type
+
+  // tensor_view fills in the rest.
   void *data;
   ffn_dtype dtype;
   DLDeviceType dlpack_device;  // of a torch tensor
   ffn_device device;
   int device_index;
-  bool holds_indices;  // set before viewing: int32 or int64 is expected, not a floating-point type
   bool writable;
   int dimensions;
   int64_t shape[MAX_DIMENSIONS], strides[MAX_DIMENSIONS];  // in elements
@@ -22,22 +25,25 @@ typedef struct {
 typedef enum {
   VIEWED,
   FAILED,  // with an exception that names the argument
-  OPAQUE,  // only torch's dispatcher can take it: its values are not simply in its memory, or torch is tracing
+  OPAQUE,  // left to ffnkit._torch: the values are not simply in memory, or something must see the call
 } view_result;
 
-view_result tensor_view(PyObject *object, const char *name, tensor *t);
+view_result tensor_view(tensor *t);
 
-// The memory of a tensor of any dtype that the extension made itself. False with an exception.
-bool tensor_address(const framework *f, PyObject *object, void **address);
+// The memory of a tensor of any dtype that the extension made itself.
+view_result tensor_address(const framework *f, PyObject *object, void **address);
 
-// Views the tensor as rows of its last dimension. False if its strides do not allow that.
+// Views the tensor as rows of its last dimension. False, with only the sizes set, if its strides do not allow that.
 bool tensor_as_matrix(const tensor *t, ffn_matrix *matrix);
 
-// Whether the spans from their first to their last bytes meet.
-bool tensors_may_overlap(const tensor *a, const tensor *b);
+bool tensor_is_empty(const tensor *t);
 
-// Whether a stride is too short for the dimensions inside it, so that elements may share memory.
-bool tensor_overlaps_itself(const tensor *t);
+// From a tensor's lowest byte to beyond its highest.
+typedef struct {
+  intptr_t begin, end;
+} span;
+span tensor_span(const tensor *t);
 
-PyObject *shape_tuple(const int64_t *shape, int dimensions);
+PyObject *shape_tuple(const int64_t *leading, int count, int64_t last);
+int64_t element_bytes(ffn_dtype dtype);
 const char *dtype_name(ffn_dtype dtype);

@@ -1,55 +1,52 @@
-"""Shows that a module's forward only passes its router's choices to its experts. See symbols.py."""
+"""The plan for a module that only passes its router's choices to its experts, both of which ffnkit runs.
 
-from typing import Any, NamedTuple, NoReturn
+It gives the bits of calling the two, without the host's time for the calls and the reshaping around them.
+"""
 
-from torch import nn
+from typing import Any
 
-from ffnkit._models.symbols import NotEquivalent, Symbol, expression_of, trace
-
-
-class BlockLayout(NamedTuple):
-    """The names of the children. It holds outside training, for an input of three dimensions."""
-
-    router: str
-    experts: str
+from ffnkit._models.install import TAKEOVER
+from ffnkit._models.plans import Modules, Plan, Tensors
+from ffnkit._models.routers import Router
+from ffnkit._models.symbols import INPUT, SIZES, NotEquivalent, Symbol
+from ffnkit._models.tracer import Tracer
 
 
-class _Size(Symbol):
-    def __eq__(self, other: object) -> NoReturn:
-        raise NotEquivalent("branches on a size")
+class Block(Plan):
+    def __init__(self, tracer: Tracer) -> None:
+        result = tracer.trace_forward(Symbol(INPUT))
+        if len(tracer.other_layers) != 2 or tracer.projections or tracer.tensors_read:
+            raise NotEquivalent("its forward is not a router and then experts")
+        (router, self.router), (experts, self.experts) = tracer.other_layers.items()
+        rows = ("reshape", INPUT, -1, SIZES[-1])
+        weights, ids = (("result", ("call", router, rows), index) for index in (1, 2))
+        takeovers = [tracer.modules[index].__dict__.get(TAKEOVER) for index in (self.router, self.experts)]
+        if (
+            result != ("reshape", ("call", experts, rows, ids, weights), *SIZES)
+            or not all(takeovers)
+            or [takeover.kind for takeover in takeovers if takeover][0] is not Router
+        ):
+            raise NotEquivalent("its forward is not a router and then experts")
 
+    def weights(self, modules: Modules) -> Tensors:
+        return {}
 
-class _Symbol(Symbol):
-    def view(self, *shape: object) -> "_Symbol":
-        return _Symbol("reshape", self.expression, *map(expression_of, shape))
+    def problem(self, modules: Modules, weights: Tensors, inputs: tuple[Any, ...]) -> str | None:
+        return None  # the children's plans check all that there is
 
-    reshape = view
-
-    def __iter__(self) -> Any:
-        return (_Symbol("result", index, self.expression) for index in range(3))
-
-
-class _Input(_Symbol):
-    shape = tuple(_Size("size", dimension) for dimension in range(3))
-
-
-def recognize_block(module: nn.Module) -> BlockLayout:
-    calls: list[str] = []
-
-    def attribute(name: str) -> object:
-        def call(*arguments: object) -> _Symbol:
-            calls.append(name)
-            return _Symbol("call", name, *map(expression_of, arguments))
-
-        if name != "training" and name not in module._modules:
-            raise NotEquivalent(f"depends on self.{name}")
-        return False if name == "training" else call
-
-    expression = trace(type(module).forward, "forward", _Input("input"), attribute, {})
-    if len(calls) == 2:
-        sizes = [size.expression for size in _Input.shape]
-        rows = ("reshape", ("input",), -1, sizes[-1])
-        weights, ids = (("result", index, ("call", calls[0], rows)) for index in (1, 2))
-        if expression == ("reshape", ("call", calls[1], rows, ids, weights), *sizes):
-            return BlockLayout(*calls)
-    raise NotEquivalent("its forward is not a router and then experts")
+    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+        x, router, experts = inputs[0], modules[self.router], modules[self.experts]
+        routing, mixing = router.__dict__.get(TAKEOVER), experts.__dict__.get(TAKEOVER)
+        if routing is None or mixing is None:
+            return "a child has been unpatched"
+        ready = routing.prepare(router, inputs)
+        if isinstance(ready, str) or x.shape[2:] != (ready.plan.columns,):
+            return "its router must be called"
+        _, shares, ids = ready.plan.choose(x, ready.weights, batch_invariant)
+        ready = mixing.prepare(experts, (x, ids, shares))
+        if isinstance(ready, str) or ready.hooks:
+            return "its experts must be called"
+        result = ready.plan.run(ready.modules, ready.weights, batch_invariant, x, ids, shares)
+        routing.count(None)
+        mixing.count(None)
+        return result

@@ -1,76 +1,43 @@
-"""Shows what an expert class's _apply_gate computes. Its flags do not say, and several models override it.
+"""Matches an expression against ffnkit's gate: see Activation."""
 
-It runs on symbols, and may read numbers and activations from the module. Those are looked up on every call, and the
-answer is kept for each set of their values.
-"""
-
-import functools
-import types
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor
 
 from ffnkit._activation import Activation
-from ffnkit._models.plain import activation_name, call_problem, has_attribute
-from ffnkit._models.symbols import NotEquivalent, Symbol, expression_of, trace
+from ffnkit._models.symbols import NotEquivalent
+
+
+class Split(NamedTuple):
+    """How the columns of one product divide into gate and up."""
+
+    interleaved: bool
+    gate_is_first: bool
+
+    def gate_and_up(self, both: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        first, second = both.unflatten(dim, (-1, 2)).unbind(dim + 1) if self.interleaved else both.chunk(2, dim)
+        return (first, second) if self.gate_is_first else (second, first)
 
 
 class Gate(NamedTuple):
     activation: Activation
-    interleaved: bool
+    gate: Any  # the expressions that it is applied to; with a split, both are the one that is split
+    up: Any
+    split: Split | None
+
+    def describe(self) -> str:
+        function = self.activation.function
+        return function if self.activation == Activation(function) else f"a modified {function}"
 
 
-def _setting(module: nn.Module, name: str) -> Any:
-    """An attribute, as far as the gate can depend on it."""
-    value = module._modules[name] if name in module._modules else getattr(module, name)
-    if isinstance(value, nn.Module):
-        return ("activation", None if call_problem(value) else activation_name(value))
-    return value if value is None or type(value) in (int, float, bool) else ("other", None)
-
-
-class _Symbol(Symbol):
-    dtype = "the input's"
-
-    def chunk(self, chunks: int, dim: int = 0) -> tuple["_Symbol", "_Symbol"]:
-        if (chunks, dim, self.expression) != (2, -1, ("input",)):
-            raise NotEquivalent("splits a tensor other than into halves")
-        return _Symbol("gate", False), _Symbol("up", False)
-
-    def __getitem__(self, index: object) -> "_Symbol":
-        for role, start in (("gate", None), ("gate", 0), ("up", 1)):
-            if self.expression == ("input",) and index == (..., slice(start, None, 2)):
-                return _Symbol(role, True)
-        raise NotEquivalent("slices a tensor other than into even and odd columns")
-
-    def clamp(self, min: float | None = None, max: float | None = None) -> "_Symbol":
-        return _Symbol("clamp", self.expression, min, max)
-
-    def __mul__(self, other: object) -> "_Symbol":
-        return _Symbol("times", self.expression, expression_of(other))
-
-    def __add__(self, other: object) -> "_Symbol":
-        return _Symbol("plus", self.expression, expression_of(other))
-
-    __rmul__, __radd__ = __mul__, __add__
-
-    def float(self) -> "_Symbol":  # ffnkit computes the gate in float32 anyway
-        return self
-
-    def to(self, dtype: object) -> "_Symbol":
-        if dtype != self.dtype:
-            raise NotEquivalent("converts to another dtype")
-        return self
-
-
-def _applying(function: str) -> Any:
-    return lambda x: _Symbol("activate", function, x.expression)
-
-
-_MODULES = {
-    "torch": types.SimpleNamespace(sigmoid=_applying("sigmoid"), clamp=_Symbol.clamp),
-    "torch.nn.functional": types.SimpleNamespace(silu=_applying("silu")),
-}
+def _without_widening(expression: Any) -> Any:
+    """ffnkit computes the gate in float32 anyway. What happens before the products is left as it is."""
+    match expression:
+        case ("to", inner, "float32" | "input"):
+            return _without_widening(inner)
+        case (str() as operation, *operands) if operation != "project":
+            return (operation, *map(_without_widening, operands))
+    return expression
 
 
 def _limited(expression: Any, symmetric: bool) -> tuple[Any, Any]:
@@ -81,74 +48,44 @@ def _limited(expression: Any, symmetric: bool) -> tuple[Any, Any]:
     return expression, None
 
 
-def _match(activated: Any, up: Any) -> tuple[Activation, bool] | None:
-    activated, activated_limit = _limited(activated, False)
-    match activated:
-        case ("times", gate, ("activate", "sigmoid", ("times", same, int() | float() as alpha))) if (
-            gate == same and alpha > 0
-        ):
-            function = "silu"
-        case ("activate", function, gate) if function != "sigmoid":
-            alpha = 1.0
-        case _:
-            return None
-    offset = 0.0
-    match up:
-        case ("plus", inner, int() | float() as offset):
-            up = inner
-    (gate, gate_limit), (up, up_limit) = _limited(gate, False), _limited(up, True)
-    if gate[0] != "gate" or up != ("up", gate[1]):
+def _function(expression: Any) -> tuple[str, float, Any] | None:
+    """The activation's name, its alpha and its argument."""
+    match expression:
+        case ("activate", argument, name):
+            return name, 1.0, argument
+        case ("times", ("sigmoid", scaled), argument) | ("times", argument, ("sigmoid", scaled)):
+            if scaled == argument:
+                return "silu", 1.0, argument
+            if scaled[:2] == ("times", argument) and isinstance(scaled[2], (int, float)):
+                return "silu", scaled[2], argument
+    return None
+
+
+def _match_in_order(activated: Any, up: Any) -> Gate | None:
+    activated, activated_limit = _limited(activated, symmetric=False)
+    if (found := _function(activated)) is None:
         return None
-    return Activation(function, alpha, gate_limit, activated_limit, up_limit, offset), gate[1]
-
-
-def _recognize(function: object, settings: dict[str, Any]) -> tuple[Activation, bool]:
-    def attribute(name: str) -> object:
-        value = settings.get(name, ("other", None))
-        if isinstance(value, tuple) and value[1] is None:
-            raise NotEquivalent(f"uses self.{name}, which is no number or activation of ffnkit's")
-        return _applying(value[1]) if isinstance(value, tuple) else value
-
-    match trace(function, "gate", _Symbol("input"), attribute, _MODULES):
-        case ("times", tuple() as a, tuple() as b) if form := _match(a, b) or _match(b, a):
-            return form
-    raise NotEquivalent("its gate is not one of ffnkit's")
-
-
-@functools.lru_cache(maxsize=256)
-def _verdict(function: object, settings: tuple[tuple[str, Any], ...]) -> Gate | str:
+    function, alpha, gate = found
+    offset = 0.0
+    if up[0] == "plus" and isinstance(up[2], (int, float)):
+        _, up, offset = up
+    (gate, gate_limit), (up, up_limit) = _limited(gate, symmetric=False), _limited(up, symmetric=True)
     try:
-        return Gate(*_recognize(function, dict(settings)))
-    except NotEquivalent as reason:
-        return str(reason)
+        activation = Activation(function, alpha, gate_limit, activated_limit, up_limit, offset)
     except ValueError as error:
-        return f"its gate has a number that ffnkit refuses ({error})"
+        raise NotEquivalent(f"its gate has a number that ffnkit refuses ({error})") from None
+    if gate[0] in ("half", "alternate") and up == (*gate[:2], 1 - gate[2]):
+        return Gate(activation, gate[1], gate[1], Split(gate[0] == "alternate", gate[2] == 0))
+    return Gate(activation, gate, up, None)
 
 
-def _names_used(cls: Any) -> tuple[str, ...]:
-    return cls._apply_gate.__code__.co_names if isinstance(cls._apply_gate, types.FunctionType) else ()
-
-
-def _verdict_as_constants(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
-    gate = _verdict(cls._apply_gate, settings)
-    return gate if isinstance(gate, str) else (tuple(vars(gate.activation).values()), gate.interleaved)
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_names_used.__dict__["_dynamo_marked_constant"] = _verdict_as_constants.__dict__["_dynamo_marked_constant"] = True
-
-
-def gate_of(module: nn.Module) -> Gate | str:
-    """The module's gate, or why it is none of ffnkit's."""
-    cls: Any = type(module)
-    if "_apply_gate" in module.__dict__:
-        return "its gate has been replaced"
-    settings = tuple((name, _setting(module, name)) for name in _names_used(cls) if has_attribute(module, name))
-    if not torch.compiler.is_dynamo_compiling():
-        return _verdict(cls._apply_gate, settings)
-    # A number that has changed before is a symbol to the compiler. Asking for its value makes it recompile instead.
-    guard = torch.fx.experimental.symbolic_shapes.guard_scalar
-    gate = _verdict_as_constants(
-        cls, tuple((name, guard(v) if isinstance(v, (int, float)) else v) for name, v in settings)
-    )
-    return gate if isinstance(gate, str) else Gate(Activation(*gate[0]), gate[1])
+def match_gate(expression: Any) -> Gate:
+    expression = _without_widening(expression)
+    match expression:
+        case ("times", tuple() as a, tuple() as b) if gate := _match_in_order(a, b) or _match_in_order(b, a):
+            return gate
+        case ("times", _, int() | float()):
+            raise NotEquivalent("its gate has an extra multiplier")
+    if (found := _function(expression)) and found[2][0] == "project":
+        raise NotEquivalent("it has no gate")
+    raise NotEquivalent("its gate is not activation(gate) * up")

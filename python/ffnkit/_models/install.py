@@ -1,121 +1,95 @@
-"""Walks a model, and installs or removes ffnkit's forwards."""
+"""The one way to give a module another forward: a subclass of its class, made once for each class.
 
-import contextlib
-import re
+The subclass has the same name and signature, and holds nothing of any module. What is particular to a module is its
+takeover, an attribute that does not refer back to it. So a copy runs its own weights, a deleted module is freed at once,
+and all layers of a class compile to one graph.
+"""
+
+import functools
+import types
+import weakref
+from typing import Any
 
 from torch import nn
 
-from ffnkit._models import experts
-from ffnkit._models.blocks import recognize_block
-from ffnkit._models.forwards import BlockForward, Forward, GatedForward, LinearForward, RouterForward
-from ffnkit._models.plain import activation_name, linear_problem, weight_problem
-from ffnkit._models.recognize import recognize
-from ffnkit._models.routers import recognize_router
-from ffnkit._models.symbols import NotEquivalent
+TAKEOVER = "_ffnkit_takeover"
+_ORIGINAL = "_ffnkit_original_class"
 
-_FEED_FORWARD_NAME = re.compile(r"mlp|ffn|feed_?forward|ActDense|Experts", re.IGNORECASE)
+_subclasses: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the id of the original
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+def _without_ffnkit(cls: Any) -> Any:
+    """A subclass of ours whose forward another library has replaced is ours no longer."""
+    original, forward = cls.__dict__.get(_ORIGINAL, (None, None))
+    return original if original and cls.__dict__.get("forward") is forward else cls
 
 
-def _check_own_forward(module: nn.Module) -> None:
-    if "forward" in module.__dict__ and not isinstance(module.forward, Forward):
-        raise NotEquivalent("something else has replaced its forward, as offloading does")
+def original_class(module: nn.Module) -> Any:
+    return _without_ffnkit(type(module))
 
 
-def _looks_like_feed_forward(module: nn.Module) -> bool:
-    """Only decides whether a module that was left alone is worth a line in the report."""
-    holds_another = any(_FEED_FORWARD_NAME.search(type(child).__name__) for child in module.children())
-    return not holds_another and (
-        bool(_FEED_FORWARD_NAME.search(type(module).__name__)) or hasattr(module, "down_proj")
-    )
+@functools.cache
+def _metaclass_for(metaclass: type) -> type:
+    """Tools that choose layers by their exact class, as quantize_dynamic does, must still find them."""
+
+    def equals(cls: type, other: object) -> bool:
+        return isinstance(other, type) and _without_ffnkit(cls) is _without_ffnkit(other)
+
+    def hash_of(cls: type) -> int:
+        return type.__hash__(cls.__dict__.get(_ORIGINAL, (cls,))[0])
+
+    return type(metaclass.__name__, (metaclass,), {"__eq__": equals, "__hash__": hash_of})
 
 
-def _gated_forward(module: nn.Module, batch_invariant: bool) -> GatedForward:
-    forward = GatedForward(module, batch_invariant, recognize(module))
-    _check_own_forward(module)
-    if problem := forward.problem():
-        raise NotEquivalent(problem)
-    return forward
+def new_patched(cls: type) -> object:
+    """Pickles name this function."""
+    return object.__new__(_subclass_of(cls))
 
 
-def _linear_forward(module: nn.Module, batch_invariant: bool) -> LinearForward:
-    _check_own_forward(module)
-    if problem := linear_problem(module):
-        raise NotEquivalent(f"it {problem}")
-    return LinearForward(module, batch_invariant)
+def _subclass_of(cls: Any) -> Any:
+    known = _subclasses.get(id(cls))
+    if known is not None and _without_ffnkit(known) is cls:
+        return known
+
+    @functools.wraps(cls.forward)
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        takeover = self.__dict__.get(TAKEOVER)
+        if takeover is None:  # another library kept this function when the module was unpatched
+            return cls.forward(self, *arguments, **keywords)
+        return takeover.forward(self, cls.forward, arguments, keywords)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        rebuild, arguments, *state = cls.__reduce_ex__(self, protocol)
+        if original_class(self) is not cls:
+            return rebuild, arguments, *state
+        return new_patched, (cls,), *state
+
+    namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace |= {"forward": forward, "__reduce_ex__": reduce, _ORIGINAL: (cls, forward)}
+    subclass = _subclasses[id(cls)] = _metaclass_for(type(cls))(cls.__name__, (cls,), namespace)
+    return subclass
 
 
-def _router_forward(module: nn.Module, batch_invariant: bool) -> RouterForward:
-    _check_own_forward(module)
-    layout, weight = recognize_router(module), module.get_parameter("weight")
-    if problem := weight_problem(weight, None):
-        raise NotEquivalent(f"it {problem}")
-    return RouterForward(module, batch_invariant, layout)
+def is_own_forward(module: nn.Module, forward: object) -> bool:
+    """Whether it is the class's forward, bound to this module."""
+    return isinstance(forward, types.MethodType) and forward.__self__ is module and forward.__func__ is type(module).forward
 
 
-def _join_router_and_experts(module: nn.Module, batch_invariant: bool) -> None:
-    """The report has a line for each of the two already."""
-    with contextlib.suppress(NotEquivalent):
-        _check_own_forward(module)
-        forward = BlockForward(module, batch_invariant, recognize_block(module))
-        if forward.is_ready():
-            module.__dict__["forward"] = forward
+def _change_class(module: nn.Module, cls: type) -> None:
+    # accelerate keeps the bound forward under these names, while its hook is there and afterwards.
+    bound = [name for name in ("_old_forward", "forward") if is_own_forward(module, module.__dict__.get(name))]
+    module.__class__ = cls
+    for name in bound:
+        module.__dict__[name] = types.MethodType(type(module).forward, module)
 
 
-def _products_left_to_torch(name: str, block: nn.Module) -> dict[str, str]:
-    """Beside invariant experts, a router that ffnkit does not run still makes the block depend on the batch."""
-    return {
-        f"{name}.{part}".removeprefix("."): f"{type(child).__name__}: it stays in torch, so it is not batch invariant"
-        for part, child in block.named_children()
-        if child._parameters.get("weight") is not None and not isinstance(child.__dict__.get("forward"), Forward)
-    }
+def install(module: nn.Module, takeover: object) -> None:
+    _change_class(module, _subclass_of(original_class(module)))
+    module.__dict__[TAKEOVER] = takeover
 
 
-def install(
-    model: nn.Module, linears: bool, batch_invariant: bool, replaced: dict[str, str], skipped: dict[str, str]
-) -> None:
-    _check_model(model)
-    uninstall(model)
-    fused: set[nn.Module] = set()
-    for name, module in model.named_modules():
-        if experts.interface_of(module) is not None:
-            try:
-                replaced[name] = (
-                    f"{type(module).__name__} by ffnkit.moe with {experts.select(model, module, batch_invariant)}"
-                )
-            except NotEquivalent as reason:
-                skipped[name] = f"{type(module).__name__}: {reason}"
-            continue
-        is_linear = isinstance(module, nn.Linear)
-        if (is_linear and not linears) or module in fused:
-            continue
-        has_weight = module._parameters.get("weight") is not None
-        make = _linear_forward if is_linear else _router_forward if has_weight else _gated_forward
-        try:
-            forward = make(module, batch_invariant)
-        except NotEquivalent as reason:
-            if is_linear or _looks_like_feed_forward(module):
-                skipped[name] = f"{type(module).__name__}: {reason}"
-            continue
-        module.__dict__["forward"] = forward
-        replaced[name] = f"{type(module).__name__} by ffnkit.{'linear' if is_linear else 'route'}"
-        if isinstance(forward, GatedForward):
-            fused.update(module.get_submodule(child) for child in forward.linears)
-            activation = activation_name(module.get_submodule(forward.layout.activation))
-            replaced[name] = f"{type(module).__name__} by ffnkit.mlp with {activation}"
-    for name, module in model.named_modules():
-        if any(experts.is_selected(child) for child in module.children()):
-            _join_router_and_experts(module, batch_invariant)
-            if batch_invariant:
-                skipped.update(_products_left_to_torch(name, module))
-
-
-def uninstall(model: nn.Module) -> int:
-    _check_model(model)
-    patched = [module for module in model.modules() if isinstance(module.__dict__.get("forward"), Forward)]
-    forwards = [module.__dict__.pop("forward") for module in patched]
-    return sum(not isinstance(forward, BlockForward) for forward in forwards) + experts.deselect(model)
+def uninstall(module: nn.Module) -> Any:
+    """Returns the module's takeover, or None if it had none."""
+    if original_class(module) is not type(module):
+        _change_class(module, original_class(module))
+    return module.__dict__.pop(TAKEOVER, None)

@@ -1,89 +1,68 @@
-"""Shows that a module's forward is a softmax router, as in Mixtral, Qwen and OLMoE. See symbols.py."""
+"""The plan for a softmax router, as in Mixtral, Qwen and OLMoE. It is two launches for six."""
 
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor
 
-from ffnkit._models.symbols import NotEquivalent, Symbol, trace
-
-
-@dataclass(frozen=True)
-class RouterLayout:
-    """The forward returns the logits, the chosen experts' weights and their ids."""
-
-    columns: int
-    top_k: int
-    renormalize: bool
-    casts: bool  # the weights, from float32 to the dtype of the logits
-    settings: tuple[tuple[str, int], ...]  # the attributes that all this follows from
+from ffnkit._experts import route
+from ffnkit._models.conditions import weights_problem
+from ffnkit._models.plans import Modules, Plan, Tensors
+from ffnkit._models.projections import stored
+from ffnkit._models.symbols import INPUT, NotEquivalent, Symbol
+from ffnkit._models.tracer import Tracer
+from ffnkit._native import FFN_MAX_EXPERTS
+from ffnkit._operations import linear
 
 
-class _Symbol(Symbol):
-    def __init__(self, *expression: Any) -> None:
-        super().__init__(*expression)
-        self.dtype = ("dtype", expression)
-        self.may_be_aliased = expression[0] != "best"
-
-    def reshape(self, *shape: int) -> "_Symbol":
-        return _Symbol("reshape", self.expression, *shape)
-
-    def linear(self, weight: Symbol) -> "_Symbol":
-        return _Symbol("linear", self.expression, weight.expression)
-
-    def to(self, dtype: object) -> "_Symbol":
-        self.may_be_aliased = True
-        return _Symbol("to", self.expression, dtype)
-
-    def float(self) -> "_Symbol":
-        return self.to(torch.float32)
-
-    def softmax(self, dim: int, *, dtype: object = None) -> "_Symbol":
-        return _Symbol("softmax", (self.to(dtype) if dtype else self).expression, dim)
-
-    def topk(self, k: int, dim: int = -1) -> tuple["_Symbol", "_Symbol"]:
-        return _Symbol("best", self.expression, k, dim), _Symbol("ids", self.expression, k, dim)
-
-    def sum(self, dim: int, keepdim: bool = False) -> "_Symbol":
-        return _Symbol("sum", self.expression, dim, keepdim)
-
-    def __itruediv__(self, other: Symbol) -> "_Symbol":
-        if self.may_be_aliased:
-            raise NotEquivalent("changes a tensor in place")
-        self.expression = ("divide", self.expression, other.expression)
-        return self
+def count_problem(weight: Tensor) -> str | None:
+    """Of a weight with one entry for each expert."""
+    count = weight.shape[0]
+    return None if 0 < count <= FFN_MAX_EXPERTS else f"it has {count} experts, and ffnkit takes 1 to {FFN_MAX_EXPERTS}"
 
 
-_FUNCTIONAL = SimpleNamespace(linear=_Symbol.linear, softmax=_Symbol.softmax)
-_MODULES = {
-    "torch.nn.functional": _FUNCTIONAL,
-    "torch": SimpleNamespace(
-        nn=SimpleNamespace(functional=_FUNCTIONAL), topk=_Symbol.topk, float=torch.float32, float32=torch.float32
-    ),
-}
+class Router(Plan):
+    """The forward returns the logits, the chosen experts' weights and their ids, for its input as rows."""
 
+    description = "ffnkit.route"
 
-def recognize_router(module: nn.Module) -> RouterLayout:
-    settings: dict[str, int] = {}
+    def __init__(self, tracer: Tracer) -> None:
+        match tracer.trace_forward(Symbol(INPUT)):
+            case ("tuple", logits, weights, ("ids", scores, int() as top_k, -1)) if (
+                tracer.tensors_read == {"weight"} and not tracer.projections and not tracer.other_layers
+            ):
+                self.top_k = top_k
+            case _:
+                raise NotEquivalent("its forward is not the top-k of a softmax")
+        match logits:
+            case ("linear", ("reshape", ("input",), -1, int() as columns), ("parameter", "weight"), None) if scores == (
+                "softmax",
+                ("to", logits, "float32"),
+                -1,
+            ):
+                self.columns = columns
+            case _:
+                raise NotEquivalent("its forward is not the top-k of a softmax")
 
-    def attribute(name: str) -> object:
-        if name == "weight":
-            return _Symbol("weight")
-        if type(module.__dict__.get(name)) not in (int, bool):
-            raise NotEquivalent(f"depends on self.{name}")
-        return settings.setdefault(name, module.__dict__[name])
+        self.casts = weights[0] == "to" and weights[2] == "input"  # from float32 to the dtype of the logits
+        best = ("best", scores, top_k, -1)
+        chosen = weights[1] if self.casts else weights
+        self.renormalize = chosen == ("divide", best, ("sum", best, -1, True))
+        if chosen != best and not self.renormalize:
+            raise NotEquivalent("its weights are not the chosen scores")
 
-    match trace(type(module).forward, "forward", _Symbol("input"), attribute, _MODULES):
-        case (
-            "tuple",
-            ("linear", ("reshape", ("input",), -1, int() as columns), ("weight",)) as logits,
-            weights,
-            ("ids", scores, int() as top_k, -1),
-        ) if scores == ("softmax", ("to", logits, torch.float32), -1):
-            best = ("best", scores, top_k, -1)
-            for renormalize, value in ((False, best), (True, ("divide", best, ("sum", best, -1, True)))):
-                if weights in (value, ("to", value, ("dtype", logits))):
-                    return RouterLayout(columns, top_k, renormalize, weights != value, tuple(settings.items()))
-    raise NotEquivalent("its forward is not the top-k of a softmax")
+    def weights(self, modules: Modules) -> Tensors:
+        return {"weight": stored(modules[0], "weight")}
+
+    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
+        return weights_problem(like, weights) or count_problem(weights["weight"])
+
+    def choose(self, x: Tensor, weights: Tensors, batch_invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The forward's results, with the leading dimensions of x."""
+        logits = linear(x, weights["weight"], batch_invariant=batch_invariant)
+        shares, ids = route(logits, self.top_k, renormalize=self.renormalize)
+        return logits, shares.to(logits.dtype) if self.casts else shares, ids
+
+    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+        x = inputs[0]
+        is_rows = x.shape[1:] == (self.columns,)
+        return self.choose(x if is_rows else x.reshape(-1, self.columns), weights, batch_invariant)

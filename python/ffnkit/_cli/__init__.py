@@ -2,22 +2,29 @@
 
 import argparse
 import importlib.util
+import io
+import os
 import sys
 from collections.abc import Sequence
 
 from ffnkit import __version__, info
+from ffnkit._cli.errors import CommandError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class CommandError(Exception):
-    """Something that the user can mend, shown as one line."""
-
-
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    if not text.isdecimal() or not 1 <= int(text) <= 1 << 24:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {1 << 24}, got {text!r}")
     return int(text)
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError(f"expected text in the terminal's encoding, got {text!a}") from None
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default %(default)s)"
     )
-    compare.add_argument("--prompt", default="Explain why the sky is blue.", help="(default %(default)r)")
+    compare.add_argument("--prompt", type=_text, default="Explain why the sky is blue.", help="(default %(default)r)")
     compare.add_argument("--prompt-tokens", type=_positive, metavar="N", help="repeat or cut the prompt to this length")
     compare.add_argument("--tokens", type=_positive, default=32, metavar="N", help="tokens to generate (default 32)")
     compare.add_argument("--batch", type=_positive, default=1, metavar="N", help="copies of the prompt (default 1)")
@@ -50,13 +57,15 @@ def _compare(options: argparse.Namespace) -> None:
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise CommandError(f"compare needs {package}, which is not installed; run: pip install torch transformers")
-    from ffnkit._compare import compare
+    from ffnkit._cli.compare import compare
 
     compare(options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if options.command == "info":
             print(info())
@@ -65,6 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"ffnkit: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # its reader has had enough
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        return 141
     except KeyboardInterrupt:
         return 130
     return 0

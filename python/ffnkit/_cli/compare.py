@@ -2,8 +2,6 @@
 
 import argparse
 import itertools
-import os
-import re
 import statistics
 import sys
 import time
@@ -11,61 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from ffnkit import info, patch, unpatch
-from ffnkit._cli import CommandError
+from ffnkit import patch, unpatch
+from ffnkit._cli.errors import CommandError, first_line
+from ffnkit._cli.loading import check_length, choose_device, encode, load
 
 
 def _progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
-
-
-def _choose_device(name: str | None) -> torch.device:
-    found = info()
-    usable = min(len(found.gpus), torch.cuda.device_count())
-    if name is None:
-        return torch.device("cuda:0" if usable else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise CommandError(f"--device: expected cpu, cuda or cuda:N, got {name!r}")
-    device = torch.device("cuda:0" if name == "cuda" else name)
-    if device.type == "cuda" and device.index >= usable:
-        raise CommandError(f"cannot use {name}: {found.why_no_gpu or f'torch {torch.__version__} finds {usable} GPUs'}")
-    return device
-
-
-def _load(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
-    library: Any = transformers
-    library.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        library.logging.disable_progress_bar()
-    if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
-        raise CommandError(f"cannot load {name}: there is no such folder")
-    try:
-        config = library.AutoConfig.from_pretrained(name)
-        _progress(f"Loading {name}")
-        kind = library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
-        return library.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name, dtype=dtype).to(device).eval()
-    except Exception as error:  # the hub, the file formats and each model's code all raise their own kinds
-        raise CommandError(f"cannot load {name}: {_first_line(error)}") from None
-
-
-def _encode(tokenizer: Any, options: argparse.Namespace) -> Tensor:
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": options.prompt}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    else:
-        ids = tokenizer(options.prompt)["input_ids"]
-    if not ids:
-        raise CommandError("--prompt: expected at least one token, got none")
-    if options.prompt_tokens:
-        ids = (ids * options.prompt_tokens)[-options.prompt_tokens :]
-    return torch.tensor([ids])
 
 
 class _Clock:
@@ -147,11 +99,22 @@ def _print_speed(what: str, tokens: int, stock: list[float], ours: list[float]) 
         )
 
 
+def _check_finite(logits: Tensor, whose: str, dtype: str) -> None:
+    if not logits.isfinite().all():
+        raise CommandError(f"the logits {whose} are NaN or infinite in {dtype}, so there is nothing to compare")
+
+
 def _print_logits(model: Any, prompt: Tensor, continuation: Tensor, options: argparse.Namespace) -> None:
     stock = _logits(model, prompt, continuation)
-    patch(model, linears=options.linears)
+    _check_finite(stock, "of the stock model", options.dtype)
+    report = patch(model, linears=options.linears)
     ours = _logits(model, prompt, continuation)
     unpatch(model)
+    _check_finite(ours, "with ffnkit", options.dtype)
+    if not any(report.calls.values()):
+        raise CommandError(f"no call ran on ffnkit, so there is nothing to compare\n{report}")
+    if report.fallbacks:
+        print(report)
     agreed = int((stock.argmax(-1) == ours.argmax(-1)).sum())
     print(
         f"Logits, ffnkit against stock: largest difference {float((ours - stock).abs().max()):.4g}, "
@@ -169,15 +132,22 @@ def _print_logits(model: Any, prompt: Tensor, continuation: Tensor, options: arg
         )
 
 
+def _run(model: Any, tokenizer: Any, prompt: Tensor, options: argparse.Namespace) -> None:
+    _check_finite(_logits(model, prompt, prompt[0, -1:]), "of the stock model", options.dtype)  # before the long part
+    stock, ours = _time_both(model, prompt.repeat(options.batch, 1), options)
+    print(f"\nStock:       {tokenizer.decode(stock.tokens, skip_special_tokens=True)}")
+    print(f"With ffnkit: {tokenizer.decode(ours.tokens, skip_special_tokens=True)}\n")
+    length = prompt.shape[1]
+    _print_speed(f"Prompt of {length}", options.batch * length, stock.prompt_seconds, ours.prompt_seconds)
+    _print_speed("Decoding", options.batch, stock.step_seconds, ours.step_seconds)
+    _print_logits(model, prompt, stock.tokens, options)
+
+
 def compare(options: argparse.Namespace) -> None:
-    device = _choose_device(options.device)
-    tokenizer, model = _load(options.model, getattr(torch, options.dtype), device)
-    prompt = _encode(tokenizer, options).to(device)
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if limit and prompt.shape[1] + options.tokens > limit:
-        raise CommandError(
-            f"the prompt and --tokens come to {prompt.shape[1] + options.tokens}, but the model takes {limit}"
-        )
+    device = choose_device(options.device)
+    tokenizer, model = load(options.model, getattr(torch, options.dtype), device)
+    prompt = encode(tokenizer, model, options).to(device)
+    check_length(model, prompt, options.tokens)
     report = patch(model, linears=options.linears)
     unpatch(model)
     print(f"{options.model}, {options.dtype}, {device}, batch {options.batch}\n{report}", flush=True)
@@ -186,16 +156,8 @@ def compare(options: argparse.Namespace) -> None:
 
     try:
         with torch.inference_mode():
-            stock, ours = _time_both(model, prompt.repeat(options.batch, 1), options)
-            print(f"\nStock:       {tokenizer.decode(stock.tokens, skip_special_tokens=True)}")
-            print(f"With ffnkit: {tokenizer.decode(ours.tokens, skip_special_tokens=True)}\n")
-            _print_speed(
-                f"Prompt of {prompt.shape[1]}",
-                options.batch * prompt.shape[1],
-                stock.prompt_seconds,
-                ours.prompt_seconds,
-            )
-            _print_speed("Decoding", options.batch, stock.step_seconds, ours.step_seconds)
-            _print_logits(model, prompt, stock.tokens, options)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise CommandError(f"out of memory: {_first_line(error)}") from None
+            _run(model, tokenizer, prompt, options)
+    except (CommandError, BrokenPipeError):
+        raise
+    except Exception as error:  # each model's code raises its own kinds, and torch has no one kind for a lack of memory
+        raise CommandError(f"cannot run {options.model}: {first_line(error)}") from None

@@ -1,0 +1,121 @@
+"""Plans for a projection and for a gated MLP, whatever it and its parts are called."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ffnkit._models.conditions import tensor_problem, weights_problem
+from ffnkit._models.gates import match_gate
+from ffnkit._models.install import original_class
+from ffnkit._models.plans import Modules, Plan, Tensors
+from ffnkit._models.projections import PROJECTIONS
+from ffnkit._models.symbols import INPUT, NotEquivalent, Symbol
+from ffnkit._models.tracer import Tracer
+from ffnkit._operations import gated_linear, linear, mlp
+
+
+class _Layer:
+    """One of the traced modules that is a projection."""
+
+    def __init__(self, tracer: Tracer, index: int, prefix: str) -> None:
+        self.index, self.weight, self.bias = index, f"{prefix}weight", f"{prefix}bias"
+        self.weight_and_bias = PROJECTIONS[original_class(tracer.modules[index])].weight_and_bias
+
+    def add_to(self, weights: Tensors, modules: Modules) -> None:
+        weights[self.weight], bias = self.weight_and_bias(modules[self.index])
+        if bias is not None:
+            weights[self.bias] = bias
+
+
+class Linear(Plan):
+    description = "ffnkit.linear"
+
+    def __init__(self, tracer: Tracer) -> None:
+        if problem := tracer.projection_problem(tracer.modules[0]):
+            raise NotEquivalent(f"it {problem}")
+        self.layer = _Layer(tracer, 0, "")
+
+    def weights(self, modules: Modules) -> Tensors:
+        weights: Tensors = {}
+        self.layer.add_to(weights, modules)
+        return weights
+
+    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+        return linear(inputs[0], weights["weight"], weights.get("bias"), batch_invariant=batch_invariant)
+
+
+def _projection_of_input(expression: Any) -> str:
+    match expression:
+        case ("project", argument, str() as name) if argument == INPUT:
+            return name
+    raise NotEquivalent("its forward is not down(activation(gate(x)) * up(x))")
+
+
+class Mlp(Plan):
+    def __init__(self, tracer: Tracer) -> None:
+        result = tracer.trace_forward(Symbol(INPUT))
+        for name, index in tracer.other_layers.items():
+            raise NotEquivalent(f"{name} {tracer.projection_problem(tracer.modules[index])}")
+        self.returns_no_bias = isinstance(result, tuple) and result[:1] + result[2:] == ("tuple", None)  # (y, None)
+        match result[1] if self.returns_no_bias else result:
+            case ("project", hidden, down):
+                form = match_gate(hidden)
+            case _:
+                raise NotEquivalent("its forward is not down(activation(gate(x)) * up(x))")
+        names = (_projection_of_input(form.gate), _projection_of_input(form.up), down)
+        if extra := (set(tracer.projections) - set(names)) | (tracer.tensors_read - {f"{n}.weight" for n in names}):
+            raise NotEquivalent(f"its forward also uses {', '.join(sorted(extra))}")
+
+        self.gate, self.up, self.down = (_Layer(tracer, tracer.projections[name], f"{name}.") for name in names)
+        self.layers = (self.gate, self.down) if form.split else (self.gate, self.up, self.down)
+        self.activation, self.split = form.activation, form.split
+        self.description = f"ffnkit.mlp with {form.describe()}"
+        self.casts = self._casts_hidden_layer(tracer, ("project", ("to", hidden, self.down.weight), down))
+
+    @staticmethod
+    def _casts_hidden_layer(tracer: Tracer, expected: Any) -> bool:
+        """Whether it converts the hidden layer to the dtype of down, where that differs, as T5 does."""
+        if not tracer.tensors_read:
+            return False
+        mixed = Tracer(tracer.modules[0], tracer.facts, mixed_dtypes=True)
+        try:
+            return bool(mixed.trace_forward(Symbol(INPUT)) == expected)
+        except NotEquivalent:
+            return False
+
+    def weights(self, modules: Modules) -> Tensors:
+        weights: Tensors = {}
+        for layer in self.layers:
+            layer.add_to(weights, modules)
+        return weights
+
+    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
+        if not self.casts:
+            return weights_problem(like, weights)
+        down = weights[self.down.weight]
+        if problem := tensor_problem(down) or (down.device != like.device and f"is on {down.device}"):
+            return f"{self.down.weight} {problem}"
+        last = {name: weight for name, weight in weights.items() if name in (self.down.weight, self.down.bias)}
+        first = {name: weight for name, weight in weights.items() if name not in last}
+        return weights_problem(like, first) or weights_problem(down, last)
+
+    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+        x = inputs[0]
+        gate, up, down = weights[self.gate.weight], weights[self.up.weight], weights[self.down.weight]
+        gate_bias, up_bias, down_bias = weights.get(self.gate.bias), weights.get(self.up.bias), weights.get(self.down.bias)
+        if self.split:
+            gate, up = self.split.gate_and_up(gate, 0)
+            if gate_bias is not None:
+                gate_bias, up_bias = self.split.gate_and_up(gate_bias, 0)
+        options: dict[str, Any] = {
+            "activation": self.activation,
+            "gate_bias": gate_bias,
+            "up_bias": up_bias,
+            "batch_invariant": batch_invariant,
+        }
+        if self.casts and down.dtype is not x.dtype:
+            hidden = gated_linear(x, gate, up, **options)
+            result = linear(hidden.to(down.dtype), down, down_bias, batch_invariant=batch_invariant)
+        else:
+            result = mlp(x, gate, up, down, down_bias=down_bias, **options)
+        return (result, None) if self.returns_no_bias else result

@@ -1,0 +1,39 @@
+"""What ffnkit runs in place of a forward."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from ffnkit._models.conditions import arithmetic_problem, tensor_problem, weights_problem
+from ffnkit._models.tracer import Tracer
+
+Modules = list[nn.Module]  # a module and its children, as Facts numbers them
+Tensors = dict[str, Any]
+
+
+class Plan:
+    """Making one raises NotEquivalent unless it is shown to do what the traced module does. It keeps no module."""
+
+    inputs: ClassVar[int] = 1  # of the forward, all of them tensors
+    description = ""  # for the report, which leaves out a plan that has none
+
+    def __init__(self, tracer: Tracer) -> None:
+        raise NotImplementedError
+
+    def weights(self, modules: Modules) -> Tensors:
+        """The weights and biases that it reads, by name. They are looked up anew for every call."""
+        raise NotImplementedError
+
+    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
+        """`like` is the input or, before there is one, the first weight."""
+        return weights_problem(like, weights)
+
+    def problem(self, modules: Modules, weights: Tensors, inputs: tuple[Any, ...]) -> str | None:
+        x = inputs[0]
+        if problem := tensor_problem(x):
+            return f"its input {problem}"
+        return self.weights_problem(modules, x, weights) or arithmetic_problem(x, weights.values(), inputs)
+
+    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+        """The forward's result, or as a string the reason why it has to run after all."""
+        raise NotImplementedError

@@ -1,0 +1,28 @@
+"""The layers that only multiply by a weight and add a bias, and where each class keeps the two."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+def stored(module: nn.Module, name: str) -> Any:
+    """A tensor that the module holds, or None. DataParallel and FSDP put plain attributes in place of parameters."""
+    attributes = module.__dict__
+    return attributes[name] if name in attributes else attributes["_parameters"].get(name)
+
+
+class Projection(NamedTuple):
+    forward: str  # where the class's own is defined
+    calls: tuple[object, str, str]  # the function that does its work: namespace, name, and where it is defined
+    weight_and_bias: Callable[[nn.Module], tuple[Any, Any]]  # the weight as [N, K]
+
+
+# By exact class: a subclass may compute anything.
+PROJECTIONS: dict[type, Projection] = {
+    nn.Linear: Projection(
+        "torch.nn.modules.linear.Linear.forward",
+        (nn.functional, "linear", "torch._C._nn.linear"),
+        lambda layer: (stored(layer, "weight"), stored(layer, "bias")),
+    ),
+}

@@ -1,0 +1,130 @@
+"""What each operator does when a derivative is wanted of it, as when an exported program runs with gradients on.
+
+All but `hadamard` run as torch's own operations then, as a patched layer goes back to its original forward.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ffnkit._activation import decode
+from ffnkit._torch.checks import check_no_derivative, has_tangent
+
+DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)  # by their numbers in ffnkit.h
+_Bias = Tensor | None
+
+
+def is_wanted(value: object) -> bool:
+    return isinstance(value, Tensor) and ((value.requires_grad and torch.is_grad_enabled()) or has_tangent(value))
+
+
+def _at_most(tensor: Tensor, limit: float | None) -> Tensor:
+    return tensor if limit is None else tensor.clamp(max=limit)
+
+
+def _gate(gate: Tensor, up: Tensor, encoded: Sequence[float]) -> Tensor:
+    activation = decode(encoded)
+    gate = _at_most(gate, activation.gate_limit)
+    activated = {
+        "silu": lambda: functional.silu(gate) if activation.alpha == 1 else gate * (activation.alpha * gate).sigmoid(),
+        "gelu": lambda: functional.gelu(gate),
+        "gelu_tanh": lambda: functional.gelu(gate, approximate="tanh"),
+        "relu": gate.relu,
+    }[activation.function]()
+    if activation.up_limit is not None:
+        up = up.clamp(-activation.up_limit, activation.up_limit)
+    return _at_most(activated, activation.activated_limit) * (up + activation.up_offset)
+
+
+def linear(x: Tensor, weight: Tensor, bias: _Bias, out_dtype: int = 0, flags: int = 0) -> Tensor:
+    dtype = DTYPES[out_dtype] or x.dtype
+    if dtype == x.dtype and (bias is None or bias.dtype == dtype):
+        return functional.linear(x, weight, bias)
+    return functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(dtype)
+
+
+def gated_linear(
+    x: Tensor, gate: Tensor, up: Tensor, gate_bias: _Bias, up_bias: _Bias, activation: Sequence[float], flags: int = 0
+) -> Tensor:
+    return _gate(linear(x, gate, gate_bias), linear(x, up, up_bias), activation)
+
+
+def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Tensor:
+    gate_bias, up_bias, down_bias, activation, _ = rest
+    return linear(gated_linear(x, gate, up, gate_bias, up_bias, activation), down, down_bias)
+
+
+def gemm(a: Tensor, b: Tensor, c: _Bias, alpha: float, beta: float, out_dtype: int, flags: int) -> Tensor:
+    depth = len(b) if alpha else 0  # a factor of zero leaves its operands unread
+    result = alpha * (a[..., :depth].float() @ b[:depth].float())
+    if beta and c is not None:
+        result = result + beta * c.float()
+    return result.to(DTYPES[out_dtype] or a.dtype)
+
+
+def act_and_mul(x: Tensor, activation: Sequence[float], interleaved: bool) -> Tensor:
+    gate, up = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.unflatten(-1, (2, -1)).unbind(-2)
+    return _gate(gate, up, activation)
+
+
+def moe(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    *biases, activation, flags = rest
+    tokens = x.shape[:-1].numel()
+    rows, ids, weights = (tensor.reshape(tokens, tensor.shape[-1]) for tensor in (x, ids, weights))
+    result = rows.new_zeros(tokens, down.shape[1], dtype=torch.float32)
+    for expert, matrices in enumerate(zip(gate, up, down, strict=True)):
+        token, choice = torch.where(ids == expert)
+        own_biases = (None if bias is None else bias[expert] for bias in biases)
+        share = mlp(rows[token], *matrices, *own_biases, activation, flags)
+        result = result.index_add(0, token, share.float() * weights[token, choice, None])
+    return result.to(x.dtype).reshape(*x.shape[:-1], down.shape[1])
+
+
+def grouped_linear(
+    x: Tensor, weight: Tensor, offsets: Tensor, counts: Tensor | None, bias: _Bias, flags: int, out: Tensor | None
+) -> Tensor:
+    shape = (*x.shape[:-1], weight.shape[1])
+    result = x.new_zeros(shape) if out is None else out.clone(memory_format=torch.contiguous_format)
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    starts = offsets.tolist()
+    ends = starts[1:] if counts is None else [sum(pair) for pair in zip(starts, counts.tolist(), strict=True)]
+    for expert, end in enumerate(ends):
+        group = slice(max(starts[expert], 0), max(end, 0))
+        product = linear(rows[group], weight[expert], None if bias is None else bias[expert])
+        result.view(len(rows), shape[-1])[group] = product
+    return result
+
+
+def route(logits: Tensor, top_k: int, scoring: int, renormalize: bool, bias: _Bias, *rest: Any) -> tuple[Tensor, Tensor]:
+    *grouping, scale = rest
+    fixed_bias = None if bias is None else bias.detach()
+    _, ids = torch.ops.ffnkit.route(logits.detach(), top_k, scoring, renormalize, fixed_bias, *grouping, scale)
+    weights = (logits.float().sigmoid() if scoring else logits.float().softmax(-1)).gather(-1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return scale * weights, ids
+
+
+class _Transform(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *options: Any) -> Any:
+        *ctx.options, matrix, ctx.block, ctx.transpose = options
+        ctx.save_for_backward(matrix)
+        return torch.ops.ffnkit.hadamard(x, *options)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        result = torch.ops.ffnkit.hadamard(gradient, *ctx.options, *ctx.saved_tensors, ctx.block, not ctx.transpose)
+        return result, None, None, None, None, None, None
+
+
+def hadamard(x: Tensor, scale: float, family: int, order: int, matrix: Tensor | None, *rest: Any) -> Any:
+    check_no_derivative("x", x, has_backward=True)
+    if matrix is not None:
+        check_no_derivative("matrix", matrix)
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError("x requires a gradient, which hadamard gives through torch.autograd but not torch.func")
+    return _Transform.apply(x, scale, family, order, matrix, *rest)  # type: ignore[no-untyped-call]

@@ -1,0 +1,86 @@
+"""The way of a call that the extension would not take directly: through torch's dispatcher, or to a refusal."""
+
+import operator as builtin_operators
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._device import DeviceContext
+
+from ffnkit import _native
+from ffnkit._torch.checks import check_no_derivative, check_readable, has_own_dispatch
+from ffnkit._torch.operators import OPERATORS, Operator
+
+_CONSTANT_WEIGHTS = 1  # as in ffnkit.h
+
+
+def _only_sets_the_default_device() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return len(modes) == 1 and type(modes[0]) is DeviceContext
+
+
+def _checked_tensor(operator: Operator, name: str, value: object, first: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a torch tensor, got {type(value).__name__}")
+    check_readable(name, value)
+    if value.device != first.device:  # or one meta tensor would turn the call into one that computes nothing
+        raise ValueError(f"{name}: expected device {first.device}, like {operator.names[0]}, got {value.device}")
+    if value.ndim == 0:
+        raise ValueError(f"{name}: expected at least 1 dimension, got 0")
+    check_no_derivative(name, value, has_backward=operator.name == "hadamard" and name != "matrix")
+    return value
+
+
+def _checked(operator: Operator, name: str, kind: str, value: Any, first: Tensor) -> Any:
+    """The argument as the schema wants it."""
+    if kind == "Tensor" or (kind == "Tensor?" and value is not None):
+        return _checked_tensor(operator, name, value, first)
+    if kind == "int" and not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name}: expected an integer, got {value!r}")
+        return builtin_operators.index(value)
+    return bool(value) if kind == "bool" else value
+
+
+def _run_eagerly(operator: Operator, arguments: dict[str, Any]) -> Any:
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    subclasses = [name for name, tensor in tensors.items() if has_own_dispatch(tensor)]
+    if "flags" in arguments and (subclasses or any(tensor.is_neg() for tensor in tensors.values())):
+        arguments["flags"] &= ~_CONSTANT_WEIGHTS  # the dispatcher may be about to write the weights that are read
+    try:
+        return getattr(torch.ops.ffnkit, operator.name)(*arguments.values())
+    except (TypeError, RuntimeError) as error:
+        if not subclasses or str(error).partition(":")[0] in arguments:
+            raise
+        name, cause = subclasses[0], str(error).partition("\n")[0]
+        kind = type(tensors[name]).__name__
+        raise TypeError(f"{name}: expected a tensor that can run ffnkit::{operator.name}, got a {kind} ({cause})") from error
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+    if out.shape != result.shape:
+        raise ValueError(f"out: expected shape {tuple(result.shape)}, got {tuple(out.shape)}")
+    if out.dtype != result.dtype:
+        raise TypeError(f"out: expected dtype {result.dtype}, got {out.dtype}")
+    if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError("out: expected elements that do not share memory, got an expanded view")
+    return out.copy_(result)
+
+
+def dispatch(name: str, *given: Any) -> Any:
+    """Takes the extension's arguments."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling and _only_sets_the_default_device():  # which no operation of ffnkit's depends on
+        with torch._C.DisableTorchFunction():
+            result = _native.direct[name](*given)
+        if result is not NotImplemented:
+            return result
+
+    operator, first = OPERATORS[name], given[0]
+    arguments = {
+        label: _checked(operator, label, kind, value, first)
+        for label, kind, value in zip(operator.names, operator.kinds, given, strict=False)
+    }
+    out = _checked(operator, "out", "Tensor?", given[-1], first) if operator.takes_out else None
+    result = getattr(torch.ops.ffnkit, name)(*arguments.values()) if compiling else _run_eagerly(operator, arguments)
+    return result if out is None else _copy_into(out, result)

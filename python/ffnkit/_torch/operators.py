@@ -1,0 +1,150 @@
+"""The operations as torch.ops.ffnkit, for compilers, tracers, transforms, the profiler and tensor subclasses."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ffnkit import _native
+from ffnkit._imports import when_imported
+from ffnkit._torch import derivatives
+from ffnkit._torch.checks import check_readable
+
+_library = torch.library.Library("ffnkit", "DEF")  # type: ignore[no-untyped-call]
+
+
+class Operator:
+    """`schema` has the extension's arguments, which are followed by `out` unless it has two results."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        fake: Callable[..., Any],
+        multiply_adds: Callable[..., int] | None = None,
+        results: str = "Tensor",
+    ) -> None:
+        self.name, self.multiply_adds = name, multiply_adds
+        self.kinds, self.names = zip(*(argument.split() for argument in schema.split(", ")), strict=True)
+        self.takes_out = results == "Tensor"
+        self.with_derivative = getattr(derivatives, name)
+        library: Any = _library
+        library.define(f"{name}({schema}) -> {results}")
+        library.impl(name, self.run, "CompositeExplicitAutograd")
+        library.impl(name, self.run_under_autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(f"ffnkit::{name}", fake, lib=_library)
+
+    def _with_out(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self.names[-1] != "out":
+            return (*arguments, None) if self.takes_out else arguments
+        # An operator changes no argument, so its result starts as a copy.
+        *others, out = arguments
+        return (*others, None if out is None else out.clone(memory_format=torch.contiguous_format))
+
+    def run(self, *arguments: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # they have had their turn
+            result = _native.kernels[self.name](*self._with_out(arguments))
+            if result is not NotImplemented:
+                return result
+            for name, value in zip(self.names, arguments, strict=True):
+                if isinstance(value, Tensor):
+                    check_readable(name, value, in_kernel=True)
+        raise TypeError(f"{', '.join(self.names[:2])} or a later argument: expected tensors that DLPack can describe")
+
+    def run_under_autograd(self, keys: Any, *arguments: Any) -> Any:
+        if self.names[-1] != "out" or arguments[-1] is None:  # a second pass through Python would double the host's time
+            result = _native.direct[self.name](*self._with_out(arguments))
+            if result is not NotImplemented:
+                return result
+        if any(derivatives.is_wanted(value) for value in arguments):
+            return self.with_derivative(*arguments)
+        internals: Any = torch._C
+        with internals._AutoDispatchBelowAutograd():
+            operator = getattr(torch.ops.ffnkit, self.name).default
+            return operator.redispatch(keys & internals._after_autograd_keyset, *arguments)
+
+
+def _rows_like(x: Tensor, columns: int, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], columns), dtype=dtype)
+
+
+def _rows(x: Tensor) -> int:
+    return x.shape[:-1].numel()
+
+
+_DTYPES = derivatives.DTYPES
+_ALL = (
+    Operator(
+        "linear",
+        "Tensor x, Tensor weight, Tensor? bias, int out_dtype, int flags",
+        lambda x, weight, bias, out_dtype, _: _rows_like(x, weight.shape[0], _DTYPES[out_dtype]),
+        lambda x, weight, *_: _rows(x) * weight.numel(),
+    ),
+    Operator(
+        "gated_linear",
+        "Tensor x, Tensor gate, Tensor up, Tensor? gate_bias, Tensor? up_bias, float[] activation, int flags",
+        lambda x, gate, *_: _rows_like(x, gate.shape[0]),
+        lambda x, gate, *_: _rows(x) * 2 * gate.numel(),
+    ),
+    Operator(
+        "mlp",
+        "Tensor x, Tensor gate, Tensor up, Tensor down, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, "
+        "float[] activation, int flags",
+        lambda x, gate, up, down, *_: _rows_like(x, down.shape[0]),
+        lambda x, gate, up, down, *_: _rows(x) * (2 * gate.numel() + down.numel()),
+    ),
+    Operator(
+        "gemm",
+        "Tensor a, Tensor b, Tensor? c, float alpha, float beta, int out_dtype, int flags",
+        lambda a, b, c, alpha, beta, out_dtype, _: _rows_like(a, b.shape[-1], _DTYPES[out_dtype]),
+        lambda a, b, *_: _rows(a) * b.numel(),
+    ),
+    Operator(
+        "act_and_mul",
+        "Tensor x, float[] activation, bool interleaved",
+        lambda x, *_: _rows_like(x, x.shape[-1] // 2),
+    ),
+    Operator(
+        "moe",
+        "Tensor x, Tensor gate, Tensor up, Tensor down, Tensor ids, Tensor weights, Tensor? gate_bias, "
+        "Tensor? up_bias, Tensor? down_bias, float[] activation, int flags",
+        lambda x, gate, up, down, *_: _rows_like(x, down.shape[1]),
+        lambda x, gate, up, down, ids, *_: ids.numel() * (2 * gate.shape[1:].numel() + down.shape[1:].numel()),
+    ),
+    Operator(
+        "hadamard",
+        "Tensor x, float scale, int family, int order, Tensor? matrix, int block, bool transpose",
+        lambda x, *_: _rows_like(x, x.shape[-1]),
+    ),
+    Operator(
+        "grouped_linear",
+        "Tensor x, Tensor weight, Tensor offsets, Tensor? counts, Tensor? bias, int flags, Tensor? out",
+        lambda x, weight, *_: _rows_like(x, weight.shape[1]),
+        lambda x, weight, *_: _rows(x) * weight.shape[1:].numel(),
+    ),
+    Operator(
+        "route",
+        "Tensor logits, int top_k, int scoring, bool renormalize, Tensor? bias, int groups, int top_groups, "
+        "int group_scoring, float scale",
+        lambda logits, top_k, *_: (_rows_like(logits, top_k, torch.float32), _rows_like(logits, top_k, torch.int64)),
+        results="(Tensor, Tensor)",
+    ),
+)
+OPERATORS = {operator.name: operator for operator in _ALL}
+
+
+def _flop_formula(multiply_adds: Callable[..., int]) -> Callable[..., int]:
+    return lambda *arguments, **_: 2 * multiply_adds(*arguments)
+
+
+def _register_with_flop_counter() -> None:
+    """As for torch's own operators, only products count."""
+    register = sys.modules["torch.utils.flop_counter"].register_flop_formula
+    for operator in _ALL:
+        if operator.multiply_adds:
+            register(getattr(torch.ops.ffnkit, operator.name), get_raw=True)(_flop_formula(operator.multiply_adds))
+
+
+when_imported("torch.utils.flop_counter", _register_with_flop_counter)

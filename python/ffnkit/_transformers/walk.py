@@ -1,0 +1,104 @@
+"""Walks a model, and chooses a plan for each of its modules."""
+
+import re
+
+from torch import nn
+
+from ffnkit._models.blocks import Block
+from ffnkit._models.dense import Linear, Mlp
+from ffnkit._models.install import TAKEOVER, install, is_own_forward, uninstall
+from ffnkit._models.plans import Plan
+from ffnkit._models.projections import stored
+from ffnkit._models.routers import Router
+from ffnkit._models.symbols import NotEquivalent
+from ffnkit._models.takeover import Takeover
+from ffnkit._report import PatchReport
+from ffnkit._transformers.experts import Experts, are_experts
+
+_FEED_FORWARD_NAME = re.compile(r"mlp|ffn|feed_?forward|glu$|ActDense|Experts", re.IGNORECASE)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _looks_like_feed_forward(module: nn.Module) -> bool:
+    """Only decides whether a module that was left alone is worth a line in the report."""
+    holds_another = any(_FEED_FORWARD_NAME.search(type(child).__name__) for child in module.children())
+    return not holds_another and (
+        bool(_FEED_FORWARD_NAME.search(type(module).__name__)) or hasattr(module, "down_proj")
+    )
+
+
+def _kind_for(module: nn.Module) -> type[Plan]:
+    if are_experts(module):
+        return Experts
+    if isinstance(module, nn.Linear):
+        return Linear
+    return Mlp if stored(module, "weight") is None else Router
+
+
+def _take(module: nn.Module, takeover: Takeover) -> str:
+    description = takeover.describe(module)
+    attributes = module.__dict__
+    # accelerate's forward calls the one that it kept.
+    if "forward" in attributes and not is_own_forward(module, attributes.get("_old_forward", module.forward)):
+        raise NotEquivalent("something else has replaced its forward")
+    install(module, takeover)
+    return description
+
+
+def _products_left_to_torch(name: str, block: nn.Module) -> dict[str, str]:
+    """Beside invariant experts, a router that ffnkit does not run still makes the block depend on the batch."""
+    return {
+        f"{name}.{part}".removeprefix("."): f"{type(child).__name__}: it stays in torch, so it is not batch invariant"
+        for part, child in block.named_children()
+        if stored(child, "weight") is not None and TAKEOVER not in child.__dict__
+    }
+
+
+def _take_layers(model: nn.Module, linears: bool, batch_invariant: bool, report: PatchReport) -> None:
+    fused: set[int] = set()
+    for name, module in model.named_modules():
+        kind = _kind_for(module)
+        if (kind is Linear and not linears) or id(module) in fused:
+            continue
+        takeover = Takeover(kind, batch_invariant)
+        try:
+            report.replaced[name] = f"{type(module).__name__} by {_take(module, takeover)}"
+        except NotEquivalent as reason:
+            if kind in (Linear, Experts) or _looks_like_feed_forward(module):
+                report.skipped[name] = f"{type(module).__name__}: {reason}"
+            continue
+        report._outcomes[name] = takeover.outcomes
+        report._in_training |= module.training
+        if kind is Mlp and takeover.traced:
+            fused.update(id(child) for child in takeover.traced[0].find_modules(module) or ())
+
+
+def _join_routers_and_experts(model: nn.Module, batch_invariant: bool, report: PatchReport) -> None:
+    """The report has a line for each of the two already."""
+    for name, module in model.named_modules():
+        if not any(are_experts(child) and TAKEOVER in child.__dict__ for child in module.children()):
+            continue
+        try:
+            _take(module, Takeover(Block, batch_invariant))
+        except NotEquivalent:
+            pass
+        if batch_invariant:
+            report.skipped.update(_products_left_to_torch(name, module))
+
+
+def patch_model(model: nn.Module, linears: bool, batch_invariant: bool) -> PatchReport:
+    unpatch_model(model)
+    report = PatchReport()
+    _take_layers(model, linears, batch_invariant, report)
+    _join_routers_and_experts(model, batch_invariant, report)
+    return report
+
+
+def unpatch_model(model: nn.Module) -> int:
+    _check_model(model)
+    removed = [uninstall(module) for module in model.modules()]
+    return sum(takeover is not None and takeover.kind is not Block for takeover in removed)

@@ -1,0 +1,121 @@
+// Ends a call whose tensors have been read: makes what it lacks, runs it and hands back its outputs.
+#include <string.h>
+
+#include "call.h"
+
+static const framework *framework_in(const call *c) { return &c->tensors[0].framework; }
+
+// Both take a new reference, or a failure, from a call into Python.
+static PyObject *keep(call *c, PyObject *object) {
+  if (object)
+    c->owned[c->owned_count++] = object;
+  else
+    c->state = FAILED;
+  return object;
+}
+
+static void discard(call *c, PyObject *object) {
+  if (!object) c->state = FAILED;
+  Py_XDECREF(object);
+}
+
+static void check_status(call *c, ffn_status status) {
+  if (status == FFN_OK) return;
+  const bool about_dtype = strstr(ffn_last_error(), "dtype");
+  call_fail(c,
+            status == FFN_INVALID_ARGUMENT ? (about_dtype ? PyExc_TypeError : PyExc_ValueError)
+            : status == FFN_OUT_OF_MEMORY  ? PyExc_MemoryError
+                                           : PyExc_RuntimeError,
+            "%s", ffn_last_error());
+}
+
+// Keeps a dense tensor that the adapter has just made, and finds its memory.
+static PyObject *adopt(call *c, PyObject *object, void **data) {
+  if (keep(c, object)) c->state = tensor_address(framework_in(c), object, data);
+  return object;
+}
+
+// Its shape is the first `leading` dimensions of `like`, and then `columns`.
+static PyObject *allocate(call *c, PyObject *method, const tensor *like, int leading, ffn_matrix *matrix) {
+  PyObject *shape = shape_tuple(like->shape, leading, matrix->columns), *code = PyLong_FromLong(matrix->dtype);
+  PyObject *adapter = like->framework.adapter;
+  PyObject *made = shape && code ? PyObject_CallMethodObjArgs(adapter, method, like->object, shape, code, NULL) : NULL;
+  Py_XDECREF(shape);
+  Py_XDECREF(code);
+  return adopt(c, made, &matrix->data);
+}
+
+static void copy(call *c, PyObject *target, PyObject *source) {
+  if (!c->state) discard(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.copy, target, source, NULL));
+}
+
+static void make_copies_and_outputs(call *c) {
+  for (int i = 0; i < c->count && !c->state; i++)
+    if (c->awaits_copy[i])
+      adopt(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.contiguous, c->tensors[i].object, NULL),
+            &c->awaits_copy[i]->data);
+  for (output *o = c->outputs; o < c->outputs + c->output_count && !c->state; o++) {
+    if (o->written) continue;
+    o->written = allocate(c, c->keeps_output ? names.zeros : names.empty, o->like, o->like->dimensions - 1, o->matrix);
+    if (c->keeps_output && o->given) copy(c, o->written, o->given);
+  }
+}
+
+// A torch tensor's call follows torch's current stream, or its number of threads.
+static ffn_context context_for(call *c, uint32_t flags) {
+  enum { MAX_THREADS = 1024 };
+  const tensor *first = &c->tensors[0];
+  ffn_context context = {
+      .size = sizeof context, .flags = flags, .device = first->device, .device_index = first->device_index};
+  uint32_t threads = 0;
+  if (first->device == FFN_DEVICE_GPU) {
+    if (first->framework.exchange->current_work_stream(first->dlpack_device, first->device_index, &context.stream))
+      c->state = FAILED;
+  } else if (first->framework.is_torch && torch_functions.get_num_threads(&threads) == 0) {
+    context.threads = threads < MAX_THREADS ? (int32_t)threads : MAX_THREADS;
+  }
+  return context;
+}
+
+static void prepare(call *c, operation *run, const void *args, ffn_context *context) {
+  const bool on_gpu = context->device == FFN_DEVICE_GPU;
+  if (!on_gpu && !c->has_copies && c->outputs[0].written) return;
+  size_t bytes = 0;
+  check_status(c, run(context, args, &bytes));
+  make_copies_and_outputs(c);
+  if (c->state || !on_gpu || bytes == 0) return;
+  // From torch, whose allocator knows about streams and graphs.
+  ffn_matrix workspace = {.dtype = BYTES, .columns = (int64_t)bytes};
+  allocate(c, names.empty, c->tensors, 0, &workspace);
+  context->workspace = workspace.data;
+  context->workspace_bytes = bytes;
+}
+
+static void run_without_gil(call *c, operation *run, const void *args, uint32_t flags) {
+  ffn_context context = context_for(c, flags);
+  if (!c->state) prepare(c, run, args, &context);
+  if (c->state) return;
+  PyThreadState *thread = PyEval_SaveThread();
+  const ffn_status status = run(&context, args, NULL);
+  PyEval_RestoreThread(thread);
+  check_status(c, status);
+}
+
+static PyObject *deliver(call *c) {
+  const output *o = c->outputs;
+  if (c->output_count == 2) return PyTuple_Pack(2, o[0].written, o[1].written);
+  if (!o->given) return Py_NewRef(o->written);
+  if (o->written != o->given)
+    copy(c, o->given, o->written);
+  else if (framework_in(c)->is_torch && keep(c, PyTuple_Pack(1, o->given)))
+    discard(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.mark_written, c->owned[c->owned_count - 1],
+                                          NULL));
+  return c->state ? NULL : Py_NewRef(o->given);
+}
+
+PyObject *call_finish(call *c, operation *run, const void *args, uint32_t flags) {
+  if (!c->state) run_without_gil(c, run, args, flags);
+  PyObject *result = c->state == FAILED ? NULL : c->state == OPAQUE ? Py_NewRef(Py_NotImplemented) : deliver(c);
+  while (c->owned_count > 0) Py_DECREF(c->owned[--c->owned_count]);
+  return result;
+}
