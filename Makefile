@@ -68,8 +68,9 @@ wheel: $(VENV)/ready | $(SYSROOT)
 # Apart from the two that it starts from, its builds take their options from the variable CMAKE_ARGS.
 test-install: all wheel
 	tests/install/c.sh $(BUILD)
-	tests/install/python.sh dist/*.whl $(VENV)/bin/python
-	tests/install/oldest.sh dist/*.whl
+	tests/install/toolkit.sh
+	CONDA=$(CONDA) tests/install/python.sh dist/*.whl $(VENV)/bin/python
+	tests/install/oldest.sh dist/*.whl $(VENV)/bin/uv
 
 lint: lint-text lint-types lint-c
 

@@ -23,7 +23,7 @@ def microseconds(call: Callable[[], object], device: str) -> float:
 
 def measure(device: str, size: int, tokens: int) -> None:
     config = LlamaConfig(hidden_size=size, intermediate_size=size, num_attention_heads=1)
-    module = LlamaMLP(config).to(device, torch.bfloat16)
+    module = LlamaMLP(config).to(device, torch.bfloat16).eval()
     weights = (module.gate_proj.weight, module.up_proj.weight, module.down_proj.weight)
     x, out = torch.randn(2, tokens, size, device=device, dtype=torch.bfloat16)
     times = {

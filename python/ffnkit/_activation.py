@@ -67,5 +67,7 @@ def decode(encoded: Sequence[float]) -> Activation:
     code, alpha, gate_limit, activated_limit, up_limit, up_offset, _ = encoded
     function = _FUNCTIONS[int(code)]
     if function == "swiglu_oai":
-        return Activation("silu", alpha or 1.702, gate_limit or 7, activated_limit or None, up_limit or 7, up_offset or 1)
+        return Activation(
+            "silu", alpha or 1.702, gate_limit or 7, activated_limit or None, up_limit or 7, up_offset or 1
+        )
     return Activation(function, alpha or 1, gate_limit or None, activated_limit or None, up_limit or None, up_offset)

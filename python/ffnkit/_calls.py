@@ -1,17 +1,28 @@
 """What the public operations share: the way to the extension, and the encoding of their options."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ffnkit import _native
+from ffnkit._imports import when_imported
 
 Tensor = TypeVar("Tensor")  # torch.Tensor or numpy.ndarray, the same throughout a call
 _DIRECT = _native.direct
 
+_is_compiling: Callable[[], bool] = bool  # False until there is a torch to ask
+
+
+def _ask_torch() -> None:
+    global _is_compiling
+    _is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
+
+
+when_imported("torch", _ask_torch)
+
 
 def call(operation: str, *arguments: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
+    if not _is_compiling():
         result = _DIRECT[operation](*arguments)
         if result is not NotImplemented:
             return result

@@ -56,29 +56,25 @@ class _TorchAdapter(_Adapter):
         self.dtypes = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
         # It takes a sequence. Autograd then notices a saved tensor changing.
         self.mark_written = torch._C._increment_version
+
+        # The rest is for native/torch.c.
+        self.library = torch._C.__file__
+        self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self.address, self.is_neg = torch._C.TensorBase._cdata, torch._C.TensorBase.is_neg
         self.wants_gradients = torch.is_grad_enabled
         self.has_function_modes = torch._C._is_torch_function_mode_enabled
-        self.is_profiling = torch._C._autograd._profiler_enabled
-        self.profiler, self.forward_ad = torch.autograd.profiler, torch.autograd.forward_ad
-        # Tracers, dispatch modes and torch.func each add a key to every call of their thread. These two are always there.
-        self.added_keys = torch._C._dispatch_tls_local_include_set
+        self.forward_ad, self.forward_ad_level = torch.autograd.forward_ad, "_current_level"
+        self.is_profiling = torch._C._autograd._profiler_enabled  # this thread; the flag is for any thread
+        self.profiler, self.profiler_flag = torch.autograd.profiler, "_is_profiler_enabled"
+        # Every tracer, dispatch mode and transform adds a key to its thread's calls. Only two are there without any.
         keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey
+        self.added_keys, self.bits_of_keys = torch._C._dispatch_tls_local_include_set, keys.raw_repr
         self.unusual_keys = ~(keys(key.BackendSelect) | keys(key.ADInplaceOrView)).raw_repr()
 
-    def state(self) -> bool | None:
-        """Whether gradients are wanted, or None if something watches or transforms this thread's operations."""
-        if (
-            self.added_keys().raw_repr() & self.unusual_keys
-            or self.has_function_modes()
-            or self.forward_ad._current_level >= 0
-            or self.is_profiling()
-            or self.profiler._is_profiler_enabled  # on another thread, perhaps for all
-        ):
-            return None
-        return self.wants_gradients()  # type: ignore[no-any-return]
-
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
-        return like.new_empty(*shape, dtype=self.dtypes[code])  # torch takes much longer to read a tuple
+        # Each keyword, and a shape as one tuple, would cost torch some tenths of a microsecond.
+        dtype = self.dtypes[code]
+        return like.new_empty(*shape) if dtype is like.dtype else like.new_empty(*shape, dtype=dtype)
 
     def zeros(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
         return like.new_zeros(*shape)
@@ -111,14 +107,15 @@ def _is_plain_array(cls: Any, ndarray: Any) -> bool:
     return not hasattr(cls, "mask") and all(getattr(cls, name) is getattr(ndarray, name) for name in protocols)
 
 
-def describe_type(cls: Any, name: str) -> tuple[_Adapter, bool, object, str | None]:
-    """A tensor type's adapter, whether it intercepts, and torch's DLPack exchange table and library."""
+def describe_type(cls: Any, name: str) -> tuple[_Adapter, bool, bool]:
+    """A tensor type's adapter, whether it is torch's, and whether it intercepts."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and issubclass(cls, torch.Tensor):
-        table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        return _adapter(_TorchAdapter), intercepts(cls), table, torch._C.__file__
+        return _adapter(_TorchAdapter), True, intercepts(cls)
     if not numpy or not issubclass(cls, numpy.ndarray):
         raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {cls.__name__}")
     if not _is_plain_array(cls, numpy.ndarray):
-        raise TypeError(f"{name}: expected a plain NumPy array, got {cls.__name__}, whose mask or meaning would be lost")
-    return _adapter(_NumPyAdapter), False, None, None
+        raise TypeError(
+            f"{name}: expected a plain NumPy array, got {cls.__name__}, whose mask or meaning would be lost"
+        )
+    return _adapter(_NumPyAdapter), False, False

@@ -1,7 +1,7 @@
 """What ffnkit finds on this machine."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ffnkit import _native
 
@@ -21,7 +21,7 @@ class Info:
     cpu: Device
     gpus: tuple[Device, ...]
     why_no_gpu: str | None
-    build: str = _native.build  # which GPUs it has kernels for, or why it has none
+    build: str = field(default_factory=lambda: _native.build)  # which GPUs it has kernels for, or why it has none
 
     def __str__(self) -> str:
         lines = [
@@ -68,7 +68,9 @@ def _list_gpus_in_another_process() -> tuple[list[tuple[str, str, int]], str]:
     import json
     import subprocess
 
-    program = "import json, sys; sys.path[:] = sys.argv[1:]; from ffnkit._info import list_gpus as f; print(json.dumps(f()))"
+    program = (
+        "import json, sys; sys.path[:] = sys.argv[1:]; from ffnkit._info import list_gpus as f; print(json.dumps(f()))"
+    )
     try:
         answer = subprocess.check_output([sys.executable, "-c", program, *map(str, sys.path)], stdin=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -41,7 +41,9 @@ class PatchReport:
         for name, reason, count in fallbacks:
             counts[_pattern(name), reason] += count
         lines = [f"{calls} calls ran on ffnkit, and {fallen} fell back to the original forward"]
-        return lines + [f"  {count} in {pattern or 'the model'}: {reason}" for (pattern, reason), count in counts.items()]
+        return lines + [
+            f"  {count} in {pattern or 'the model'}: {reason}" for (pattern, reason), count in counts.items()
+        ]
 
     def __str__(self) -> str:
         if not self.replaced and not self.skipped:

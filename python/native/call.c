@@ -30,18 +30,18 @@ static const char *device_name(const tensor *t, char text[16]) {
   return text;
 }
 
-// The adapter answers whether gradients are wanted, or None if torch must see this call.
-static view_result check_torch_state(call *c, const framework *torch) {
-  PyObject *state = PyObject_CallMethodObjArgs(torch->adapter, names.state, NULL);
-  c->wants_gradients = state == Py_True;
-  Py_XDECREF(state);
-  return !state ? FAILED : state == Py_None ? OPAQUE : VIEWED;
+static view_result check_thread(call *c) {
+  const int watched = torch_is_watched();
+  if (watched) return watched < 0 ? FAILED : OPAQUE;
+  const int wanted = torch_wants_gradients();
+  c->wants_gradients = wanted;
+  return wanted < 0 ? FAILED : VIEWED;
 }
 
 // What torch's dispatcher would do for this tensor before it reached a kernel must come to nothing.
 static view_result may_skip_dispatcher(call *c, const tensor *t) {
   if (t->framework.intercepts) return OPAQUE;
-  const view_result state = t == c->tensors ? check_torch_state(c, &t->framework) : VIEWED;
+  const view_result state = t == c->tensors ? check_thread(c) : VIEWED;
   if (state || !c->wants_gradients) return state;
   PyObject *required = PyObject_GetAttr(t->object, names.requires_grad);
   Py_XDECREF(required);

@@ -1,5 +1,5 @@
 // One call from Python: its tensors, its outputs, and its run. As in the library, the first failure sticks and later
-// steps do nothing. Nothing is allocated or copied until the library has accepted the shapes.
+// steps do nothing. Nothing large is allocated or copied until the library has accepted the shapes.
 #pragma once
 
 #include "tensor.h"

@@ -63,25 +63,28 @@ static void make_copies_and_outputs(call *c) {
 
 // A torch tensor's call follows torch's current stream, or its number of threads.
 static ffn_context context_for(call *c, uint32_t flags) {
-  enum { MAX_THREADS = 1024 };
   const tensor *first = &c->tensors[0];
   ffn_context context = {
       .size = sizeof context, .flags = flags, .device = first->device, .device_index = first->device_index};
-  uint32_t threads = 0;
   if (first->device == FFN_DEVICE_GPU) {
-    if (first->framework.exchange->current_work_stream(first->dlpack_device, first->device_index, &context.stream))
+    if (torch_exchange->current_work_stream(first->dlpack_device, first->device_index, &context.stream))
       c->state = FAILED;
-  } else if (first->framework.is_torch && torch_functions.get_num_threads(&threads) == 0) {
-    context.threads = threads < MAX_THREADS ? (int32_t)threads : MAX_THREADS;
+  } else if (first->framework.is_torch) {
+    context.threads = torch_threads();
   }
   return context;
 }
 
+static bool needs_much_memory(const call *c) {
+  enum { FEW_ELEMENTS = 1 << 16 };
+  const ffn_matrix *out = c->outputs[0].matrix;
+  return c->has_copies || (!c->outputs[0].written && (double)out->rows * (double)out->columns > FEW_ELEMENTS);
+}
+
 static void prepare(call *c, operation *run, const void *args, ffn_context *context) {
   const bool on_gpu = context->device == FFN_DEVICE_GPU;
-  if (!on_gpu && !c->has_copies && c->outputs[0].written) return;
   size_t bytes = 0;
-  check_status(c, run(context, args, &bytes));
+  if (on_gpu || needs_much_memory(c)) check_status(c, run(context, args, &bytes));  // which checks the shapes too
   make_copies_and_outputs(c);
   if (c->state || !on_gpu || bytes == 0) return;
   // From torch, whose allocator knows about streams and graphs.

@@ -100,36 +100,22 @@ static view_result view_dlpack(tensor *t, const DLTensor *source) {
 }
 
 // Sharding and offloading free or shrink a storage under the tensors that view it. A wrapper may have none at all.
-static view_result check_storage(const tensor *t) {
-  PyObject *address = PyObject_GetAttr(t->object, names._cdata);
-  if (!address) return FAILED;
-  void *implementation = PyLong_AsVoidPtr(address);
-  Py_DECREF(address);
-  int64_t bytes = 0, offset = 0;
-  if (!t->data || torch_functions.get_storage_size(&implementation, &bytes) ||
-      torch_functions.get_storage_offset(&implementation, &offset))
-    return OPAQUE;
-  const intptr_t storage = (intptr_t)t->data - offset * element_bytes(t->dtype);
-  return storage && tensor_span(t).end <= storage + bytes ? VIEWED : OPAQUE;
+static bool values_are_in_memory(const tensor *t) {
+  torch_details details;
+  if (!t->data || !torch_details_of(t->object, &details) || details.is_negated) return false;
+  const intptr_t storage = (intptr_t)t->data - details.storage_offset * element_bytes(t->dtype);
+  return storage && tensor_span(t).end <= storage + details.storage_bytes;
 }
 
-static view_result check_lazy_negation(const tensor *t) {
-  PyObject *negated = PyObject_CallMethodObjArgs(t->object, names.is_neg, NULL);
-  Py_XDECREF(negated);
-  return !negated ? FAILED : negated == Py_True ? OPAQUE : VIEWED;
-}
-
-// DLPack describes only strided tensors, and of those it leaves out the size of the storage and a pending negation.
+// DLPack refuses any tensor that is not strided.
 static view_result view_torch(tensor *t) {
   DLTensor borrowed;
-  if (t->framework.exchange->dltensor_from_py_object_no_sync(t->object, &borrowed)) {
+  if (torch_exchange->dltensor_from_py_object_no_sync(t->object, &borrowed)) {
     PyErr_Clear();
     return OPAQUE;
   }
-  view_result result = view_dlpack(t, &borrowed);
-  if (result || tensor_is_empty(t)) return result;
-  result = check_storage(t);
-  return result ? result : check_lazy_negation(t);
+  const view_result result = view_dlpack(t, &borrowed);
+  return result || tensor_is_empty(t) || values_are_in_memory(t) ? result : OPAQUE;
 }
 
 // The memory outlives the capsule, because the caller still holds the array.
@@ -153,7 +139,7 @@ view_result tensor_view(tensor *t) {
 view_result tensor_address(const framework *f, PyObject *object, void **address) {
   if (f->is_torch) {
     DLTensor view;
-    if (f->exchange->dltensor_from_py_object_no_sync(object, &view)) return FAILED;
+    if (torch_exchange->dltensor_from_py_object_no_sync(object, &view)) return FAILED;
     *address = view.data ? (char *)view.data + view.byte_offset : NULL;
     return VIEWED;
   }

@@ -1,7 +1,9 @@
 // A view of a torch tensor or NumPy array.
 #pragma once
 
+#include "ffnkit.h"
 #include "framework.h"
+#include "torch.h"
 
 enum { MAX_DIMENSIONS = 16, BYTES = 0 };  // BYTES is the dtype of a workspace
 

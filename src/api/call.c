@@ -4,7 +4,10 @@
 
 #include "core/error.h"
 
-enum { MAX_STRUCT_BYTES = 4096 };
+enum {
+  MAX_STRUCT_BYTES = 4096,
+  SMALL_CALL_BYTES = 8192,  // of operands, in a call that has no work for a second thread
+};
 
 void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) {
   if (call->status) return;
@@ -63,7 +66,6 @@ void ffn_call_open(ffn_call *call, const ffn_context *context, ffn_call_sizer *w
   ffn_call_read(call, "context", context ? context : &defaults, &call->context, sizeof call->context,
                 FFN_SIZE_THROUGH(ffn_context, user_data));
   check_context(call);
-  call->given_threads = call->context.threads;
   call->backend = call->context.device == FFN_DEVICE_GPU ? &ffn_gpu_backend : &ffn_cpu_backend;
   if (!call->status) call->status = call->backend->resolve(&call->context);
 }
@@ -75,16 +77,26 @@ static size_t workspace_bytes(const ffn_call *call) {
 
 ffn_status ffn_call_workspace(ffn_call *call, size_t *bytes) {
   if (!bytes) ffn_call_fail(call, FFN_INVALID_ARGUMENT, "bytes: expected a pointer, got NULL");
-  if (bytes && !call->status) *bytes = workspace_bytes(call);
-  return call->status;
+  if (!bytes || call->status) return call->status;
+  if (!call->context.threads && call->backend->default_threads)
+    call->context.threads = call->backend->default_threads();
+  *bytes = workspace_bytes(call);
+  return FFN_OK;
 }
 
-// The default number of threads may have grown since the caller asked for the size of the workspace.
-static void fit_threads_to_workspace(ffn_call *call) {
+static bool is_small(const ffn_call *call) {
+  int64_t bytes = 0;
+  for (int i = 0; i < call->region_count; i++) bytes += call->regions[i].cover.runs * call->regions[i].cover.run_bytes;
+  return bytes < SMALL_CALL_BYTES;
+}
+
+static void choose_threads(ffn_call *call) {
   ffn_context *context = &call->context;
-  if (call->given_threads || !context->workspace || !call->backend->fewest_default_threads) return;
   const int fewest = call->backend->fewest_default_threads();
-  while (context->threads > fewest && workspace_bytes(call) > context->workspace_bytes) context->threads--;
+  context->threads = is_small(call) ? fewest : call->backend->default_threads();  // which takes a system call
+  // They may have grown since the caller asked for the size of the workspace.
+  while (context->workspace && context->threads > fewest && workspace_bytes(call) > context->workspace_bytes)
+    context->threads--;
 }
 
 static void check_workspace(ffn_call *call, size_t needed) {
@@ -129,7 +141,7 @@ ffn_status ffn_call_run(ffn_call *call) {
   call->status = backend->enter(&call->context, &previous);
   if (call->status) return call->status;
 
-  fit_threads_to_workspace(call);
+  if (!call->context.threads && backend->default_threads) choose_threads(call);
   const size_t needed = workspace_bytes(call);
   check_workspace(call, needed);
   check_memory(call);

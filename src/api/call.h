@@ -14,7 +14,6 @@ typedef void ffn_call_runner(ffn_call *call, char *aligned_workspace);
 struct ffn_call {
   ffn_status status;
   ffn_context context;
-  int32_t given_threads;  // context.threads, before a zero was replaced
   const ffn_backend *backend;
   ffn_call_sizer *workspace;  // NULL if it needs none
   ffn_call_runner *run;

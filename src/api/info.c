@@ -52,7 +52,6 @@ ffn_status ffn_describe_device(const ffn_context *context, ffn_device_info *info
   ffn_call_read(&call, "info", info, &copy, sizeof copy, FFN_SIZE_THROUGH(ffn_device_info, name));
   if (call.status) return call.status;
   copy.tier = call.context.max_tier;
-  call.context.threads = call.given_threads;
   call.status = call.backend->describe(&call.context, &copy);
   if (!call.status) memcpy(info, &copy, copy.size < sizeof copy ? copy.size : sizeof copy);
   return call.status;

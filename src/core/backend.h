@@ -9,10 +9,11 @@
 enum { FFN_WORKSPACE_ALIGNMENT = 256, FFN_MAX_THREADS = 1024 };
 
 typedef struct {
-  // Replaces max_tier and threads with the values that will be used, or fails if the device is absent.
+  // Replaces max_tier with the value that will be used, or fails if the device is absent.
   ffn_status (*resolve)(ffn_context *context);
-  int (*fewest_default_threads)(void);  // optional: that resolve has ever chosen
-  // Gets the resolved tier, but the caller's own threads.
+  // Optional: the threads for a context that names none, now and at their fewest so far. The second is quicker.
+  int (*default_threads)(void);
+  int (*fewest_default_threads)(void);
   ffn_status (*describe)(const ffn_context *context, ffn_device_info *info);
   const char *(*kernel_name)(int index, ffn_tier *tier);
 

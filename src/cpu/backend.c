@@ -19,7 +19,6 @@ static ffn_status resolve(ffn_context *context) {
                     context->device_index);
   context->max_tier = ffn_cpu_tier(context->max_tier ? context->max_tier : FFN_TIER_AMX);
   ffn_cpu_survey_if_due(!context->workspace);
-  if (context->threads == 0) context->threads = ffn_cpu_default_threads();
   return FFN_OK;
 }
 
@@ -64,6 +63,7 @@ static void release(const ffn_context *context, void *memory) {
 
 const ffn_backend ffn_cpu_backend = {
     .resolve = resolve,
+    .default_threads = ffn_cpu_default_threads,
     .fewest_default_threads = ffn_cpu_fewest_default_threads,
     .describe = describe,
     .kernel_name = ffn_cpu_kernel_name,

@@ -15,7 +15,7 @@ enum { SURVEY_NANOSECONDS = 250000000 };
 
 static _Atomic int quota, requested;  // 0 for none
 static _Atomic int64_t next_survey;
-static _Atomic int fewest = FFN_MAX_THREADS;
+static _Atomic int fewest;
 
 void ffn_cpu_survey(void) {
   const char *variable = getenv("OMP_NUM_THREADS");
@@ -44,8 +44,8 @@ int ffn_cpu_default_threads(void) {
     if (limits[i] > 0 && limits[i] < threads) threads = limits[i];
 
   int lowest = fewest;
-  while (threads < lowest && !atomic_compare_exchange_weak(&fewest, &lowest, threads)) continue;
+  while ((lowest == 0 || threads < lowest) && !atomic_compare_exchange_weak(&fewest, &lowest, threads)) continue;
   return threads;
 }
 
-int ffn_cpu_fewest_default_threads(void) { return fewest; }
+int ffn_cpu_fewest_default_threads(void) { return fewest ? fewest : ffn_cpu_default_threads(); }

@@ -13,7 +13,17 @@ with_numpy_alone() {
   expect_mlp "$1, with NumPy alone" "$1/bin/python" mlp.py numpy
   quietly "$1/bin/ffnkit" info
 }
+[[ $wheel == *-cp311-abi3-manylinux_2_28_* ]] || fail "PyPI would refuse, or few could use, $wheel"
+"$newest" -m auditwheel show "$wheel" | tr '\n' ' ' | grep -qE 'following +platform +tag: +"manylinux_2_(1.|2[0-8])_' ||
+  fail "auditwheel does not find the wheel fit for glibc 2.28"
+! python3 -m zipfile --list "$wheel" | grep -q 'ffnkit.libs' || fail "the wheel brings a library of its own, such as OpenMP's"
 with_numpy_alone wheel "$wheel"
+if command -v cuobjdump >/dev/null; then
+  for architecture in 75 80 90 90a 100 120; do
+    cuobjdump --list-elf wheel/lib/*/site-packages/ffnkit/_native*.so | grep "sm_$architecture\.cubin" >/dev/null ||
+      fail "the wheel has no machine code for sm_$architecture"
+  done
+fi
 with_numpy_alone git "git+file://$scratch/clone"
 quietly git/bin/pip install build
 quietly git/bin/python -m build --sdist --outdir dist clone
@@ -27,14 +37,20 @@ echo "ok: types"
 
 quietly wheel/bin/pip install --no-deps --target package "$wheel"
 expect_mlp "wheel, with the newest torch" env PYTHONPATH="$scratch/package" "$newest" mlp.py torch
-quietly wheel/bin/pip install --no-compile "torch==2.11.*"
-expect_mlp "wheel, with torch 2.11" wheel/bin/python mlp.py torch
+
+quietly "${CONDA:?expected micromamba, mamba or conda}" create --yes --prefix "$scratch/free" --override-channels \
+  --channel conda-forge python-freethreading pip
+quietly free/bin/python -m pip install numpy dist/*.tar.gz
+expect_mlp "sdist, with a free-threaded Python" free/bin/python -W ignore mlp.py numpy
 
 readme() { awk -v fence="\`\`\`$1" '/^```/ { inside = $0 == fence; next } inside' README.md; }
 cd clone
 unset MAKEFLAGS CMAKE_FLAGS # a new user's make inherits nothing from ours
 PATH=$scratch/wheel/bin:$PATH
 quietly pip uninstall --yes ffnkit
+# Lends it torch and transformers, which take minutes to install.
+lent=$("$newest" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+echo "$lent" >"$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/lent.pth"
 readme sh | grep -v '^make test' >"$scratch/readme.sh" # CI runs that one itself
 readme python >"$scratch/readme.py"
 [[ -s $scratch/readme.sh && -s $scratch/readme.py ]] || fail "found no examples in the README"

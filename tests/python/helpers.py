@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from functools import partial
 
 import torch
@@ -23,3 +26,11 @@ def assert_rounded(actual, exact, roundings=1):
     unit = 2e-6 if actual.dtype == torch.float32 else torch.finfo(actual.dtype).eps / 2
     assert actual.shape == exact.shape
     assert ((actual.double() - exact).abs() <= roundings * unit * (exact.abs() + exact.abs().mean())).all()
+
+
+def run_program(program, *arguments, **environment):
+    """The words that it prints, in a process of its own."""
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()

@@ -7,7 +7,8 @@ from pathlib import Path
 import ffnkit
 import pytest
 import torch
-from ffnkit import _cli, _torch_ops
+from ffnkit import _cli
+from ffnkit._torch.operators import OPERATORS
 
 
 def signature(name, function):
@@ -20,7 +21,7 @@ def public_names():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield signature(path, value) if callable(value) else path
-    for name in _torch_ops._ARGUMENT_NAMES:
+    for name in OPERATORS:
         yield str(getattr(torch.ops.ffnkit, name).default._schema)
 
 

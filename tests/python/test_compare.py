@@ -1,10 +1,16 @@
 """The ffnkit command, and real checkpoints."""
 
+import json
 import re
 
 import pytest
+import tokenizers
+import torch
+import transformers
 from conftest import HAS_GPU
 from ffnkit._cli import main
+from safetensors.torch import load_file, save_file
+from test_patch import tiny
 
 
 @pytest.mark.checkpoint
@@ -42,6 +48,61 @@ def test_failures_are_one_line(capsys, tmp_path, arguments, message):
     assert main(["compare", *(argument.format(folder=tmp_path) for argument in arguments)]) == 1
     error = capsys.readouterr().err
     assert error.startswith(f"ffnkit: {message}") and error.count("\n") == 1
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny Llama, with a tokenizer that has one word too many for it."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(100)}, unk_token="w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tiny().save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def compare(folder, *options):
+    return main(["compare", str(folder), "--tokens", "3", "--runs", "1", "--device", "cpu", *options])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (lambda name, value: ("_orig_mod." + name, value), [], "weights are missing"),
+        (lambda name, value: (name.replace("1.mlp.up", "1.mlp.other"), value), [], "1 weights are missing"),
+        (lambda name, value: (name, value * torch.nan if "up_proj" in name else value), [], "NaN or infinite"),
+        (lambda *same: same, ["--prompt", "w99"], "the tokenizer does not fit the model"),
+        (lambda *same: same, ["--prompt", ""], "at least one token"),
+        (lambda *same: same, ["--prompt-tokens", "9999"], "but the model takes"),
+    ],
+)
+def test_a_model_that_cannot_be_compared_fails_in_one_line(capsys, folder, spoil, options, message):
+    path = folder / "model.safetensors"
+    save_file(dict(spoil(name, value.clone()) for name, value in load_file(path).items()), path, {"format": "pt"})
+    assert compare(folder, *options) == 1
+    assert re.search(f"^ffnkit: .*{message}.*\n\\Z", capsys.readouterr().err, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"do_sample": True, "num_return_sequences": 2},
+        {"max_time": 1e-9},
+        {"return_dict_in_generate": True},
+        {"stop_strings": ["w4"]},
+    ],
+    ids=str,
+)
+def test_a_saved_generation_config_does_not_steer_the_comparison(capsys, folder, saved):
+    (folder / "generation_config.json").write_text(json.dumps(saved))
+    assert compare(folder) == 0
+    assert "of 3 positions" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [["--batch", str(10**12)], ["--prompt", "caf\udce9"]])
+def test_bad_options_are_refused_at_once(capsys, options):
+    with pytest.raises(SystemExit):
+        main(["compare", *options])
+    assert f"argument {options[0]}: expected" in capsys.readouterr().err
 
 
 def test_info_command(capsys):

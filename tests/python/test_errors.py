@@ -58,6 +58,29 @@ def test_overlap_is_refused(device, view):
     assert torch.equal(x, before[0]) and torch.equal(weight, before[1])
 
 
+def test_out_is_refused_only_if_it_shares_an_element():
+    random = np.random.default_rng(0)
+    arena = np.arange(12 * 12, dtype=np.float32).reshape(12, 12)
+
+    def view():
+        rows, columns = (slice(random.integers(4), None, random.integers(1, 5)) for _ in range(2))
+        block = arena[rows, columns][:3, :3]
+        return block.T if random.integers(2) else block
+
+    outcomes = set()
+    for _ in range(2000):
+        x, weight, out = view(), view(), view()
+        shares = np.shares_memory(out, x) or np.shares_memory(out, weight)
+        outcomes.add(shares)
+        arena[:] = random.integers(-3, 4, arena.shape)
+        if shares:
+            with pytest.raises(ValueError, match="out: expected memory of its own"):
+                ffnkit.linear(x, weight, out=out)
+        else:
+            assert np.array_equal(ffnkit.linear(x, weight, out=out), x @ weight.T)
+    assert outcomes == {False, True}
+
+
 @needs_gpu
 def test_mixed_devices_are_refused():
     x, weight, _, _ = layer("cuda")
@@ -80,6 +103,19 @@ def test_mixed_devices_are_refused():
         (lambda a: compat.gelu_and_mul(a.double()), TypeError, "input: .*float64"),
         (lambda a: compat.moe_expert_hgemm(a, a[None], None, [0]), TypeError, "expert_counts: .*NoneType"),
         (lambda a: compat.moe_expert_hgemm(a, a[None], [1], [0.5]), TypeError, "expert_offsets: .*float32"),
+        (lambda a: compat.moe_expert_hgemm(a, torch.ones(1, 4, 4), [3], [0]), ValueError, "layout: expected 'nk' or"),
+        (
+            lambda a: ffnkit.grouped_linear(a, a.expand(2, 3, 4), *torch.tensor([[0, 1], [2, 2]])),
+            ValueError,
+            "offsets: ",
+        ),
+        (lambda a: ffnkit.hadamard(a, scale=torch.ones((), requires_grad=True)), RuntimeError, "scale requires a grad"),
+        (lambda a: ffnkit.route(a, 1, scale=torch.ones((), requires_grad=True)), RuntimeError, "scale requires a grad"),
+        (lambda a: ffnkit.gemm(a, a.T, alpha=torch.ones(1, requires_grad=True)), RuntimeError, "alpha requires a grad"),
+        (lambda a: ffnkit.hadamard(a, scale=a), TypeError, "scale: expected a number"),
+        (lambda a: ffnkit.linear(a[0].expand(1 << 22, 4), a[0, :3].expand(1 << 22, 3)), ValueError, "^weight: "),
+        (lambda a: ffnkit.linear(a[0, 0].expand(1 << 22, 1 << 22), a), ValueError, "^weight: "),
+        (lambda a: ffnkit.route(a[0].expand(1 << 32, 4), 4000), ValueError, "^top_k: "),
         (lambda a: ffnkit.hadamard(a, block=-1), ValueError, "block: expected a positive integer, got -1"),
         (lambda _: Activation(up_limit=0), ValueError, "up_limit: expected a positive number"),
         (lambda _: Activation("gelu", alpha=2), ValueError, "alpha: expected 1"),
@@ -104,5 +140,14 @@ def test_numpy_refusals():
     ]:
         with pytest.raises(exception, match=message):
             ffnkit.linear(x, a)
+    masked = np.ma.masked_array(a, a > 0)
+    for call, name in [
+        (lambda: compat.hadamard_transform(masked[:, :3]), "x"),
+        (lambda: compat.moe_expert_hgemm(a, a[None, :3], np.ma.masked_array([4], [True]), [0]), "expert_counts"),
+        (lambda: ffnkit.hadamard(a, scale=np.ma.masked_array(2.0, True)), "scale"),
+        (lambda: ffnkit.linear(a, a.view(type("Metres", (np.ndarray,), {"__array_ufunc__": None}))), "weight"),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name}: "):
+            call()
     with pytest.raises(ValueError, match="out: expected a writable array"):
         ffnkit.linear(a, a, out=np.broadcast_to(a.copy(), (4, 4)))

@@ -91,6 +91,7 @@ def test_moe_expert_hgemm(device, layout):
     assert torch.equal(ffnkit.compat.moe_expert_hgemm(x, stored, [4, 3], [3, 0], layout=layout), expected)
     on_host = torch.tensor([4, 3]), torch.tensor([3, 0, 7])
     assert torch.equal(ffnkit.compat.moe_expert_hgemm(x, stored, *on_host, layout), expected)
+    assert torch.equal(ffnkit.compat.moe_expert_hgemm(x, stored, *on_host), expected)
 
 
 def test_route(device, dtype):

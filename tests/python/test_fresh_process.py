@@ -1,10 +1,11 @@
-"""What only a process's first calls show: racing set-up, and the default number of threads."""
+"""What only a process's first calls show: racing set-up, forks, imports and the default number of threads."""
 
 import os
-import subprocess
-import sys
 
+import ffnkit
 import pytest
+from conftest import needs_gpu
+from helpers import run_program
 
 # `make` turns a NumPy array into an operand.
 EVERY_OPERATION = """
@@ -27,10 +28,7 @@ calls = [
 
 
 def run_with_every_operation(set_up, program, **environment):
-    command = [sys.executable, "-c", set_up + EVERY_OPERATION + program]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+    return run_program(set_up + EVERY_OPERATION + program, **environment)
 
 
 def test_many_callers_race_on_the_first_call(device):
@@ -81,3 +79,65 @@ for call in calls:
 print(len(os.listdir("/proc/self/task")) - before, ffnkit.info().cpu.cores)
 """
     assert run_with_every_operation(set_up, program, OMP_NUM_THREADS=str(omp_num_threads)) == ["0", "1"]
+
+
+def test_first_import_in_a_forked_child_whose_parent_ran_torchs_threads():
+    program = """
+import os, signal, torch
+torch.set_num_threads(2)
+ones = torch.ones(1 << 22).abs()[: 1 << 14].view(128, 128)
+if os.fork() == 0:
+    signal.alarm(60)
+    import ffnkit
+    results = ffnkit.linear(ones, ones).numpy(), ffnkit.linear(ones.numpy(), ones.numpy())
+    os._exit(any((result != 128).any() for result in results))
+print(os.wait()[1])
+"""
+    assert run_program(program) == ["0"]
+
+
+@pytest.mark.parametrize("make", ["lambda array: array", "__import__('torch').from_numpy"], ids=["numpy", "torch"])
+def test_a_thread_that_cannot_start_does_not_end_the_process(make):
+    program = f"""
+import ffnkit, numpy, resource
+ones = ({make})(numpy.ones((64, 512), "f4"))
+ffnkit.linear(ones[:1], ones[:1])
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (6 << 20),) * 2)  # room for the call, but not for a stack
+print(set(numpy.asarray(ffnkit.linear(ones, ones)).flat) == {{512}})
+"""
+    assert run_program(program, OMP_NUM_THREADS="2") == ["True"]
+
+
+def test_importing_ffnkit_loads_no_openmp_runtime_and_no_framework():
+    program = """
+import ffnkit, sys
+print({"torch", "transformers", "numpy"} & set(sys.modules), "omp" in open("/proc/self/maps").read().replace("comp", ""))
+"""
+    assert run_program(program) == ["set()", "False"]
+
+
+def test_every_operation_runs_on_a_small_stack():
+    program = """
+import threading
+threading.stack_size(64 << 10)
+results = []
+thread = threading.Thread(target=lambda: results.extend(call() for call in calls))
+thread.start()
+thread.join()
+print(*(np.array_equal(result, call()) for result, call in zip(results, calls)))
+"""
+    assert run_with_every_operation("make = lambda array: array", program) == ["True"] * 9
+
+
+@needs_gpu
+def test_a_child_forked_after_info_can_use_the_gpu():
+    program = """
+import ffnkit, os, torch
+print(ffnkit.info().gpus[0].tier, flush=True)
+if os.fork() == 0:
+    ones = torch.ones(2, 8, device="cuda")
+    os._exit(ffnkit.linear(ones, ones).sum().item() != 32)
+print(os.wait()[1])
+"""
+    assert run_program(program) == [ffnkit.info().gpus[0].tier, "0"]

@@ -132,8 +132,9 @@ def test_drop_in_names_pad_and_cut_back(device, suffix, order, length_of, size):
     x, gradient = integers(2, length, device=device).requires_grad_(), integers(2, length, device=device)
     matrix = dense(matrix_of(order, device=device), size).float()
     results = [function(x, 0.5), 0.5 * (F.pad(x, (0, order * size - length)) @ matrix.T)[:, :length]]
-    assert torch.equal(*results)
+    assert torch.equal(*results) and results[0].is_contiguous()
     assert torch.equal(*(torch.autograd.grad(result, x, gradient)[0] for result in results))
+    assert function(x.detach().cpu().numpy()).flags.c_contiguous
     assert np.array_equal(function(x.detach().cpu().numpy(), 0.5), results[1].detach().cpu())
 
 

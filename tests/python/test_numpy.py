@@ -48,4 +48,5 @@ def test_info():
     info = ffnkit.info()
     assert info.version == ffnkit.__version__
     assert info.cpu.cores >= 1 and info.cpu.tier in str(info)
+    assert f"built {info.build}" in str(info) and info.build.startswith("with")
     assert bool(info.gpus) != bool(info.why_no_gpu)

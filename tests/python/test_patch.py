@@ -8,8 +8,10 @@ import ffnkit
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
-from ffnkit._models import forwards
+from conftest import needs_gpu
+from ffnkit._models import conditions, dense
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
@@ -49,7 +51,7 @@ def assert_close(actual, expected):
 
 @pytest.fixture
 def mlp_calls():
-    with mock.patch.object(forwards, "mlp", wraps=forwards.mlp) as spy:
+    with mock.patch.object(dense, "mlp", wraps=dense.mlp) as spy:
         yield spy
 
 
@@ -104,7 +106,7 @@ def test_linears(device):
     stock = logits(model)
     report = ffnkit.patch(model, linears=True)
     assert len(report.replaced) == 2 + 2 * 4 + 1 and "lm_head" in report.replaced
-    with mock.patch.object(forwards, "linear", wraps=forwards.linear) as spy:
+    with mock.patch.object(dense, "linear", wraps=dense.linear) as spy:
         assert_close(logits(model), stock)
     assert spy.call_count == 9
     assert ffnkit.unpatch(model) == 11
@@ -148,25 +150,42 @@ CHANGES = {
 
 @pytest.mark.parametrize("reason", CHANGES)
 @torch.no_grad()
-def test_changed_children_are_respected_before_and_after_patching(reason, mlp_calls):
+def test_changed_children_are_respected_before_and_after_patching(reason):
     module = tiny().model.layers[0].mlp
-    ffnkit.patch(module)
+    report = ffnkit.patch(module)
     CHANGES[reason](module)
     x = torch.randn(2, 64, dtype=module.down_proj.weight.dtype)
     assert torch.equal(module(x), LlamaMLP.forward(module, x))
+    assert report.calls == {"": 0} and reason in next(iter(report.fallbacks[""]))
     assert reason in ffnkit.patch(module).skipped[""]
-    assert not mlp_calls.called
+
+
+def count_calls(self, x):
+    global CALLS
+    CALLS = 1
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def forgiving(self, x):
+    try:
+        return x.cos()
+    except Exception:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
 SCALE = 2
 LOOKALIKES = {
     "extra multiplier": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x) * 2),
-    "self.hidden_size": lambda self, x: LlamaMLP.forward(self, x) if self.hidden_size > 9 else x,
-    "Tensor.shape": lambda self, x: (
+    "uses LlamaMLP": lambda self, x: LlamaMLP.forward(self, x) if self.hidden_size > 9 else x,
+    "'<' not supported": lambda self, x: (
         self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) if x.shape[0] < 99 else x
     ),
-    "SCALE": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x * SCALE)),
-    "is not down(": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x) * self.up_proj(x))),
+    "is not down(": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x * SCALE)),
+    "is not activation(gate) * up": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x) * self.up_proj(x))),
+    "changes its input": lambda self, x: self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(F.relu(x, True))),
+    "branches on a dtype": lambda self, x: LlamaMLP.forward(self, x) if x.dtype == torch.float16 else x,
+    "sets a variable": count_calls,
+    "catches exceptions": forgiving,
     "no gate": lambda self, x: self.down_proj(self.act_fn(self.up_proj(x))),
 }
 
@@ -184,11 +203,76 @@ def test_roles_come_from_the_forward_not_from_names(mlp_calls):
         def forward(self, x):
             return self.down_proj(self.gate_proj(x) * self.act_fn(self.up_proj(x)))
 
-    module, x = Swapped(tiny().config), torch.randn(2, 64)
+    module, x = Swapped(tiny().config).eval(), torch.randn(2, 64)
     stock = module(x)
     ffnkit.patch(module)
     assert_close(module(x), stock)
     assert mlp_calls.called
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.w1, self.w3, self.w2, self.both = nn.Linear(8, 24), nn.Linear(8, 24), nn.Linear(24, 8), nn.Linear(8, 48)
+        self.config, self.act = transformers.PretrainedConfig(limit=0.5, slow=False), nn.SiLU(inplace=True)
+        self.__class__ = type("SwiGLU", (SwiGLU,), {"forward": formula})
+
+
+def multiplying_in_place(self, x):
+    hidden = self.act(self.w1(x))
+    hidden *= self.w3(x)
+    return self.w2(hidden)
+
+
+def with_halves_swapped(self, x):
+    up, gate = torch.chunk(self.both(x), 2, dim=-1)
+    return self.w2(up * gate * torch.sigmoid(gate)) if self.config.slow else self.w2(up * (gate * gate.sigmoid()))
+
+
+SPELLINGS = {
+    "F.silu": lambda self, x: self.w2(F.silu(self.w1(x)) * self.w3(x)),
+    "tanh": lambda self, x: self.w2(self.w3(x) * torch.nn.functional.gelu(self.w1(x), approximate="tanh")),
+    "float32": lambda self, x: self.w2(F.silu(self.w1(x).float()).type_as(x) * self.w3(x)),
+    "config": lambda self, x: self.w2(F.relu(self.w1(x).clamp(max=self.config.limit)) * self.w3(x)),
+    "no bias": lambda self, x: (self.w2(F.silu(self.w1(x)) * self.w3(x)), None),
+    "in place": multiplying_in_place,
+    "halves": with_halves_swapped,
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_other_spellings_of_the_gate(spelling):
+    module, x = SwiGLU(SPELLINGS[spelling]).eval(), 3 * torch.randn(5, 8)
+    report = ffnkit.patch(module)
+    for module.config.limit in (0.5, 0.25):
+        assert_close(module(x=x), SPELLINGS[spelling](module, x))
+    assert report.calls == {"": 2} and not report.fallbacks
+
+
+def test_report_counts_calls_and_fallbacks():
+    model = tiny().train()
+    report = ffnkit.patch(model)
+    assert "call eval()" in str(report)
+    logits(model)
+    model.eval()(IDS)
+    logits(model)
+    assert report.calls == {"model.layers.0.mlp": 1, "model.layers.1.mlp": 1}
+    assert report.fallbacks["model.layers.1.mlp"] == {"it is in training mode": 1, "it needs a gradient": 1}
+    assert "2 calls ran on ffnkit, and 4 fell back" in str(report)
+    assert "2 in model.layers.*.mlp: it needs a gradient" in str(report)
+
+
+@needs_gpu
+def test_a_gpu_that_ffnkit_cannot_use_is_left_to_torch():
+    model = tiny().cuda()
+    stock, report = logits(model), ffnkit.patch(model)
+    with (
+        mock.patch.object(conditions, "_cached_gpu_problem", return_value="it was built without CUDA"),
+        mock.patch.object(dense, "mlp", side_effect=RuntimeError("GPU 0 is not available")),
+    ):
+        assert torch.equal(logits(model), stock) and "without CUDA" in str(report)
+        assert not ffnkit.patch(model).replaced
 
 
 def test_report_on_a_model_without_gates():
@@ -212,17 +296,17 @@ def test_follows_the_model(tmp_path, mlp_calls):
     assert mlp_calls.call_count == 8 and mlp_calls.call_args.args[1].dtype == torch.bfloat16
 
 
-def test_gradients_and_autocast_use_the_original_forward(mlp_calls):
+def test_gradients_and_autocast_use_the_original_forward():
     model = tiny()
     stock = copy.deepcopy(model)
-    ffnkit.patch(model, linears=True)
+    report = ffnkit.patch(model, linears=True)
     for each in (model, stock):
         each(IDS, labels=IDS).loss.backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         assert torch.equal(ours.grad, theirs.grad)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(logits(model), logits(stock))
-    assert not mlp_calls.called
+    assert not any(report.calls.values())
 
 
 @torch.no_grad()

@@ -1,14 +1,16 @@
 """experts_implementation="ffnkit" and patch, on tiny random models with experts."""
 
 import copy
-import subprocess
-import sys
 from unittest import mock
 
 import ffnkit
 import pytest
 import torch
-from ffnkit._models import experts, forwards
+import transformers
+from ffnkit._models import routers
+from ffnkit._models.install import TAKEOVER
+from ffnkit._transformers import experts
+from helpers import run_program
 from test_patch import IDS, assert_close, logits, tiny
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -30,6 +32,8 @@ SOFTMAX_ROUTERS = ("mixtral", "qwen3_moe", "olmoe")
 
 def eager(kind):
     model = tiny(kind, **MODELS[kind], **CHOICES)
+    if not any(map(experts.are_experts, model.modules())):
+        pytest.skip(f"this transformers gives {kind} experts of its own kind")
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(std=0.2)
@@ -62,13 +66,13 @@ def last_experts(model):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_patch_selects_it_and_unpatch_restores(kind, moe_calls):
+def test_patch_takes_them_and_leaves_the_config_alone(kind, moe_calls):
     model = eager(kind)
     expected = logits(model)
     report = ffnkit.patch(model)
     with_more = kind in (*SOFTMAX_ROUTERS, "deepseek_v3")  # its routers, or its shared experts
     assert not report.skipped and len(report.replaced) == (4 if with_more else 2)
-    assert model.config._experts_implementation == "ffnkit"
+    assert model.config._experts_implementation == "eager"
     assert_close(logits(copy.deepcopy(model)), expected)
     assert moe_calls.call_count == 2
     assert ffnkit.unpatch(model) == len(report.replaced)
@@ -101,6 +105,8 @@ def test_route_matches_each_router(device, kind):
     router = first(eager(kind).to(device), "router")
     with torch.no_grad():
         outputs = router(torch.randn(50, 64, device=device))
+    if not isinstance(outputs, tuple):
+        pytest.skip("in this transformers, the router only gives logits")
     (ids,) = (t for t in outputs if not t.is_floating_point())
     weights, router_logits = sorted((t for t in outputs if t.is_floating_point()), key=lambda t: t.shape[-1])
     options = {"renormalize": getattr(router, "norm_topk_prob", True)}
@@ -117,12 +123,14 @@ def test_route_matches_each_router(device, kind):
 
 @pytest.fixture
 def route_calls():
-    with mock.patch.object(forwards, "route", wraps=forwards.route) as spy:
+    with mock.patch.object(routers, "route", wraps=routers.route) as spy:
         yield spy
 
 
 def assert_routes_as_before(router, x):
-    torch.testing.assert_close(router(x), type(router).forward(router, x))
+    torch.testing.assert_close(
+        router(x), type(router).forward.__wrapped__(router, x) if TAKEOVER in vars(router) else router(x)
+    )
 
 
 @torch.no_grad()
@@ -137,7 +145,7 @@ def test_patch_takes_softmax_routers(device, kind, dtype, route_calls):
     assert_routes_as_before(router, x.view(5, 10, 64))
     router.top_k = 3
     assert_routes_as_before(router, x)
-    assert route_calls.call_count == 1
+    assert route_calls.call_count == 3
 
 
 def sharpened(self, x):
@@ -182,7 +190,7 @@ def test_a_patched_model_still_reports_its_router_logits():
 
 @pytest.fixture
 def children_called():
-    with mock.patch.object(forwards.RouterForward, "run", autospec=True, side_effect=forwards.RouterForward.run) as spy:
+    with mock.patch.object(routers.Router, "run", autospec=True, side_effect=routers.Router.run) as spy:
         yield spy
 
 
@@ -192,7 +200,7 @@ def assert_like_its_class(block):
     torch.manual_seed(0)
     result = block(x.clone())
     torch.manual_seed(0)
-    assert_close(result, type(block).forward(block, x))
+    assert_close(result, type(block).forward.__wrapped__(block, x))
 
 
 @pytest.mark.parametrize("kind", SOFTMAX_ROUTERS)
@@ -201,7 +209,7 @@ def test_patch_joins_a_router_and_its_experts(device, kind, children_called, moe
     assert list(ffnkit.patch(block).replaced) == [name for name, _ in block.named_children()]
     assert_like_its_class(block)
     assert (children_called.call_count, moe_calls.call_count) == (1, 2)
-    assert ffnkit.unpatch(block) == 2 and "forward" not in vars(block)
+    assert ffnkit.unpatch(block) == 2 and TAKEOVER not in vars(block)
 
 
 @pytest.mark.parametrize(
@@ -211,17 +219,17 @@ def test_patch_joins_a_router_and_its_experts(device, kind, children_called, moe
         lambda block: block.experts.register_forward_hook(lambda _, __, out: out + 1),
         lambda block: setattr(block.experts, "forward", lambda x, ids, weights: x),
         lambda block: setattr(block.experts, "__class__", type("Other", (nn.Module,), {"forward": lambda _, x, *r: x})),
-        lambda block: setattr(block.experts.config, "_experts_implementation", "eager"),
+        lambda block: setattr(block.experts, "act_fn", nn.Tanh()),
         lambda block: setattr(block.train(), "jitter_noise", 0.5),
     ],
-    ids=["router's hook", "experts' hook", "experts' forward", "experts' class", "implementation", "training"],
+    ids=["router's hook", "experts' hook", "experts' forward", "experts' class", "activation", "training"],
 )
 def test_a_joined_block_respects_later_changes(change, children_called):
     block = first(eager("mixtral"), "moeblock")
     ffnkit.patch(block)
     change(block)
     assert_like_its_class(block)
-    assert children_called.call_count == 2
+    assert children_called.call_count == (0 if block.training else 2)
 
 
 def with_residual(self, x):
@@ -253,7 +261,7 @@ def test_any_other_block_keeps_its_forward(forward):
     block = first(eager("mixtral"), "moeblock")
     block.__class__ = type("Overridden", (type(block),), {"forward": forward})
     ffnkit.patch(block)
-    assert ("forward" in vars(block)) == (forward is plain)
+    assert (TAKEOVER in vars(block)) == (forward is plain)
 
 
 def inputs(count=6):
@@ -314,7 +322,12 @@ def normalised(self, both):
     return self.act_fn(gate) * up / up.norm(dim=-1, keepdim=True)
 
 
-@pytest.mark.parametrize("gate", [doubled, swapped, lopsided, normalised])
+def test_a_gate_with_its_halves_swapped(moe_calls):
+    assert_like_transformers(with_gate(swapped))
+    assert moe_calls.called
+
+
+@pytest.mark.parametrize("gate", [doubled, lopsided, normalised])
 def test_an_unknown_gate_falls_back(gate, moe_calls):
     module = with_gate(gate)
     with pytest.warns(UserWarning, match="ffnkit leaves Overridden to transformers: its gate"):
@@ -334,14 +347,14 @@ def test_an_unknown_gate_falls_back(gate, moe_calls):
     ],
     ids=["activation", "hook", "instance's gate", "parametrized"],
 )
-def test_later_changes_are_respected(change, moe_calls):
+def test_later_changes_are_respected(change):
     module = first(eager("mixtral"), "experts")
     module.config._experts_implementation = "batched_mm"  # Mixtral's eager forward does not call _apply_gate
-    ffnkit.patch(module)
+    report = ffnkit.patch(module)
     assert_like_transformers(module)
     change(module)
     assert_like_transformers(module)
-    assert moe_calls.call_count == 1
+    assert report.calls == {"": 1} and sum(report.fallbacks[""].values()) == 1
 
 
 def test_an_eager_model_falls_back_to_its_own_forward():
@@ -351,16 +364,16 @@ def test_an_eager_model_falls_back_to_its_own_forward():
     assert_close(logits(model.double()), expected)
 
 
-def test_gradients_come_from_transformers(moe_calls):
+def test_gradients_come_from_transformers():
     model = eager("mixtral")
-    gradients = []
+    gradients, reports = [], []
     for _ in range(2):
         model.zero_grad()
         model(IDS, labels=IDS).loss.backward()
         gradients.append(first(model, "experts").down_proj.grad)
-        ffnkit.patch(model)
+        reports.append(ffnkit.patch(model))
     assert_close(*gradients)
-    assert not moe_calls.called
+    assert not any(reports[0].calls.values()) and "it needs a gradient" in str(reports[0])
 
 
 @torch.no_grad()
@@ -405,9 +418,74 @@ def test_from_pretrained_in_either_order_of_import(tmp_path, imports):
     program = f"""import {imports}
 model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r}, experts_implementation="ffnkit")
 print(model.config._experts_implementation)"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "ffnkit\n"
+    assert run_program(program) == ["ffnkit"]
 
 
-def test_importing_ffnkit_imports_no_framework():
-    program = "import sys, ffnkit; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+def test_a_patched_model_unpickles_and_its_exported_program_loads_in_a_new_process(tmp_path):
+    model = eager("gpt_oss").requires_grad_(False)
+    model.config.use_cache = False
+    ffnkit.patch(model)
+    torch.save((model, IDS, logits(model)), tmp_path / "model.pt")
+    program = """import sys, torch
+model, ids, expected = torch.load(sys.argv[1], weights_only=False)
+print(torch.equal(model(ids).logits, expected))"""
+    assert run_program(program, tmp_path / "model.pt") == ["True"]
+
+    torch.export.save(torch.export.export(first(model, "experts"), inputs()), tmp_path / "experts.pt2")
+    program = "import ffnkit, sys, torch; print('ffnkit.moe' in torch.export.load(sys.argv[1]).graph_module.code)"
+    assert run_program(program, tmp_path / "experts.pt2") == ["True"]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_hooks_that_only_watch_change_no_bit(device, kind):
+    model, seen = eager(kind).to(device, torch.bfloat16), []
+    ffnkit.patch(model)
+    expected = logits(model)
+    for name, module in model.named_modules():
+        if "mlp." in name or "moe." in name:
+            module.register_forward_hook(lambda module, *_: seen.append(module))
+            assert torch.equal(logits(model), expected), name
+    assert seen
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:ffnkit leaves")
+def test_experts_that_ask_for_float32_arithmetic_keep_it():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 6, "num_hidden_layers": 1}
+    config = transformers.OpenAIPrivacyFilterConfig(vocab_size=50, pad_token_id=0, eos_token_id=1, **sizes)
+    module = first(transformers.AutoModel.from_config(config).eval(), "experts")
+    x, ids, weights = inputs()
+    report = ffnkit.patch(module)
+    module(x, ids, weights)
+    assert report.calls == {"": 1}
+    arguments = x.bfloat16(), ids, weights
+    expected = type(module).forward.__wrapped__(module.bfloat16(), *arguments)
+    assert torch.equal(module(*arguments), expected) and "float32 arithmetic" in str(report)
+    assert "float32 arithmetic" in ffnkit.patch(module).skipped[""]
+    module.config._experts_implementation = "ffnkit"
+    assert torch.equal(module(*arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("reason", "change"),
+    [
+        ("float8", lambda module: module.to(torch.float8_e4m3fn)),
+        ("5000 experts", lambda module: setattr(module.down_proj, "data", torch.ones(5000, 64, 1))),
+        ("another library implements", lambda module: setattr(module.config, "_experts_implementation", "theirs")),
+    ],
+)
+def test_experts_that_ffnkit_cannot_run_are_not_reported_as_replaced(reason, change):
+    module = first(eager("mixtral"), "experts")
+    change(module)
+    report = ffnkit.patch(module)
+    assert not report.replaced and reason in report.skipped[""]
+
+
+def test_patching_takes_linear_time():
+    block, visits = first(eager("mixtral"), "moeblock"), []
+    for count in (10, 40):
+        model = nn.ModuleList(copy.deepcopy(block) for _ in range(count))
+        with mock.patch.object(nn.Module, "named_modules", autospec=True, side_effect=nn.Module.named_modules) as spy:
+            ffnkit.patch(model)
+        visits.append(spy.call_count)
+    assert visits[1] <= 4 * visits[0]

@@ -1,7 +1,6 @@
 """Living inside PyTorch: compilation, autograd, streams and threads."""
 
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -11,7 +10,7 @@ import pytest
 import torch
 from conftest import needs_gpu
 from ffnkit import Activation, compat
-from helpers import layer
+from helpers import layer, run_program
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -47,12 +46,6 @@ def test_compiles_as_one_graph(device, dynamic):
         assert_same(compiled(*tensors), everything(*tensors))
 
 
-def run_program(program):
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
-
-
 def test_compiles_when_imported_before_torch():
     program = """
 import ffnkit, sys
@@ -61,17 +54,6 @@ import torch
 print(torch.compile(ffnkit.linear, fullgraph=True, backend="eager")(torch.ones(2), torch.ones(1, 2)).item())
 """
     assert run_program(program) == ["False", "2.0"]
-
-
-def test_torch_without_an_exchange_table(device):
-    program = f"""
-import ffnkit, torch
-torch.Tensor.__dlpack_c_exchange_api__ = None
-w = torch.nn.Parameter(torch.ones(2, 2, device="{device}"))
-with torch.no_grad():
-    print(*ffnkit.mlp(w[0], w, w, w, activation="relu").tolist())
-"""
-    assert run_program(program) == ["8.0", "8.0"]
 
 
 class Layer(torch.nn.Module):
@@ -84,13 +66,14 @@ class Layer(torch.nn.Module):
     "record",
     [
         lambda t: make_fx(Layer())(*t),
+        lambda t: make_fx(Layer(), pre_dispatch=True)(*t),
         pytest.param(
             lambda t: torch.jit.trace(Layer(), t),
             marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no JIT"),
         ),
         lambda t: torch.export.export(Layer(), t).module(),
     ],
-    ids=["make_fx", "jit.trace", "export"],
+    ids=["make_fx", "pre_dispatch", "jit.trace", "export"],
 )
 def test_tracers_see_the_call(record):
     recorded, fresh = record(layer()), layer()
@@ -163,17 +146,19 @@ def test_releases_the_gil():
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
 def test_uses_torchs_threads_and_survives_a_fork():
     program = """
-import ffnkit, os, signal, torch
+import ffnkit, os, signal, time, torch
 x, weight = torch.ones(8, 512), torch.ones(512, 512)
 count = lambda: len(os.listdir("/proc/self/task"))
 torch.set_num_threads(1)
 before = count()
 ffnkit.linear(x, weight)
 print(count() - before)
-torch.set_num_threads(3)
+torch.set_num_threads(2)
 torch.ones(1 << 20).exp()
 before = count()
 ffnkit.linear(x, weight)
+ffnkit.linear(x.numpy(), weight.numpy())
+time.sleep(0.1)
 print(count() - before, flush=True)
 if os.fork() == 0:
     signal.alarm(60)

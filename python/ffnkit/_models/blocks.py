@@ -5,6 +5,8 @@ It gives the bits of calling the two, without the host's time for the calls and 
 
 from typing import Any
 
+import torch
+
 from ffnkit._models.install import TAKEOVER
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.routers import Router
@@ -31,22 +33,20 @@ class Block(Plan):
     def weights(self, modules: Modules) -> Tensors:
         return {}
 
-    def problem(self, modules: Modules, weights: Tensors, inputs: tuple[Any, ...]) -> str | None:
-        return None  # the children's plans check all that there is
-
     def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
         x, router, experts = inputs[0], modules[self.router], modules[self.experts]
         routing, mixing = router.__dict__.get(TAKEOVER), experts.__dict__.get(TAKEOVER)
         if routing is None or mixing is None:
             return "a child has been unpatched"
-        ready = routing.prepare(router, inputs)
+        compiling = torch.compiler.is_dynamo_compiling()
+        ready = routing.prepare(router, inputs, compiling)
         if isinstance(ready, str) or x.shape[2:] != (ready.plan.columns,):
             return "its router must be called"
         _, shares, ids = ready.plan.choose(x, ready.weights, batch_invariant)
-        ready = mixing.prepare(experts, (x, ids, shares))
+        ready = mixing.prepare(experts, (x, ids, shares), compiling)
         if isinstance(ready, str) or ready.hooks:
             return "its experts must be called"
         result = ready.plan.run(ready.modules, ready.weights, batch_invariant, x, ids, shares)
-        routing.count(None)
-        mixing.count(None)
+        routing.count(None, compiling)
+        mixing.count(None, compiling)
         return result

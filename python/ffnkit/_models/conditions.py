@@ -1,4 +1,8 @@
-"""What must hold on each call for a plan to do what the original forward would. Each function says why not, or None."""
+"""What must hold on each call for a plan to do what the original forward would. Each function says why not, or None.
+
+`tensor_problem`, `weights_problem` and `gradient_problem` are what the operations refuse by themselves. They are asked
+only to explain a refusal, or where there will be none in time: before any call, and while a graph is traced.
+"""
 
 import functools
 from typing import Any
@@ -10,6 +14,7 @@ from torch.nn.modules import module as module_globals
 
 from ffnkit._frameworks import intercepts
 from ffnkit._info import gpu_problem
+from ffnkit._models.facts import Facts
 from ffnkit._models.install import is_own_forward
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -62,15 +67,24 @@ def _only_moves_inputs(module: nn.Module, device: torch.device) -> bool:
     )
 
 
-def forward_problem(child: nn.Module, device: torch.device) -> str | None:
-    if "forward" not in child.__dict__ or is_own_forward(child, child.forward) or _only_moves_inputs(child, device):
+def _forward_problem(child: nn.Module, device: Any) -> str | None:
+    """Of a child that has a forward of its own."""
+    if is_own_forward(child, child.forward) or (device is not None and _only_moves_inputs(child, device)):
         return None
     return "has had its forward replaced, as offloading does"
 
 
-def hook_problem(child: nn.Module) -> str | None:
-    hooked = child._forward_hooks or child._forward_pre_hooks
-    return "has hooks" if hooked or module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks else None
+def children_problems(facts: Facts, modules: list[nn.Module], x: Any) -> tuple[str | None, str | None]:
+    """Why the children cannot be skipped at all, and which of them has hooks."""
+    all_are_hooked = module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks
+    hooks = "every module has hooks" if all_are_hooked and facts.children else None
+    for index, child in enumerate(modules[1:]):
+        attributes = child.__dict__
+        if "forward" in attributes and (problem := _forward_problem(child, getattr(x, "device", None))):
+            return f"{facts.children[index][1]} {problem}", None
+        if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
+            hooks = f"{facts.children[index][1]} has hooks"
+    return None, hooks
 
 
 _cached_gpu_problem = functools.cache(gpu_problem)
@@ -84,16 +98,32 @@ def _device_problem(index: int) -> str | None:
 _device_problem.__dict__["_dynamo_marked_constant"] = True
 
 
-def type_problem(value: Any) -> str | None:
+def _type_problem(value: Any) -> str | None:
     cls = type(value)
-    if cls in _PLAIN_TENSORS or (isinstance(value, Tensor) and not intercepts(cls)):
+    if isinstance(value, Tensor) and not intercepts(cls):
         return None
     return "is computed, not stored" if value is None else f"is a {cls.__name__}, not a plain tensor"
 
 
+def types_problem(inputs: tuple[Any, ...], weights: dict[str, Any]) -> str | None:
+    """An operation would hand a subclass to torch's dispatcher, where the original may mean something else to it."""
+    for tensor in inputs:
+        if type(tensor) not in _PLAIN_TENSORS and (problem := _type_problem(tensor)):
+            return f"its input {problem}"
+    for name, weight in weights.items():
+        if type(weight) not in _PLAIN_TENSORS and (problem := _type_problem(weight)):
+            return f"{name} {problem}"
+    return None
+
+
+def autocast_problem(x: Tensor, weights: dict[str, Any]) -> str | None:
+    kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
+    if torch.is_autocast_enabled(kind) and any(w.dtype != torch.get_autocast_dtype(kind) for w in weights.values()):
+        return "autocast asks for another dtype"
+    return None
+
+
 def tensor_problem(tensor: Any) -> str | None:
-    if problem := type_problem(tensor):
-        return problem
     if tensor.is_nested or tensor.layout is not torch.strided:
         return "is nested or sparse"
     if tensor.dtype not in _DTYPES:
@@ -108,18 +138,12 @@ def weights_problem(like: Tensor, weights: dict[str, Any]) -> str | None:
     """`like` has passed tensor_problem. Weights that it is multiplied by must be like it."""
     dtype, device = like.dtype, like.device
     for name, weight in weights.items():
-        if problem := type_problem(weight):
-            return f"{name} {problem}"
         if weight.dtype is not dtype or weight.device != device:
             return f"{name} is {weight.dtype} on {weight.device}, unlike the input, which is {dtype} on {device}"
     return None
 
 
-def arithmetic_problem(x: Tensor, weights: Any, others: Any) -> str | None:
-    """Whether torch would do more than multiply by these weights."""
-    kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
-    if torch.is_autocast_enabled(kind) and any(weight.dtype != torch.get_autocast_dtype(kind) for weight in weights):
-        return "autocast asks for another dtype"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*others, *weights)):
-        return "it needs a gradient"
-    return None
+def gradient_problem(tensors: list[Tensor]) -> str | None:
+    return (
+        "it needs a gradient" if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors) else None
+    )

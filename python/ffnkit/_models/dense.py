@@ -21,10 +21,14 @@ class _Layer:
         self.index, self.weight, self.bias = index, f"{prefix}weight", f"{prefix}bias"
         self.weight_and_bias = PROJECTIONS[original_class(tracer.modules[index])].weight_and_bias
 
-    def add_to(self, weights: Tensors, modules: Modules) -> None:
-        weights[self.weight], bias = self.weight_and_bias(modules[self.index])
+
+def _weights_of(layers: tuple[_Layer, ...], modules: Modules) -> Tensors:
+    weights = {}
+    for layer in layers:
+        weights[layer.weight], bias = layer.weight_and_bias(modules[layer.index])
         if bias is not None:
-            weights[self.bias] = bias
+            weights[layer.bias] = bias
+    return weights
 
 
 class Linear(Plan):
@@ -33,12 +37,10 @@ class Linear(Plan):
     def __init__(self, tracer: Tracer) -> None:
         if problem := tracer.projection_problem(tracer.modules[0]):
             raise NotEquivalent(f"it {problem}")
-        self.layer = _Layer(tracer, 0, "")
+        self.layers = (_Layer(tracer, 0, ""),)
 
     def weights(self, modules: Modules) -> Tensors:
-        weights: Tensors = {}
-        self.layer.add_to(weights, modules)
-        return weights
+        return _weights_of(self.layers, modules)
 
     def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
         return linear(inputs[0], weights["weight"], weights.get("bias"), batch_invariant=batch_invariant)
@@ -68,7 +70,7 @@ class Mlp(Plan):
 
         self.gate, self.up, self.down = (_Layer(tracer, tracer.projections[name], f"{name}.") for name in names)
         self.layers = (self.gate, self.down) if form.split else (self.gate, self.up, self.down)
-        self.activation, self.split = form.activation, form.split
+        self.activation, self.split = form.argument(), form.split
         self.description = f"ffnkit.mlp with {form.describe()}"
         self.casts = self._casts_hidden_layer(tracer, ("project", ("to", hidden, self.down.weight), down))
 
@@ -84,12 +86,9 @@ class Mlp(Plan):
             return False
 
     def weights(self, modules: Modules) -> Tensors:
-        weights: Tensors = {}
-        for layer in self.layers:
-            layer.add_to(weights, modules)
-        return weights
+        return _weights_of(self.layers, modules)
 
-    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
+    def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
         if not self.casts:
             return weights_problem(like, weights)
         down = weights[self.down.weight]
@@ -102,17 +101,18 @@ class Mlp(Plan):
     def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
         x = inputs[0]
         gate, up, down = weights[self.gate.weight], weights[self.up.weight], weights[self.down.weight]
-        gate_bias, up_bias, down_bias = weights.get(self.gate.bias), weights.get(self.up.bias), weights.get(self.down.bias)
+        gate_bias, up_bias, down_bias = (
+            weights.get(self.gate.bias),
+            weights.get(self.up.bias),
+            weights.get(self.down.bias),
+        )
         if self.split:
             gate, up = self.split.gate_and_up(gate, 0)
             if gate_bias is not None:
                 gate_bias, up_bias = self.split.gate_and_up(gate_bias, 0)
-        options: dict[str, Any] = {
-            "activation": self.activation,
-            "gate_bias": gate_bias,
-            "up_bias": up_bias,
-            "batch_invariant": batch_invariant,
-        }
+        options: Any = {"activation": self.activation, "batch_invariant": batch_invariant}
+        if gate_bias is not None or up_bias is not None:
+            options |= {"gate_bias": gate_bias, "up_bias": up_bias}
         if self.casts and down.dtype is not x.dtype:
             hidden = gated_linear(x, gate, up, **options)
             result = linear(hidden.to(down.dtype), down, down_bias, batch_invariant=batch_invariant)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ffnkit._activation import Activation
@@ -15,7 +16,7 @@ class Split(NamedTuple):
     gate_is_first: bool
 
     def gate_and_up(self, both: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-        first, second = both.unflatten(dim, (-1, 2)).unbind(dim + 1) if self.interleaved else both.chunk(2, dim)
+        first, second = torch.unflatten(both, dim, (-1, 2)).unbind(dim + 1) if self.interleaved else both.chunk(2, dim)
         return (first, second) if self.gate_is_first else (second, first)
 
 
@@ -25,9 +26,13 @@ class Gate(NamedTuple):
     up: Any
     split: Split | None
 
-    def describe(self) -> str:
+    def argument(self) -> Activation | str:
+        """A plain function goes by its name, which a call reads sooner."""
         function = self.activation.function
-        return function if self.activation == Activation(function) else f"a modified {function}"
+        return function if self.activation == Activation(function) else self.activation
+
+    def describe(self) -> str:
+        return ("" if isinstance(self.argument(), str) else "a modified ") + self.activation.function
 
 
 def _without_widening(expression: Any) -> Any:

@@ -22,7 +22,9 @@ def _copy(module: nn.Module, **attributes: object) -> nn.Module:
 def with_unhooked_children(module: nn.Module) -> nn.Module:
     """A shallow copy, in which calling a child goes straight to the forward of its class."""
     children = {
-        name: _copy(child, _compiled_call_impl=functools.partial(original_class(child).forward, with_unhooked_children(child)))
+        name: _copy(
+            child, _compiled_call_impl=functools.partial(original_class(child).forward, with_unhooked_children(child))
+        )
         for name, child in module._modules.items()
         if child is not None
     }
@@ -33,6 +35,8 @@ def unless_changed(ours: Any, hooked: Any, unhooked: Any) -> Any:
     """`ours` if the other two are equal, and else `hooked`. It does not wait for the GPU."""
     if isinstance(ours, tuple) and isinstance(hooked, tuple):
         return (unless_changed(ours[0], hooked[0], unhooked[0]), *hooked[1:])
-    if type(hooked) is not Tensor or (hooked.shape, hooked.dtype, hooked.device) != (ours.shape, ours.dtype, ours.device):
+    if type(hooked) is not Tensor or hooked.requires_grad:  # a hook may bring in a tensor that needs a gradient
+        return hooked
+    if (hooked.shape, hooked.dtype, hooked.device) != (ours.shape, ours.dtype, ours.device):
         return hooked
     return torch.where((hooked == unhooked).all(), ours, hooked)

@@ -29,7 +29,7 @@ def original_class(module: nn.Module) -> Any:
 
 
 @functools.cache
-def _metaclass_for(metaclass: type) -> type:
+def _metaclass_for(metaclass: Any) -> type:
     """Tools that choose layers by their exact class, as quantize_dynamic does, must still find them."""
 
     def equals(cls: type, other: object) -> bool:
@@ -66,13 +66,17 @@ def _subclass_of(cls: Any) -> Any:
 
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {"forward": forward, "__reduce_ex__": reduce, _ORIGINAL: (cls, forward)}
-    subclass = _subclasses[id(cls)] = _metaclass_for(type(cls))(cls.__name__, (cls,), namespace)
+    subclass = _subclasses[id(cls)] = _metaclass_for(cls.__class__)(cls.__name__, (cls,), namespace)
     return subclass
 
 
 def is_own_forward(module: nn.Module, forward: object) -> bool:
     """Whether it is the class's forward, bound to this module."""
-    return isinstance(forward, types.MethodType) and forward.__self__ is module and forward.__func__ is type(module).forward
+    return (
+        isinstance(forward, types.MethodType)
+        and forward.__self__ is module
+        and forward.__func__ is type(module).forward
+    )
 
 
 def _change_class(module: nn.Module, cls: type) -> None:

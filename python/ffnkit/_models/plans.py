@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ffnkit._models.conditions import arithmetic_problem, tensor_problem, weights_problem
+from ffnkit._models.conditions import weights_problem
 from ffnkit._models.tracer import Tracer
 
 Modules = list[nn.Module]  # a module and its children, as Facts numbers them
@@ -24,15 +24,13 @@ class Plan:
         """The weights and biases that it reads, by name. They are looked up anew for every call."""
         raise NotImplementedError
 
-    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
+    def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
         """`like` is the input or, before there is one, the first weight."""
         return weights_problem(like, weights)
 
-    def problem(self, modules: Modules, weights: Tensors, inputs: tuple[Any, ...]) -> str | None:
-        x = inputs[0]
-        if problem := tensor_problem(x):
-            return f"its input {problem}"
-        return self.weights_problem(modules, x, weights) or arithmetic_problem(x, weights.values(), inputs)
+    def module_problem(self, module: Any, x: Tensor) -> str | None:
+        """Whatever else about the module rules this call out."""
+        return None
 
     def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
         """The forward's result, or as a string the reason why it has to run after all."""

@@ -12,6 +12,12 @@ def stored(module: nn.Module, name: str) -> Any:
     return attributes[name] if name in attributes else attributes["_parameters"].get(name)
 
 
+def _weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    attributes = layer.__dict__
+    parameters = attributes["_parameters"]
+    return attributes.get("weight", parameters.get("weight")), attributes.get("bias", parameters.get("bias"))
+
+
 class Projection(NamedTuple):
     forward: str  # where the class's own is defined
     calls: tuple[object, str, str]  # the function that does its work: namespace, name, and where it is defined
@@ -23,6 +29,6 @@ PROJECTIONS: dict[type, Projection] = {
     nn.Linear: Projection(
         "torch.nn.modules.linear.Linear.forward",
         (nn.functional, "linear", "torch._C._nn.linear"),
-        lambda layer: (stored(layer, "weight"), stored(layer, "bias")),
+        _weight_and_bias,
     ),
 }

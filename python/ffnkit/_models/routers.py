@@ -53,7 +53,7 @@ class Router(Plan):
     def weights(self, modules: Modules) -> Tensors:
         return {"weight": stored(modules[0], "weight")}
 
-    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
+    def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
         return weights_problem(like, weights) or count_problem(weights["weight"])
 
     def choose(self, x: Tensor, weights: Tensors, batch_invariant: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 INPUT = ("input",)
-SIZES = tuple(("size", dimension) for dimension in range(3))  # of the input, which a block's forward takes to have three
+SIZES = tuple(
+    ("size", dimension) for dimension in range(3)
+)  # of the input, which a block's forward takes to have three
 
 
 class NotEquivalent(Exception):

@@ -3,12 +3,15 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensor
 
-from ffnkit._models.conditions import forward_problem, hook_problem, tensor_problem, thread_problem
+from ffnkit._models import conditions
+from ffnkit._models.compiling import real
 from ffnkit._models.facts import Facts
 from ffnkit._models.hooks import unless_changed, with_unhooked_children
 from ffnkit._models.plans import Modules, Plan, Tensors
@@ -16,18 +19,14 @@ from ffnkit._models.symbols import NotEquivalent
 from ffnkit._models.tracer import Tracer
 
 
-class Ready(NamedTuple):
+@dataclass
+class Ready:
     """A plan that can run now, but for any hooks on the children that it skips."""
 
     plan: Any
     modules: Modules
     weights: Tensors
     hooks: str | None
-
-
-def real_value(context: Any, name: str) -> Any:
-    """While torch.compile traces a function, the object that one of its variables stands for."""
-    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
 
 
 class Takeover:
@@ -40,104 +39,113 @@ class Takeover:
         """A deep copy or a pickle traces its own module when it is first called, and counts for no report."""
         return Takeover, (self.kind, self.batch_invariant)
 
-    def _trace(self, module: nn.Module) -> tuple[Facts, Plan | str]:
+    def modules_and_plan(self, module: nn.Module, may_trace: bool = True) -> tuple[Facts, Modules, Plan | str]:
+        """The plan or why there is none, traced again if the module has changed."""
+        if traced := self.traced:
+            facts, plan = traced
+            if (modules := facts.find_modules(module)) is not None:
+                return facts, modules, plan
+        if not may_trace:
+            return Facts(), [], "it changes as it is traced"
         facts = Facts()
         try:
             self.traced = facts, self.kind(Tracer(module, facts))
         except NotEquivalent as reason:
             self.traced = facts, str(reason)
-        return self.traced
-
-    def _plan_for(self, module: nn.Module, may_trace: bool = True) -> tuple[Facts, Plan | str, Modules]:
-        """The plan or why there is none, traced again if the module has changed."""
-        traced = self.traced
-        modules = traced[0].find_modules(module) if traced else None
-        if modules is None and may_trace:
-            traced = self._trace(module)
-            modules = traced[0].find_modules(module)
-        if traced is None or modules is None:
-            return Facts(), "it changes as it is traced", []
-        return traced[0], traced[1], modules
-
-    def _children_problem(self, facts: Facts, modules: Modules, device: Any) -> tuple[str | None, str | None]:
-        """Why the children cannot be skipped at all, and which has hooks."""
-        hooks = None
-        for (_, name, _), child in zip(facts.children, modules[1:], strict=True):
-            if problem := forward_problem(child, device):
-                return f"{name} {problem}", None
-            if problem := hook_problem(child):
-                hooks = f"{name} {problem}"
-        return None, hooks
+        return self.modules_and_plan(module, may_trace=False)
 
     def describe(self, module: nn.Module) -> str:
         """What will run the module. Raises NotEquivalent if no input would be taken as things are."""
-        facts, plan, modules = self._plan_for(module)
+        facts, modules, plan = self.modules_and_plan(module)
         if isinstance(plan, str):
             raise NotEquivalent(plan)
-        weights = plan.weights(modules)
-        name, first = next(iter(weights.items()), ("", None))
-        if not weights:
+        if not (weights := plan.weights(modules)):
             return plan.description
-        if problem := tensor_problem(first):
+        name, first = next(iter(weights.items()))  # it stands in for the input
+        if problem := conditions.types_problem((), weights):
+            raise NotEquivalent(problem)
+        if problem := conditions.tensor_problem(first):
             raise NotEquivalent(f"{name} {problem}")
-        problem, hooks = self._children_problem(facts, modules, first.device)
-        if problem := problem or hooks or plan.weights_problem(modules, first, weights):
+        problem, hooks = conditions.children_problems(facts, modules, first)
+        if problem := problem or hooks or plan.weights_problem(first, weights) or plan.module_problem(module, first):
             raise NotEquivalent(problem)
         return plan.description
 
-    def prepare(self, module: nn.Module, inputs: tuple[Any, ...]) -> Ready | str:
+    def prepare(self, module: nn.Module, inputs: tuple[Any, ...], compiling: bool) -> Ready | str:
         if module.training:  # passes with and without gradients must agree there
             return "it is in training mode"
-        compiling = torch.compiler.is_dynamo_compiling()
         if compiling:  # our tracer cannot run inside torch's, but it can run beside it
-            torch._dynamo.comptime.comptime(lambda ctx: real_value(ctx, "self")._plan_for(real_value(ctx, "module")))
-        facts, plan, modules = self._plan_for(module, may_trace=not compiling)
+            torch._dynamo.comptime.comptime(
+                lambda context: real(context, "self").modules_and_plan(real(context, "module"))
+            )
+        facts, modules, plan = self.modules_and_plan(module, not compiling)
         if isinstance(plan, str):
             return plan
-        weights = plan.weights(modules)
-        if problem := plan.problem(modules, weights, inputs):
-            return problem
-        problem, hooks = self._children_problem(facts, modules, getattr(inputs[0], "device", None))
-        return problem or Ready(plan, modules, weights, hooks)
+        x, weights = inputs[0], plan.weights(modules)
+        problem, hooks = conditions.children_problems(facts, modules, x) if facts.children else (None, None)
+        if weights and not problem:
+            problem = (
+                conditions.types_problem(inputs, weights)
+                or conditions.autocast_problem(x, weights)
+                or plan.module_problem(module, x)
+            )
+        ready = Ready(plan, modules, weights, hooks)
+        if not problem and (compiling or type(x) is FakeTensor):
+            problem = _why_refused(ready, inputs)
+        return problem or ready
 
-    def count(self, reason: str | None) -> None:
+    def count(self, reason: str | None, compiling: bool) -> None:
         """A compiled graph runs no Python, so there a call counts once, as it is compiled."""
-        if not torch.compiler.is_dynamo_compiling():
+        if compiling:
+            torch._dynamo.comptime.comptime(lambda context: real(context, "self").count(real(context, "reason"), False))
+        else:
             self.outcomes[reason] += 1
-            return
-        torch._dynamo.comptime.comptime(
-            lambda ctx: real_value(ctx, "self").count(ctx.get_local("reason").as_python_constant())
-        )
 
     def _run(self, ready: Ready, inputs: tuple[Any, ...]) -> Any:
         try:
             return ready.plan.run(ready.modules, ready.weights, self.batch_invariant, *inputs)
-        except (TypeError, ValueError) as refusal:  # nothing has been written, and the original may have an answer
-            return f"ffnkit refused an argument ({str(refusal).partition(':')[0]})"
+        except (TypeError, ValueError, RuntimeError) as refusal:  # it wrote nothing, and the original may do better
+            return _why_refused(ready, inputs) or f"ffnkit could not take it ({str(refusal).partition(':')[0]})"
 
     def _run_under_hooks(self, module: nn.Module, original: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         hooked = original(module, *inputs)
-        ready = self.prepare(module, inputs)  # a hook may have changed anything
+        ready = self.prepare(module, inputs, False)  # a hook may have changed anything
         ours = ready if isinstance(ready, str) else self._run(ready, inputs)
         if isinstance(ours, str):
             return hooked
         return unless_changed(ours, hooked, original(with_unhooked_children(module), *inputs))
 
     def forward(self, module: nn.Module, original: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
+        compiling = torch.compiler.is_dynamo_compiling()
         inputs = _positional(original, arguments, keywords) if keywords else arguments
-        result: Any = "it was called with other arguments"
-        if len(inputs) == self.kind.inputs:
-            result = thread_problem(torch.compiler.is_dynamo_compiling()) or self.prepare(module, inputs)
-        if isinstance(result, Ready):
-            if result.hooks and result.weights and not torch.compiler.is_compiling():
-                self.count(result.hooks)
-                return self._run_under_hooks(module, original, inputs)
-            result = result.hooks or self._run(result, inputs)
-        if isinstance(result, str):
-            self.count(result)
+        if len(inputs) != self.kind.inputs:
+            result: Any = "it was called with other arguments"
+        elif (
+            type(ready := conditions.thread_problem(compiling) or self.prepare(module, inputs, compiling)) is not Ready
+        ):
+            result = ready
+        elif not ready.hooks:
+            result = self._run(ready, inputs)
+        elif ready.weights and not torch.compiler.is_compiling():
+            self.count(ready.hooks, False)
+            return self._run_under_hooks(module, original, inputs)
+        else:
+            result = ready.hooks
+
+        if type(result) is str:
+            self.count(result, compiling)
             return original(module, *arguments, **keywords)
-        self.count(None)
+        self.count(None, compiling)
         return result
+
+
+def _why_refused(ready: Ready, inputs: tuple[Any, ...]) -> str | None:
+    if not ready.weights:
+        return None
+    if problem := conditions.tensor_problem(inputs[0]):
+        return f"its input {problem}"
+    problem = ready.plan.weights_problem(inputs[0], ready.weights)
+    return problem or conditions.gradient_problem([*inputs, *ready.weights.values()])
 
 
 def _positional(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:

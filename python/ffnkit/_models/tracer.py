@@ -108,7 +108,7 @@ class Tracer:
         return value
 
     def setting(self, index: int, *path: str) -> Any:
-        value = functools.reduce(getattr, path, self.modules[index])
+        value: Any = functools.reduce(getattr, path, self.modules[index])
         if path == ("training",) and self.modules[0].training:
             value = False  # a plan runs only in evaluation, though it may be made before
         if not isinstance(value, Tensor) and (index, path) not in (known[:2] for known in self.facts.settings):

@@ -66,7 +66,8 @@ def gemm(a: Tensor, b: Tensor, c: _Bias, alpha: float, beta: float, out_dtype: i
 
 
 def act_and_mul(x: Tensor, activation: Sequence[float], interleaved: bool) -> Tensor:
-    gate, up = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.unflatten(-1, (2, -1)).unbind(-2)
+    half = x.shape[-1] // 2
+    gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
     return _gate(gate, up, activation)
 
 
@@ -98,7 +99,9 @@ def grouped_linear(
     return result
 
 
-def route(logits: Tensor, top_k: int, scoring: int, renormalize: bool, bias: _Bias, *rest: Any) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, top_k: int, scoring: int, renormalize: bool, bias: _Bias, *rest: Any
+) -> tuple[Tensor, Tensor]:
     *grouping, scale = rest
     fixed_bias = None if bias is None else bias.detach()
     _, ids = torch.ops.ffnkit.route(logits.detach(), top_k, scoring, renormalize, fixed_bias, *grouping, scale)
@@ -127,4 +130,4 @@ def hadamard(x: Tensor, scale: float, family: int, order: int, matrix: Tensor | 
         check_no_derivative("matrix", matrix)
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError("x requires a gradient, which hadamard gives through torch.autograd but not torch.func")
-    return _Transform.apply(x, scale, family, order, matrix, *rest)  # type: ignore[no-untyped-call]
+    return _Transform.apply(x, scale, family, order, matrix, *rest)

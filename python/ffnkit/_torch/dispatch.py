@@ -54,7 +54,9 @@ def _run_eagerly(operator: Operator, arguments: dict[str, Any]) -> Any:
             raise
         name, cause = subclasses[0], str(error).partition("\n")[0]
         kind = type(tensors[name]).__name__
-        raise TypeError(f"{name}: expected a tensor that can run ffnkit::{operator.name}, got a {kind} ({cause})") from error
+        raise TypeError(
+            f"{name}: expected a tensor that can run ffnkit::{operator.name}, got a {kind} ({cause})"
+        ) from error
 
 
 def _copy_into(out: Tensor, result: Tensor) -> Tensor:

@@ -54,7 +54,9 @@ class Operator:
         raise TypeError(f"{', '.join(self.names[:2])} or a later argument: expected tensors that DLPack can describe")
 
     def run_under_autograd(self, keys: Any, *arguments: Any) -> Any:
-        if self.names[-1] != "out" or arguments[-1] is None:  # a second pass through Python would double the host's time
+        if (
+            self.names[-1] != "out" or arguments[-1] is None
+        ):  # a second pass through Python would double the host's time
             result = _native.direct[self.name](*self._with_out(arguments))
             if result is not NotImplemented:
                 return result

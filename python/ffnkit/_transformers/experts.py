@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ffnkit._experts import moe
-from ffnkit._models.conditions import type_problem, weights_problem
+from ffnkit._models.conditions import weights_problem
 from ffnkit._models.gates import match_gate
 from ffnkit._models.install import original_class
 from ffnkit._models.plans import Modules, Plan, Tensors
@@ -74,7 +74,7 @@ class Experts(Plan):
         if form.split is None or form.gate != INPUT or tracer.tensors_read or tracer.projections or tracer.other_layers:
             raise NotEquivalent("its gate is not activation(gate) * up")
 
-        self.activation, self.split = form.activation, form.split
+        self.activation, self.split = form.argument(), form.split
         self.description = f"ffnkit.moe with {form.describe()}"
         self.is_transposed = tracer.setting(0, "is_transposed")
         biases = ("gate_up_proj_bias", "down_proj_bias") if tracer.setting(0, "has_bias") else ()
@@ -84,26 +84,17 @@ class Experts(Plan):
     def weights(self, modules: Modules) -> Tensors:
         return {name: stored(modules[0], name) for name in self.names}
 
-    def _implementation_problem(self, module: Any, dtype: torch.dtype) -> str | None:
-        """generate() changes it as it goes, so it is no fact of the plan."""
+    def module_problem(self, module: Any, x: Tensor) -> str | None:
+        """generate() changes the implementation as it goes, so that is no fact of the plan."""
         chosen = module.config._experts_implementation
         if chosen in (None, "eager", NAME):
-            return "it asks for float32 arithmetic" if self.asks_for_float32 and dtype is not torch.float32 else None
+            return "it asks for float32 arithmetic" if self.asks_for_float32 and x.dtype is not torch.float32 else None
         if chosen in self.implementations and self.implementations[chosen].__module__.startswith("transformers."):
             return None
         return f"another library implements {chosen}"
 
-    def weights_problem(self, modules: Modules, like: Tensor, weights: Tensors) -> str | None:
-        return (
-            weights_problem(like, weights)
-            or count_problem(weights["down_proj"])
-            or self._implementation_problem(modules[0], like.dtype)
-        )
-
-    def problem(self, modules: Modules, weights: Tensors, inputs: tuple[Any, ...]) -> str | None:
-        if problem := type_problem(inputs[1]) or type_problem(inputs[2]):
-            return f"its routing {problem}"
-        return super().problem(modules, weights, inputs)
+    def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
+        return weights_problem(like, weights) or count_problem(weights["down_proj"])
 
     def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
         x, ids, shares = inputs

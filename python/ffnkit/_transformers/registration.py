@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ffnkit._models.compiling import real
 from ffnkit._models.install import TAKEOVER
 from ffnkit._models.symbols import NotEquivalent
-from ffnkit._models.takeover import Takeover, real_value
+from ffnkit._models.takeover import Takeover
 from ffnkit._transformers.experts import MODULE, NAME, Experts, asks_for_float32, eager_forward
 
 _SELECTED = "_ffnkit_selected"  # a module's takeover for this route, and whether it falls back to its eager forward
@@ -36,7 +37,7 @@ def _run_eagerly(module: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def forward(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.comptime.comptime(lambda context: _select(real_value(context, "module")))
+        torch._dynamo.comptime.comptime(lambda context: _select(real(context, "module")))
     else:
         _select(module)
     takeover, is_eager = module.__dict__[_SELECTED]

@@ -73,8 +73,8 @@ def _take_layers(model: nn.Module, linears: bool, batch_invariant: bool, report:
             continue
         report._outcomes[name] = takeover.outcomes
         report._in_training |= module.training
-        if kind is Mlp and takeover.traced:
-            fused.update(id(child) for child in takeover.traced[0].find_modules(module) or ())
+        if kind is Mlp:
+            fused.update(map(id, takeover.modules_and_plan(module)[1]))
 
 
 def _join_routers_and_experts(model: nn.Module, batch_invariant: bool, report: PatchReport) -> None:

@@ -1,0 +1,8 @@
+"""Runs ordinary Python on real objects while torch.compile traces a function, which leaves nothing in the graph."""
+
+from typing import Any
+
+
+def real(context: Any, name: str) -> Any:
+    """What a variable of the function that is being traced stands for."""
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value

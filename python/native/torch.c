@@ -1,0 +1,125 @@
+#include "torch.h"
+
+#include <dlfcn.h>
+
+#include "ffnkit.h"
+
+const DLPackExchangeAPI *torch_exchange;
+
+// Attributes of the adapter, which describes them.
+// clang-format off
+#define FOR_EACH_MEMBER(X) \
+  X(library) \
+  X(exchange) \
+  X(address) \
+  X(is_neg) \
+  X(wants_gradients) \
+  X(has_function_modes) \
+  X(forward_ad) \
+  X(forward_ad_level) \
+  X(is_profiling) \
+  X(profiler) \
+  X(profiler_flag) \
+  X(added_keys) \
+  X(bits_of_keys) \
+  X(unusual_keys)
+// clang-format on
+#define DECLARE_MEMBER(name) PyObject *name;
+static struct { FOR_EACH_MEMBER(DECLARE_MEMBER) } python;
+static descrgetfunc get_address;
+static uint64_t unusual_keys;
+
+// A handle is the address of a pointer to the tensor's implementation. The first three are of torch's stable C
+// interface, and return 0 for success.
+static struct {
+  int32_t (*get_num_threads)(uint32_t *threads);
+  int32_t (*get_storage_size)(void **handle, int64_t *bytes);
+  int32_t (*get_storage_offset)(void **handle, int64_t *elements);
+  bool (*is_neg)(void **handle);  // at::native::is_neg; without it, Tensor.is_neg takes 0.1 µs more
+} compiled;
+
+static bool find_compiled_functions(void) {
+  const char *path = PyUnicode_AsUTF8AndSize(python.library, NULL);
+  void *library = path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+  if (!library) return false;
+  *(void **)&compiled.get_num_threads = dlsym(library, "torch_get_num_threads");
+  *(void **)&compiled.get_storage_size = dlsym(library, "aoti_torch_get_storage_size");
+  *(void **)&compiled.get_storage_offset = dlsym(library, "aoti_torch_get_storage_offset");
+  *(void **)&compiled.is_neg = dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE");
+  return compiled.get_num_threads && compiled.get_storage_size && compiled.get_storage_offset;
+}
+
+static const DLPackExchangeAPI *exchange_table(PyObject *capsule) {
+  if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return NULL;
+  const DLPackExchangeAPI *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  return table->header.version.major == DLPACK_MAJOR_VERSION && table->dltensor_from_py_object_no_sync ? table : NULL;
+}
+
+bool torch_connect(PyObject *adapter) {
+  if (torch_exchange) return true;
+#define GET_MEMBER(name)                                \
+  python.name = PyObject_GetAttrString(adapter, #name); \
+  if (!python.name) return false;
+  FOR_EACH_MEMBER(GET_MEMBER)
+  unusual_keys = PyLong_AsUnsignedLongLongMask(python.unusual_keys);
+  *(void **)&get_address = PyType_GetSlot(Py_TYPE(python.address), Py_tp_descr_get);
+  if (get_address && find_compiled_functions()) torch_exchange = exchange_table(python.exchange);
+  if (!torch_exchange) PyErr_SetString(PyExc_RuntimeError, "ffnkit needs torch 2.11 or later");
+
+  // Describing the CPU has the library look for torch's OpenMP runtime at once.
+  const ffn_context cpu = {.size = sizeof cpu, .max_tier = FFN_TIER_SCALAR};
+  ffn_describe_device(&cpu, &(ffn_device_info){.size = sizeof(ffn_device_info)});
+  return torch_exchange != NULL;
+}
+
+// These take a new reference, or a failure, and give -1 for the second.
+static int truth_of(PyObject *answer) {
+  const int truth = answer ? answer == Py_True : -1;
+  Py_XDECREF(answer);
+  return truth;
+}
+
+static int has_unusual_keys(PyObject *keys) {
+  PyObject *bits = keys ? PyObject_CallFunctionObjArgs(python.bits_of_keys, keys, NULL) : NULL;
+  const int found = bits ? (PyLong_AsUnsignedLongLongMask(bits) & unusual_keys) != 0 : -1;
+  Py_XDECREF(bits);
+  Py_XDECREF(keys);
+  return found;
+}
+
+static int is_not_negative(PyObject *number) {
+  const int truth = number ? PyLong_AsLong(number) >= 0 : -1;
+  Py_XDECREF(number);
+  return truth;
+}
+
+int torch_is_watched(void) {
+  int watched = truth_of(PyObject_CallNoArgs(python.has_function_modes));
+  if (!watched) watched = has_unusual_keys(PyObject_CallNoArgs(python.added_keys));
+  if (!watched) watched = is_not_negative(PyObject_GetAttr(python.forward_ad, python.forward_ad_level));
+  if (!watched) watched = truth_of(PyObject_CallNoArgs(python.is_profiling));
+  if (!watched) watched = truth_of(PyObject_GetAttr(python.profiler, python.profiler_flag));
+  return watched;
+}
+
+int torch_wants_gradients(void) { return truth_of(PyObject_CallNoArgs(python.wants_gradients)); }
+
+bool torch_details_of(PyObject *tensor, torch_details *details) {
+  PyObject *address = get_address(python.address, tensor, NULL);
+  void *implementation = address ? PyLong_AsVoidPtr(address) : NULL;
+  Py_XDECREF(address);
+  if (!implementation) PyErr_Clear();
+  if (!implementation || compiled.get_storage_size(&implementation, &details->storage_bytes) ||
+      compiled.get_storage_offset(&implementation, &details->storage_offset))
+    return false;
+  details->is_negated = compiled.is_neg ? compiled.is_neg(&implementation)
+                                        : truth_of(PyObject_CallFunctionObjArgs(python.is_neg, tensor, NULL));
+  return true;
+}
+
+int32_t torch_threads(void) {
+  enum { MAX_THREADS = 1024 };
+  uint32_t threads = 0;
+  compiled.get_num_threads(&threads);
+  return threads < MAX_THREADS ? (int32_t)threads : MAX_THREADS;
+}
