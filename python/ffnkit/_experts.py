@@ -18,7 +18,8 @@ def grouped_linear(
     """`linear` with ``weight[e]`` and ``bias[e]`` on each group e, which is ``counts[e]`` rows from ``offsets[e]``.
 
     Without ``counts``, ``offsets`` holds E + 1 boundaries. Both are int32 or int64, on the device of ``x``. Groups are
-    clamped to the rows that exist, and may not overlap, which a CPU checks. Rows in no group are zero, or are left alone in ``out``.
+    clamped to the rows that exist, and may not overlap, which a CPU checks. Rows in no group are zero, or are left
+    alone in ``out``.
     """
     options = flags(constant_weights, batch_invariant)
     result: Tensor = call("grouped_linear", x, weight, offsets, counts, bias, options, out)

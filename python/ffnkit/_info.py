@@ -68,9 +68,12 @@ def _list_gpus_in_another_process() -> tuple[list[tuple[str, str, int]], str]:
     import json
     import subprocess
 
-    program = (
-        "import json, sys; sys.path[:] = sys.argv[1:]; from ffnkit._info import list_gpus as f; print(json.dumps(f()))"
-    )
+    program = """
+import json, sys
+sys.path[:] = sys.argv[1:]
+from ffnkit._info import list_gpus
+print(json.dumps(list_gpus()))
+"""
     try:
         answer = subprocess.check_output([sys.executable, "-c", program, *map(str, sys.path)], stdin=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError) as error:

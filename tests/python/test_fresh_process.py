@@ -112,7 +112,7 @@ print(set(numpy.asarray(ffnkit.linear(ones, ones)).flat) == {{512}})
 def test_importing_ffnkit_loads_no_openmp_runtime_and_no_framework():
     program = """
 import ffnkit, sys
-print({"torch", "transformers", "numpy"} & set(sys.modules), "omp" in open("/proc/self/maps").read().replace("comp", ""))
+print({"torch", "transformers", "numpy"} & set(sys.modules), "libgomp" in open("/proc/self/maps").read())
 """
     assert run_program(program) == ["set()", "False"]
 

@@ -26,7 +26,7 @@ class Block(Plan):
         if (
             result != ("reshape", ("call", experts, rows, ids, weights), *SIZES)
             or not all(takeovers)
-            or [takeover.kind for takeover in takeovers if takeover][0] is not Router
+            or next(takeover.kind for takeover in takeovers if takeover) is not Router
         ):
             raise NotEquivalent("its forward is not a router and then experts")
 

@@ -47,9 +47,9 @@ def thread_problem(compiling: bool) -> str | None:
         return "it may need a forward-mode derivative"
     if compiling:
         return None
-    if depth := internals._len_torch_dispatch_stack():
-        if problem := _mode_problem([internals._get_dispatch_stack_at(i) for i in range(depth)]):
-            return problem
+    depth = internals._len_torch_dispatch_stack()
+    if depth and (problem := _mode_problem([internals._get_dispatch_stack_at(i) for i in range(depth)])):
+        return problem
     return "it runs under a transform of torch.func" if internals._are_functorch_transforms_active() else None
 
 

@@ -1,8 +1,8 @@
 """The one way to give a module another forward: a subclass of its class, made once for each class.
 
 The subclass has the same name and signature, and holds nothing of any module. What is particular to a module is its
-takeover, an attribute that does not refer back to it. So a copy runs its own weights, a deleted module is freed at once,
-and all layers of a class compile to one graph.
+takeover, an attribute that does not refer back to it. So a copy runs its own weights, a deleted module is freed at
+once, and all layers of a class compile to one graph.
 """
 
 import functools

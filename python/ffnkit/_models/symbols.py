@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 import torch
 
 INPUT = ("input",)
-SIZES = tuple(
-    ("size", dimension) for dimension in range(3)
-)  # of the input, which a block's forward takes to have three
+# Of the input. Only a block's forward may use them, and its input has three dimensions.
+SIZES = tuple(("size", dimension) for dimension in range(3))
 
 
 class NotEquivalent(Exception):
@@ -32,7 +31,7 @@ class StandIn:
 
 
 class Dtype(StandIn):
-    """ "input", "float32", or the name of a weight that has another dtype than the input."""
+    """Its label is "input", "float32", or the name of a weight that has another dtype than the input."""
 
     def __init__(self, label: str) -> None:
         self.label = label

@@ -1,5 +1,6 @@
 """Walks a model, and chooses a plan for each of its modules."""
 
+import contextlib
 import re
 
 from torch import nn
@@ -82,10 +83,8 @@ def _join_routers_and_experts(model: nn.Module, batch_invariant: bool, report: P
     for name, module in model.named_modules():
         if not any(are_experts(child) and TAKEOVER in child.__dict__ for child in module.children()):
             continue
-        try:
+        with contextlib.suppress(NotEquivalent):
             _take(module, Takeover(Block, batch_invariant))
-        except NotEquivalent:
-            pass
         if batch_invariant:
             report.skipped.update(_products_left_to_torch(name, module))
 
