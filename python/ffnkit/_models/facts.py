@@ -16,7 +16,7 @@ CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 def fingerprint(value: Any) -> Any:
     """As much of an attribute as a trace can depend on."""
-    if isinstance(value, (CONSTANTS, types.FunctionType, types.BuiltinFunctionType)):
+    if isinstance(value, (*CONSTANTS, types.FunctionType, types.BuiltinFunctionType)):
         return value
     if isinstance(value, types.MethodType):
         return ("method", value.__func__)
