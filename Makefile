@@ -57,7 +57,7 @@ $(SYSROOT):
 	$(CONDA) create --yes --quiet --prefix $(abspath build/glibc-2.28) --override-channels --channel conda-forge \
 	  sysroot_linux-$(subst x86_64,64,$(shell uname -m))=2.28
 
-OLD_GLIBC = --sysroot=$(abspath $(SYSROOT)) -B$(abspath $(SYSROOT))/usr/lib64
+OLD_GLIBC = --sysroot=$(abspath $(SYSROOT)) $(foreach flag,-B -L,$(flag)$(abspath $(SYSROOT))/usr/lib64)
 wheel: $(VENV)/ready | $(SYSROOT)
 	rm -rf dist build/wheel/*.whl
 	CFLAGS="$(OLD_GLIBC)" CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip wheel --quiet --no-deps \

@@ -2,7 +2,7 @@
 add_library(ffnkit_dependencies INTERFACE)
 target_link_libraries(ffnkit_dependencies INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
 if(FFN_HAS_CUDA)
-  target_link_libraries(ffnkit_dependencies INTERFACE CUDA::cudart_static)
+  target_link_libraries(ffnkit_dependencies INTERFACE CUDA::cudart_static rt) # by name, to be a sysroot's
 elseif(FFN_HIP)
   target_link_libraries(ffnkit_dependencies INTERFACE ffnkit_hip)
 endif()

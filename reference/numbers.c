@@ -7,13 +7,27 @@ const char *dtype_name(ffn_dtype dtype) {
   return dtype == FFN_FLOAT32 ? "float32" : dtype == FFN_FLOAT16 ? "float16" : "bfloat16";
 }
 
+// libm's ilogb and ldexp would take a fifth of the tests' time.
+static int exponent_of(double value) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return (int)(bits >> 52 & 2047) - 1023;
+}
+
+static double power_of_two(int exponent) {
+  double value = 0;
+  memcpy(&value, &(uint64_t){(uint64_t)(exponent + 1023) << 52}, sizeof value);
+  return value;
+}
+
 double round_to(ffn_dtype dtype, double value) {
-  if (!isfinite(value) || value == 0) return value;
   const int fraction_bits = dtype == FFN_FLOAT32 ? 23 : dtype == FFN_FLOAT16 ? 10 : 7;
   const int max_exponent = dtype == FFN_FLOAT16 ? 15 : 127, min_exponent = 1 - max_exponent;
-  const int exponent = ilogb(value) < min_exponent ? min_exponent : ilogb(value);
-  const double rounded = ldexp(nearbyint(ldexp(value, fraction_bits - exponent)), exponent - fraction_bits);
-  return fabs(rounded) >= ldexp(2, max_exponent) ? copysign(INFINITY, value) : rounded;
+  const int exponent = exponent_of(value) < min_exponent ? min_exponent : exponent_of(value);
+  if (exponent > max_exponent) return value * INFINITY;
+  const double shift = power_of_two(exponent - fraction_bits + 52);  // its last place is the type's
+  const double rounded = fabs(value) + shift - shift;
+  return copysign(rounded < power_of_two(max_exponent + 1) ? rounded : INFINITY, value);
 }
 
 double read_element(ffn_dtype dtype, const void *data, int64_t index) {
@@ -35,7 +49,8 @@ static uint16_t float16_bits(double value) {
   const double size = fabs(value);
   if (!isfinite(value)) return (uint16_t)(sign | (isnan(value) ? 0x7e00 : 0x7c00));
   if (size < 0x1p-14) return (uint16_t)(sign | (int)(size * 0x1p24));
-  return (uint16_t)(sign | (ilogb(size) + 15) << 10 | ((int)ldexp(size, 10 - ilogb(size)) - 1024));
+  const int exponent = exponent_of(size);
+  return (uint16_t)(sign | (exponent + 15) << 10 | ((int)(size * power_of_two(10 - exponent)) - 1024));
 }
 
 void write_element(ffn_dtype dtype, void *data, int64_t index, double value) {

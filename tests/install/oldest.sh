@@ -23,8 +23,9 @@ quietly "$uv" pip install --no-build-isolation --no-deps ./clone
 cp clone/tests/install/mlp.py .
 expect_mlp "a source build with $(paste -sd ' ' lowest.txt)" python mlp.py numpy
 
-# The rest of the suite is arithmetic, which no version changes.
+# The rest of the suite is arithmetic and processes, which these versions do not change.
 quietly "$uv" pip install --reinstall --no-deps "$wheel"
 cd clone/tests/python
-quietly python -m pytest -m "not checkpoint" test_{api,compare,errors,numpy,patch*,tensor_kinds,torch}.py
+quietly python -m pytest -m "not checkpoint" -k "not new_process and not either_order" \
+  test_{api,compare,errors,numpy,patch*,tensor_kinds}.py
 echo "ok: the wheel with those versions: $(tail -n 1 "$scratch/log")"

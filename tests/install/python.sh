@@ -18,6 +18,8 @@ with_numpy_alone() {
   fail "auditwheel does not find the wheel fit for glibc 2.28"
 ! python3 -m zipfile --list "$wheel" | grep -q 'ffnkit.libs' || fail "the wheel brings a library of its own, such as OpenMP's"
 with_numpy_alone wheel "$wheel"
+unbound=$(nm -D --undefined-only wheel/lib/*/site-packages/ffnkit/_native*.so | awk '$1 == "U" && $2 !~ /^_?Py|@GLIBC/')
+[[ -z $unbound ]] || fail "the wheel needs symbols that glibc 2.28 may lack: $unbound"
 if command -v cuobjdump >/dev/null; then
   for architecture in 75 80 90 90a 100 120; do
     cuobjdump --list-elf wheel/lib/*/site-packages/ffnkit/_native*.so | grep "sm_$architecture\.cubin" >/dev/null ||
