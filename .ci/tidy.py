@@ -21,7 +21,10 @@ def jobs(folders: list[str]) -> list[list[str]]:
             if "aarch64" in words[0]:
                 flags.append("--target=aarch64-linux-gnu")
             key = (entry["file"], *(flag for flag in flags if flag.startswith(("-DFFN_SIMD_HEADER", "-DFFN_NVIDIA"))))
-            commands.setdefault(key, ["clang-tidy", "--quiet", entry["file"], "--", *flags])
+            # The path analyser takes most of the time, and a kernel's paths are alike for every instruction set.
+            seen = any(known[0] == entry["file"] and "SIMD" in known[-1] for known in commands)
+            checks = ["--checks=-clang-analyzer-*"] if seen else []
+            commands.setdefault(key, ["clang-tidy", "--quiet", *checks, entry["file"], "--", *flags])
     return list(commands.values())
 
 

@@ -26,7 +26,7 @@ if(architectures STREQUAL native)
 elseif(NOT architectures OR architectures MATCHES "^all")
   set(architectures ${every_architecture})
 endif()
-list(TRANSFORM architectures REPLACE "[af]?(-real|-virtual)?$" "" REGEX "[a-z]")
+list(TRANSFORM architectures REPLACE "[-a-z]+$" "") # as in 90a-real
 list(REMOVE_DUPLICATES architectures)
 list(FILTER architectures INCLUDE REGEX "^(75|[89][0-9]|[1-9][0-9][0-9])$") # a parent project may name older ones
 if(NOT architectures)

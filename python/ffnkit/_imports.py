@@ -45,6 +45,7 @@ def when_imported(name: str, callback: Callable[[], object]) -> None:
     """Calls back at once if the module is there already."""
     watcher = _Watcher(name, callback)
     if sys.modules.get(name):
+        importlib.import_module(name)  # waits, if another thread is still importing it
         watcher.call_back()
     else:
         sys.meta_path.insert(0, watcher)

@@ -1,6 +1,7 @@
 """Drop-in names for the kernels that ffnkit replaces, with their argument order and rounding but not their limits."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -46,9 +47,8 @@ def _renaming(**theirs: str) -> Callable[[_Function], _Function]:
         def renamed(*arguments: Any, **keywords: Any) -> Any:
             try:
                 return function(*arguments, **keywords)
-            except (TypeError, ValueError) as error:
-                name, colon, cause = str(error).partition(":")
-                error.args = (theirs.get(name, name) + colon + cause,)
+            except (TypeError, ValueError, RuntimeError) as error:
+                error.args = (re.sub(r"^\w+", lambda name: theirs.get(name[0], name[0]), str(error)),)
                 raise
 
         return cast(_Function, renamed)

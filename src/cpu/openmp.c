@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "cpu/pool.h"
 
@@ -59,14 +60,27 @@ __attribute__((constructor)) static void watch_for_forks(void) {
   pthread_atfork(NULL, NULL, note_fork);
 }
 
+// Of the size that the runtime may have been told to use: a number, in KiB unless a letter follows.
+static bool has_room_for_stacks(int threads) {
+  const char *stack_size = getenv("OMP_STACKSIZE");
+  if (!stack_size) stack_size = getenv("GOMP_STACKSIZE");
+  char *unit = NULL;
+  const size_t size = stack_size ? strtoul(stack_size, &unit, 10) : 0;
+  if (size == 0) return true;
+  unit += strspn(unit, " ");
+  const int shift = !*unit ? 10 : strchr("bB", *unit) ? 0 : strchr("mM", *unit) ? 20 : strchr("gG", *unit) ? 30 : 10;
+  const size_t bytes = (size_t)threads * (size << shift);
+  void *stacks = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return stacks != MAP_FAILED && munmap(stacks, bytes) == 0;
+}
+
 bool ffn_openmp_run(int threads, void (*task)(void *), void *data) {
   if (!parallel || may_be_inherited) return false;
-  // A runtime ends the process if it cannot start a thread, so try that first. Each caller has a team of its own.
-  static _Thread_local int largest_team = 1;
-  if (threads > largest_team) {
-    if (!ffn_pool_has_room_for(threads - largest_team)) return false;
-    largest_team = threads;
-  }
+  // A runtime ends the process if it cannot start a thread, so try that first. It keeps each caller's last team.
+  static _Thread_local int last_team = 1;
+  const int added = threads - last_team;
+  if (added > 0 && !(has_room_for_stacks(added) && ffn_pool_has_room_for(added))) return false;
+  last_team = threads;
   parallel(task, data, (unsigned)threads, 0);
   return true;
 }

@@ -18,8 +18,8 @@ static _Atomic int64_t next_survey;
 static _Atomic int fewest;
 
 void ffn_cpu_survey(void) {
-  const char *variable = getenv("OMP_NUM_THREADS");
-  requested = variable ? (int)ffn_min(ffn_max(strtol(variable, NULL, 10), 0), FFN_MAX_THREADS) : 0;
+  const char *variable = next_survey ? NULL : getenv("OMP_NUM_THREADS");  // once, as OpenMP does
+  if (variable) requested = (int)ffn_min(ffn_max(strtol(variable, NULL, 10), 0), FFN_MAX_THREADS);
   quota = ffn_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
   ffn_openmp_look_up();
   next_survey = ffn_nanoseconds(CLOCK_MONOTONIC_COARSE) + SURVEY_NANOSECONDS;

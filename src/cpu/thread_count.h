@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-// Looks up what is too slow for every call: the cgroup's quota, the environment and the program's OpenMP runtime.
+// Looks up what is too slow for every call: the cgroup's quota and the program's OpenMP runtime.
 void ffn_cpu_survey(void);
 
 // The same, if it has never been done or, with `may_allocate`, not lately.

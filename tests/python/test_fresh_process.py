@@ -96,17 +96,21 @@ print(os.wait()[1])
     assert run_program(program) == ["0"]
 
 
-@pytest.mark.parametrize("make", ["lambda array: array", "__import__('torch').from_numpy"], ids=["numpy", "torch"])
-def test_a_thread_that_cannot_start_does_not_end_the_process(make):
+@pytest.mark.parametrize(
+    ("make", "megabytes"),
+    [("lambda array: array", 6), ("__import__('torch').from_numpy", 6), ("__import__('torch').from_numpy", 40)],
+    ids=["numpy", "torch", "OMP_STACKSIZE"],
+)
+def test_a_thread_that_cannot_start_does_not_end_the_process(make, megabytes):
     program = f"""
 import ffnkit, numpy, resource
 ones = ({make})(numpy.ones((64, 512), "f4"))
 ffnkit.linear(ones[:1], ones[:1])
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + (6 << 20),) * 2)  # room for the call, but not for a stack
+resource.setrlimit(resource.RLIMIT_AS, (used + ({megabytes} << 20),) * 2)  # room for the call, but not for a stack
 print(set(numpy.asarray(ffnkit.linear(ones, ones)).flat) == {{512}})
 """
-    assert run_program(program, OMP_NUM_THREADS="2") == ["True"]
+    assert run_program(program, OMP_NUM_THREADS="2", OMP_STACKSIZE=f"{2 * megabytes}M") == ["True"]
 
 
 def test_importing_ffnkit_loads_no_openmp_runtime_and_no_framework():

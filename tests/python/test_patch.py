@@ -138,12 +138,23 @@ def double(module, inputs, output):
     return 2 * output
 
 
+class Packed(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.register_buffer("qweight", layer.weight.detach().half())
+
+    def forward(self, x):
+        return x @ self.qweight.float().T
+
+
 CHANGES = {
     "down_proj has hooks": lambda m: m.down_proj.register_forward_hook(double),
     "act_fn has hooks": lambda m: m.act_fn.register_forward_hook(double),
     "gate_proj has had its forward replaced": lambda m: setattr(m.gate_proj, "forward", m.up_proj.forward),
     "not a plain nn.Linear": lambda m: nn.utils.parametrize.register_parametrization(m.up_proj, "weight", nn.Tanh()),
     "no activation of ffnkit's": lambda m: setattr(m, "act_fn", nn.Mish()),
+    "Packed, not a plain nn.Linear": lambda m: setattr(m, "up_proj", Packed(m.up_proj)),
+    "differ in shape": lambda m: setattr(m, "gate_proj", nn.Linear(64, 1)),
     "has dtype torch.float64": lambda m: m.double(),
 }
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import inspect
+import pickle
 import weakref
 from unittest import mock
 
@@ -12,11 +13,13 @@ import ffnkit
 import pytest
 import torch
 import torch.nn.functional as F
-from test_patch import IDS, assert_close, logits, tiny
+from test_patch import IDS, assert_close, logits, tiny, tiny_t5
 from test_patch_experts import eager
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 MODELS = pytest.mark.parametrize("make", [tiny, lambda: eager("qwen3_moe")], ids=["dense", "experts"])
@@ -109,12 +112,13 @@ def test_a_default_device_and_the_profiler_leave_it_on_ffnkit_and_flops_are_stoc
 @pytest.mark.parametrize("child", ["gate_proj", "act_fn", "down_proj", None])
 def test_a_hook_that_only_watches_is_called_once_and_changes_no_bit(device, child):
     layer, x = (each.to(device, torch.bfloat16) for each in layer_and_input())
-    stock, seen = layer(x), []
+    x[0] = torch.nan
+    stock, seen = layer(x)[1:], []
     ffnkit.patch(layer)
-    expected = layer(x)
+    expected = layer(x)[1:]
     register = getattr(layer, child).register_forward_hook if child else nn.modules.module.register_module_forward_hook
     with register(lambda module, *_: seen.append(module)):
-        assert torch.equal(layer(x), expected) and not torch.equal(expected, stock)
+        assert torch.equal(layer(x)[1:], expected) and not torch.equal(expected, stock)
     assert len(seen) == (1 if child else 5)
 
 
@@ -199,7 +203,8 @@ def test_signature_names_and_exact_classes_are_stocks():
     signature = inspect.signature(layer.forward)
     ffnkit.patch(model, linears=True)
     assert inspect.signature(layer.forward) == signature and repr(model) == text
-    assert type(layer) in {LlamaMLP} and type(model.lm_head) in [nn.Linear] and type(layer) not in [nn.Linear]
+    assert isinstance(layer, LlamaMLP) and type(model.lm_head) in {nn.Linear}
+    assert pickle.loads(pickle.dumps(type(layer))) is type(layer)
     ffnkit.unpatch(model)
     assert type(layer) is LlamaMLP and type(model.lm_head) is nn.Linear
 
@@ -254,3 +259,95 @@ def test_an_exported_layer_has_a_dynamic_length_and_gradients():
     assert "ops.ffnkit.mlp" in program.run_decompositions().graph_module.code
     assert_close(module(x[:3]), layer(x[:3]))
     assert_close(torch.autograd.grad(module(x).sum(), module.up_proj.weight), gradient)
+
+
+def as_buffer(layer):
+    bias = layer.bias.detach() + 1
+    del layer.bias
+    layer.register_buffer("bias", bias)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "move", [as_buffer, lambda layer: parametrize.register_parametrization(layer, "bias", nn.Tanh())]
+)
+def test_a_bias_that_is_no_parameter_is_not_dropped(move):
+    layer, x = nn.Linear(8, 4).eval(), torch.randn(2, 8)
+    ffnkit.patch(layer, linears=True)
+    move(layer)
+    assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+    ffnkit.unpatch(layer)
+    if parametrize.is_parametrized(layer):
+        parametrize.remove_parametrizations(layer, "bias")
+    assert b"ffnkit" not in pickle.dumps(layer)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("replaced", ["experts' type", "router's type", "implementation", "F.linear"])
+def test_what_another_library_replaces_in_an_expert_block_is_run(replaced):
+    def replacing():
+        if replaced == "implementation":
+            block.experts.config._experts_implementation = "batched_mm"
+            return mock.patch.dict(
+                ALL_EXPERTS_FUNCTIONS._local_mapping, batched_mm=doubled(ALL_EXPERTS_FUNCTIONS["batched_mm"])
+            )
+        if replaced == "F.linear":
+            return mock.patch.object(F, "linear", doubled(F.linear))
+        cls = type(block.experts if replaced == "experts' type" else block.gate)
+        forward = cls.forward
+        return mock.patch.object(cls, "forward", lambda self, x, *others: forward(self, 2 * x, *others))
+
+    block, x = eager("qwen3_moe").model.layers[0].mlp, torch.randn(1, 5, 64)
+    with replacing():
+        expected = block(x)
+    ffnkit.patch(block)
+    block(x)
+    with replacing():
+        assert_close(block(x), expected)
+
+
+def test_a_model_with_dropout_can_be_patched_before_it_leaves_training():
+    model = tiny_t5().train()
+    report = ffnkit.patch(model)
+    logits(model.eval())
+    assert list(report.calls.values()) == [1, 1]
+
+
+@torch.no_grad()
+def test_a_class_with_a_registry_and_its_own_reduce_and_a_later_subclass():
+    registry = []
+
+    class Registered(LlamaMLP):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+        def __reduce__(self):
+            return LlamaMLP, (self.config,)
+
+    layer, x = Registered(tiny().config).eval(), torch.randn(2, 64)
+    report = ffnkit.patch(layer)
+    assert not registry and type(copy.copy(layer)) is LlamaMLP
+    layer.__class__ = type("Sharded", (type(layer),), {})  # as FSDP does
+    layer.act_fn = nn.GELU()
+    assert_close(layer(x), LlamaMLP.forward(layer, x))
+    assert report.calls == {"": 1}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no JIT")
+def test_torchscript():
+    layer, x = tiny().model.layers[0].mlp, torch.randn(2, 64)
+    model = nn.Sequential(layer, nn.Linear(64, 64), torch.jit.script(nn.LayerNorm(64))).eval()
+    expected = model(x)
+    assert list(ffnkit.patch(model, linears=True).replaced) == ["0", "1"]
+    assert_close(torch.jit.trace(model, x)(x), expected)
+    assert_close(torch.jit.script(model[1])(x), model[1](x))
+
+
+def test_exported_experts_compile_with_gradients_on():
+    block, x = eager("qwen3_moe").model.layers[0].mlp, torch.randn(1, 5, 64)
+    ffnkit.patch(block)
+    with torch.no_grad():
+        program = torch.export.export(block, (x,))
+    torch.compiler.reset()
+    assert_close(torch.compile(program.module(), fullgraph=True, backend="aot_eager")(x), block(x))

@@ -120,6 +120,8 @@ def test_unusual_outputs(name):
     assert torch.equal(run(name, tensors, out=torch._lazy_clone(original)), expected) and not original.any()
     with pytest.raises(ValueError, match=r"^out: .*freed or shrunk"):
         run(name, tensors, out=REFUSED["shrunk"](expected))
+    with torch.profiler.profile(), pytest.raises(ValueError, match=r"^out: .*do not share memory"):
+        run(name, tensors, out=torch.zeros(16).as_strided(expected.shape, (1, 1)))
 
 
 def numerical_jacobian(function, x, step=1e-2):
@@ -200,3 +202,14 @@ def test_functionalize_and_inference_mode(name):
     assert torch.equal(torch.func.functionalize(lambda tensors: run(name, tensors))(tensors), expected)
     with torch.inference_mode():
         assert torch.equal(run(name, {key: SAME_VALUES["negated"](value) for key, value in tensors.items()}), expected)
+
+
+@pytest.mark.parametrize("name", ["linear", "gated_linear", "mlp", "gemm", "grouped_linear", "moe"])
+def test_shapes_are_checked_on_meta_tensors_and_for_derivatives(name):
+    tensors = tensors_for(name)
+    first, second, *_ = tensors
+    narrow = tensors[first][:, :7]
+    with pytest.raises(ValueError, match=f"^{second}: "):
+        run(name, {key: tensor.to("meta") for key, tensor in (tensors | {first: narrow}).items()})
+    with pytest.raises(ValueError, match=f"^{second}: "):
+        torch.vmap(lambda x: run(name, tensors, **{first: x}))(narrow[None].requires_grad_())

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ffnkit._models.install import TAKEOVER
+from ffnkit._models.install import TAKEOVER, has_our_forward
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.routers import Router
 from ffnkit._models.symbols import INPUT, SIZES, NotEquivalent, Symbol
@@ -22,13 +22,13 @@ class Block(Plan):
         (router, self.router), (experts, self.experts) = tracer.other_layers.items()
         rows = ("reshape", INPUT, -1, SIZES[-1])
         weights, ids = (("result", ("call", router, rows), index) for index in (1, 2))
-        takeovers = [tracer.modules[index].__dict__.get(TAKEOVER) for index in (self.router, self.experts)]
-        if (
-            result != ("reshape", ("call", experts, rows, ids, weights), *SIZES)
-            or not all(takeovers)
-            or next(takeover.kind for takeover in takeovers if takeover) is not Router
-        ):
+        if result != ("reshape", ("call", experts, rows, ids, weights), *SIZES):
             raise NotEquivalent("its forward is not a router and then experts")
+        children = [tracer.modules[self.router], tracer.modules[self.experts]]
+        if not all(TAKEOVER in child.__dict__ and has_our_forward(child) for child in children):
+            raise NotEquivalent("ffnkit does not run both its router and its experts")
+        if children[0].__dict__[TAKEOVER].kind is not Router:
+            raise NotEquivalent("its first child is no router")
 
     def weights(self, modules: Modules) -> Tensors:
         return {}

@@ -16,6 +16,7 @@ from ffnkit._frameworks import intercepts
 from ffnkit._info import gpu_problem
 from ffnkit._models.facts import Facts
 from ffnkit._models.install import is_own_forward
+from ffnkit._models.projections import ABSENT
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)  # the last stands for the others while torch.export traces
@@ -28,6 +29,9 @@ _HARMLESS_MODES = (
     "torch.fx.experimental.proxy_tensor",
     "torch.utils._device",
 )
+
+
+_is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # torch is removing its JIT
 
 
 def _mode_problem(modes: list[Any]) -> str | None:
@@ -47,6 +51,8 @@ def thread_problem(compiling: bool) -> str | None:
         return "it may need a forward-mode derivative"
     if compiling:
         return None
+    if _is_jit_tracing():
+        return "torch.jit is tracing it"
     depth = internals._len_torch_dispatch_stack()
     if depth and (problem := _mode_problem([internals._get_dispatch_stack_at(i) for i in range(depth)])):
         return problem
@@ -102,7 +108,7 @@ def _type_problem(value: Any) -> str | None:
     cls = type(value)
     if isinstance(value, Tensor) and not intercepts(cls):
         return None
-    return "is computed, not stored" if value is None else f"is a {cls.__name__}, not a plain tensor"
+    return "is computed, not stored" if value is ABSENT else f"is a {cls.__name__}, not a plain tensor"
 
 
 def types_problem(inputs: tuple[Any, ...], weights: dict[str, Any]) -> str | None:

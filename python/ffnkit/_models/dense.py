@@ -89,6 +89,8 @@ class Mlp(Plan):
         return _weights_of(self.layers, modules)
 
     def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
+        if weights[self.gate.weight].shape != weights[self.up.weight].shape:
+            return f"{self.gate.weight} and {self.up.weight} differ in shape"
         if not self.casts:
             return weights_problem(like, weights)
         down = weights[self.down.weight]

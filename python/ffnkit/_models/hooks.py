@@ -39,4 +39,5 @@ def unless_changed(ours: Any, hooked: Any, unhooked: Any) -> Any:
         return hooked
     if (hooked.shape, hooked.dtype, hooked.device) != (ours.shape, ours.dtype, ours.device):
         return hooked
-    return torch.where((hooked == unhooked).all(), ours, hooked)
+    alike = (hooked == unhooked) | (hooked.isnan() & unhooked.isnan())
+    return torch.where(alike.all(), ours, hooked)

@@ -5,12 +5,16 @@ takeover, an attribute that does not refer back to it. So a copy runs its own we
 once, and all layers of a class compile to one graph.
 """
 
+import copy
+import copyreg
 import functools
 import types
 import weakref
 from typing import Any
 
 from torch import nn
+
+from ffnkit._models.projections import PROJECTIONS
 
 TAKEOVER = "_ffnkit_takeover"
 _ORIGINAL = "_ffnkit_original_class"
@@ -28,25 +32,42 @@ def original_class(module: nn.Module) -> Any:
     return _without_ffnkit(type(module))
 
 
+def has_our_forward(module: nn.Module) -> bool:
+    return forward_owner(module) is not type(module)
+
+
+def forward_owner(module: nn.Module) -> Any:
+    """The class whose forward the module would run without ffnkit. FSDP and others may have subclassed ours."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in cls.__dict__)
+    return type(module) if _without_ffnkit(owner) is owner else _without_ffnkit(owner)
+
+
+def _equals(cls: type, other: object) -> bool:
+    return isinstance(other, type) and _without_ffnkit(cls) is _without_ffnkit(other)
+
+
+def _hash(cls: type) -> int:
+    return type.__hash__(cls.__dict__.get(_ORIGINAL, (cls,))[0])
+
+
 @functools.cache
-def _metaclass_for(metaclass: Any) -> type:
-    """Tools that choose layers by their exact class, as quantize_dynamic does, must still find them."""
-
-    def equals(cls: type, other: object) -> bool:
-        return isinstance(other, type) and _without_ffnkit(cls) is _without_ffnkit(other)
-
-    def hash_of(cls: type) -> int:
-        return type.__hash__(cls.__dict__.get(_ORIGINAL, (cls,))[0])
-
-    return type(metaclass.__name__, (metaclass,), {"__eq__": equals, "__hash__": hash_of})
+def _metaclass_for(metaclass: Any, is_projection: bool) -> Any:
+    """Tools that choose projections by their exact class, as quantize_dynamic does, must still find them."""
+    ours = type(metaclass.__name__, (metaclass,), {"__eq__": _equals, "__hash__": _hash} if is_projection else {})
+    copyreg.pickle(
+        ours, lambda cls: (subclass_of, cls.__dict__[_ORIGINAL][:1]) if _ORIGINAL in cls.__dict__ else cls.__qualname__
+    )
+    return ours
 
 
-def new_patched(cls: type) -> object:
+def _unpatched_copy(module: nn.Module) -> nn.Module:
+    duplicate = copy.copy(module)
+    uninstall(duplicate)
+    return duplicate
+
+
+def subclass_of(cls: Any) -> Any:
     """Pickles name this function."""
-    return object.__new__(_subclass_of(cls))
-
-
-def _subclass_of(cls: Any) -> Any:
     known = _subclasses.get(id(cls))
     if known is not None and _without_ffnkit(known) is cls:
         return known
@@ -54,19 +75,25 @@ def _subclass_of(cls: Any) -> Any:
     @functools.wraps(cls.forward)
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         takeover = self.__dict__.get(TAKEOVER)
-        if takeover is None:  # another library kept this function when the module was unpatched
+        if takeover is None:  # another library kept this function or class when the module was unpatched
             return cls.forward(self, *arguments, **keywords)
         return takeover.forward(self, cls.forward, arguments, keywords)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         rebuild, arguments, *state = cls.__reduce_ex__(self, protocol)
-        if original_class(self) is not cls:
-            return rebuild, arguments, *state
-        return new_patched, (cls,), *state
+        if TAKEOVER not in self.__dict__ and arguments == (type(self),):
+            return copyreg._reconstructor, (original_class(self), object, None), *state  # type: ignore[attr-defined]
+        return rebuild, arguments, *state
 
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {"forward": forward, "__reduce_ex__": reduce, _ORIGINAL: (cls, forward)}
-    subclass = _subclasses[id(cls)] = _metaclass_for(cls.__class__)(cls.__name__, (cls,), namespace)
+    namespace["__prepare_scriptable__"] = _unpatched_copy  # TorchScript compiles a forward's source
+    # Setting the base afterwards keeps its __init_subclass__ from entering ours in some registry.
+    has_hook = any("__init_subclass__" in base.__dict__ for base in cls.__mro__[:-1])
+    metaclass = _metaclass_for(cls.__class__, cls in PROJECTIONS)
+    subclass = metaclass(cls.__name__, (nn.Module if has_hook else cls,), namespace)
+    subclass.__bases__ = (cls,)
+    _subclasses[id(cls)] = subclass
     return subclass
 
 
@@ -88,7 +115,8 @@ def _change_class(module: nn.Module, cls: type) -> None:
 
 
 def install(module: nn.Module, takeover: object) -> None:
-    _change_class(module, _subclass_of(original_class(module)))
+    if not has_our_forward(module):
+        _change_class(module, subclass_of(type(module)))
     module.__dict__[TAKEOVER] = takeover
 
 

@@ -5,17 +5,23 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+ABSENT = object()  # for a tensor that the module does not hold: a property may compute it
+
 
 def stored(module: nn.Module, name: str) -> Any:
-    """A tensor that the module holds, or None. DataParallel and FSDP put plain attributes in place of parameters."""
+    """The tensor, None or ABSENT. DataParallel and FSDP put plain attributes in place of parameters."""
     attributes = module.__dict__
-    return attributes[name] if name in attributes else attributes["_parameters"].get(name)
+    if name in attributes:
+        return attributes[name]
+    if name in attributes["_parameters"]:
+        return attributes["_parameters"][name]
+    if name in attributes["_buffers"]:
+        return attributes["_buffers"][name]
+    return ABSENT
 
 
 def _weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
-    attributes = layer.__dict__
-    parameters = attributes["_parameters"]
-    return attributes.get("weight", parameters.get("weight")), attributes.get("bias", parameters.get("bias"))
+    return stored(layer, "weight"), stored(layer, "bias")
 
 
 class Projection(NamedTuple):

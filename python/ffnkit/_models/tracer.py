@@ -6,6 +6,7 @@ expression holds for every input, for as long as the facts do.
 """
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from ffnkit._models.facts import CONSTANTS, Facts, fingerprint
-from ffnkit._models.install import original_class
+from ffnkit._models.install import forward_owner, original_class
 from ffnkit._models.projections import PROJECTIONS
 from ffnkit._models.symbols import FUNCTIONS, NotEquivalent, StandIn, Symbol, applying, expression_of
 
@@ -67,6 +68,12 @@ def _is_tensor(value: object, cls: object) -> bool:
     return True
 
 
+def _is_layer(module: nn.Module) -> bool:
+    """As against an activation. A quantised one may hold only buffers, or not even those."""
+    holds_tensors = any(True for _ in itertools.chain(module.parameters(), module.buffers()))
+    return holds_tensors or hasattr(module, "in_features")
+
+
 class _Namespace:
     """The globals of a function that belongs to no module, as attributes."""
 
@@ -87,8 +94,7 @@ class Tracer:
         self.other_layers: dict[str, int] = {}
 
     def trace_forward(self, *inputs: Symbol) -> Any:
-        cls = original_class(self.modules[0])
-        return self.trace("forward", self.shared(cls, "forward"), *inputs)
+        return self.trace("forward", self.shared(forward_owner(self.modules[0]), "forward"), *inputs)
 
     def trace(self, title: str, method: object, *inputs: Symbol) -> Any:
         """The expression of method(module, *inputs)."""
@@ -199,7 +205,7 @@ class Tracer:
         if original_class(child) in PROJECTIONS and not self.projection_problem(child):
             self.projections[name] = index
             return applying("project", name)(*inputs)
-        if original_class(child) in PROJECTIONS or next(child.parameters(), None) is not None:
+        if _is_layer(child):
             self.other_layers[name] = index
             return Symbol(("call", name, *map(expression_of, inputs)))
         try:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ffnkit._activation import decode
-from ffnkit._torch.checks import check_no_derivative, has_tangent
+from ffnkit._torch.checks import check_no_derivative, has_own_dispatch, has_tangent
 
 DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)  # by their numbers in ffnkit.h
 _Bias = Tensor | None
@@ -77,10 +77,13 @@ def moe(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ids: Tensor, weights:
     rows, ids, weights = (tensor.reshape(tokens, tensor.shape[-1]) for tensor in (x, ids, weights))
     result = rows.new_zeros(tokens, down.shape[1], dtype=torch.float32)
     for expert, matrices in enumerate(zip(gate, up, down, strict=True)):
-        token, choice = torch.where(ids == expert)
+        chosen = ids == expert
+        is_taken, share = chosen.any(-1, keepdim=True), torch.where(chosen, weights.float(), 0).sum(-1, keepdim=True)
+        # A graph that is being traced cannot know which tokens those are, and takes them all.
+        token = torch.arange(tokens, device=x.device) if has_own_dispatch(ids) else is_taken.nonzero()[:, 0]
         own_biases = (None if bias is None else bias[expert] for bias in biases)
-        share = mlp(rows[token], *matrices, *own_biases, activation, flags)
-        result = result.index_add(0, token, share.float() * weights[token, choice, None])
+        output = mlp(rows[token], *matrices, *own_biases, activation, flags).float()
+        result = result.index_add(0, token, torch.where(is_taken[token], output, 0) * share[token])
     return result.to(x.dtype).reshape(*x.shape[:-1], down.shape[1])
 
 

@@ -59,12 +59,21 @@ def _run_eagerly(operator: Operator, arguments: dict[str, Any]) -> Any:
         ) from error
 
 
+def _overlaps_itself(tensor: Tensor) -> bool:
+    """Whether a stride is too short for the dimensions inside it."""
+    steps = [(size - 1, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return any(
+        stride <= sum(most * inner for j, (most, inner) in enumerate(steps) if j != i and inner <= stride)
+        for i, (_, stride) in enumerate(steps)
+    )
+
+
 def _copy_into(out: Tensor, result: Tensor) -> Tensor:
     if out.shape != result.shape:
         raise ValueError(f"out: expected shape {tuple(result.shape)}, got {tuple(out.shape)}")
     if out.dtype != result.dtype:
         raise TypeError(f"out: expected dtype {result.dtype}, got {out.dtype}")
-    if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+    if not out.is_contiguous() and _overlaps_itself(out):
         raise ValueError("out: expected elements that do not share memory, got an expanded view")
     return out.copy_(result)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from ffnkit import _native
 from ffnkit._imports import when_imported
@@ -13,6 +15,7 @@ from ffnkit._torch import derivatives
 from ffnkit._torch.checks import check_readable
 
 _library = torch.library.Library("ffnkit", "DEF")  # type: ignore[no-untyped-call]
+_PER_TOKEN = ("c", "ids", "weights", "out")  # arguments with the leading dimensions of the first
 
 
 class Operator:
@@ -26,7 +29,7 @@ class Operator:
         multiply_adds: Callable[..., int] | None = None,
         results: str = "Tensor",
     ) -> None:
-        self.name, self.multiply_adds = name, multiply_adds
+        self.name, self.fake, self.multiply_adds = name, fake, multiply_adds
         self.kinds, self.names = zip(*(argument.split() for argument in schema.split(", ")), strict=True)
         self.takes_out = results == "Tensor"
         self.with_derivative = getattr(derivatives, name)
@@ -34,7 +37,29 @@ class Operator:
         library.define(f"{name}({schema}) -> {results}")
         library.impl(name, self.run, "CompositeExplicitAutograd")
         library.impl(name, self.run_under_autograd, "Autograd", with_keyset=True)
-        torch.library.register_fake(f"ffnkit::{name}", fake, lib=_library)
+        torch.library.register_fake(f"ffnkit::{name}", self.run_on_shapes, lib=_library)
+
+    def _check_shapes(self, arguments: tuple[Any, ...]) -> None:
+        """Has the library refuse what it would, by running it on no tokens and on weights that take no memory."""
+        shapes = {
+            name: (0, value.shape[-1]) if name in (self.names[0], *_PER_TOKEN) and value.ndim else tuple(value.shape)
+            for name, value in zip(self.names, arguments, strict=True)
+            if isinstance(value, Tensor)
+        }
+        sizes = [size for shape in shapes.values() for size in shape]
+        if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in tree_leaves([sizes, arguments])):
+            return
+        with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+            self.run(
+                *(
+                    torch.empty((), dtype=value.dtype, device="cpu").expand(shapes[name]) if name in shapes else value
+                    for name, value in zip(self.names, arguments, strict=True)
+                )
+            )
+
+    def run_on_shapes(self, *arguments: Any) -> Any:
+        self._check_shapes(arguments)
+        return self.fake(*arguments)
 
     def _with_out(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if self.names[-1] != "out":
@@ -61,6 +86,7 @@ class Operator:
             if result is not NotImplemented:
                 return result
         if any(derivatives.is_wanted(value) for value in arguments):
+            self._check_shapes(arguments)
             return self.with_derivative(*arguments)
         internals: Any = torch._C
         with internals._AutoDispatchBelowAutograd():

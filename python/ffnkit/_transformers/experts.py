@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ffnkit._experts import moe
 from ffnkit._models.conditions import weights_problem
 from ffnkit._models.gates import match_gate
-from ffnkit._models.install import original_class
+from ffnkit._models.install import forward_owner
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.projections import stored
 from ffnkit._models.routers import count_problem
@@ -30,7 +30,7 @@ NAME = "ffnkit"  # as an experts_implementation
 
 def _closure_of(module: nn.Module) -> Mapping[str, Any]:
     """What transformers' decorator gave the class's forward. Empty if it has another."""
-    forward = original_class(module).forward
+    forward = forward_owner(module).forward
     return inspect.getclosurevars(forward).nonlocals if origin(forward).startswith(f"{MODULE}.") else {}
 
 
@@ -56,12 +56,14 @@ class Experts(Plan):
 
     def __init__(self, tracer: Tracer) -> None:
         module = tracer.modules[0]
-        tracer.shared(original_class(module), "forward")
+        tracer.shared(forward_owner(module), "forward")
         self.implementations = sys.modules[MODULE].ALL_EXPERTS_FUNCTIONS
         if not (closure := _closure_of(module)):
             raise NotEquivalent("its class's forward has been replaced")
         if closure["experts_interface"] is not self.implementations:
             raise NotEquivalent("it has implementations of its own, as quantised experts do")
+        if origin(tracer.shared(nn.functional, "linear")) != "torch._C._nn.linear":
+            raise NotEquivalent("its eager forward calls a linear that has been replaced")
         if not tracer.setting(0, "has_gate"):
             raise NotEquivalent("it has no gate")
         if hasattr(module, "has_post_expert_norm") and tracer.setting(0, "has_post_expert_norm"):
@@ -79,6 +81,7 @@ class Experts(Plan):
         self.is_transposed = tracer.setting(0, "is_transposed")
         biases = ("gate_up_proj_bias", "down_proj_bias") if tracer.setting(0, "has_bias") else ()
         self.names = ("gate_up_proj", "down_proj", *biases)
+        self.stock = {name: f for name, f in self.implementations.items() if origin(f).startswith("transformers.")}
         self.asks_for_float32 = asks_for_float32(closure["original_forward"])
 
     def weights(self, modules: Modules) -> Tensors:
@@ -89,7 +92,7 @@ class Experts(Plan):
         chosen = module.config._experts_implementation
         if chosen in (None, "eager", NAME):
             return "it asks for float32 arithmetic" if self.asks_for_float32 and x.dtype is not torch.float32 else None
-        if chosen in self.implementations and self.implementations[chosen].__module__.startswith("transformers."):
+        if chosen in self.stock and self.implementations[chosen] is self.stock[chosen]:
             return None
         return f"another library implements {chosen}"
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from torch import nn
+from torch import Tensor, nn
 
 from ffnkit._models.blocks import Block
 from ffnkit._models.dense import Linear, Mlp
@@ -32,12 +32,16 @@ def _looks_like_feed_forward(module: nn.Module) -> bool:
     )
 
 
+def _has_weight(module: nn.Module) -> bool:
+    return isinstance(stored(module, "weight"), Tensor)
+
+
 def _kind_for(module: nn.Module) -> type[Plan]:
     if are_experts(module):
         return Experts
     if isinstance(module, nn.Linear):
         return Linear
-    return Mlp if stored(module, "weight") is None else Router
+    return Router if _has_weight(module) else Mlp
 
 
 def _take(module: nn.Module, takeover: Takeover) -> str:
@@ -55,7 +59,7 @@ def _products_left_to_torch(name: str, block: nn.Module) -> dict[str, str]:
     return {
         f"{name}.{part}".removeprefix("."): f"{type(child).__name__}: it stays in torch, so it is not batch invariant"
         for part, child in block.named_children()
-        if stored(child, "weight") is not None and TAKEOVER not in child.__dict__
+        if _has_weight(child) and TAKEOVER not in child.__dict__
     }
 
 

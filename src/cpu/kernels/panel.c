@@ -125,9 +125,7 @@ static __attribute__((noinline)) void multiply_panels(const float *weights, cons
 // Sums are parked as [token][HEIGHT]. `depth` is of whole vectors.
 FFN_INLINE void multiply_loose_tile(int width, const float *weights, const float *x, int64_t depth, vec *parked,
                                     prefetcher *ahead) {
-  vec sums[VECTORS * HEIGHT];
-  UNROLL
-  for (int i = 0; i < width * HEIGHT; i++) sums[i] = vec_zero();
+  vec sums[VECTORS * HEIGHT] = {0};
   for (int64_t column = 0; column < depth; column += LANES) {
     prefetch_next(ahead);
     UNROLL
