@@ -48,7 +48,7 @@ def _check_storage(name: str, tensor: Tensor) -> None:
 
 def check_readable(name: str, tensor: Tensor, in_kernel: bool = False) -> None:
     """Before the dispatcher, a wrapper passes, since the dispatcher may yet unwrap it."""
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, torch.nn.UninitializedParameter):
         raise TypeError(f"{name}: expected a tensor with values, got an uninitialised one")
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
