@@ -29,6 +29,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Kernels say where they want a fused multiply-add, so that a result never depends on what the compiler inlined.
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wpedantic;-Wshadow;-ffp-contract=off>")
+# A row of a table whose case or formula has been forgotten must not build.
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror=switch;-Werror=implicit-function-declaration>")
 add_compile_definitions(_DEFAULT_SOURCE)
 if(FFN_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:C>:-Werror> "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")

@@ -79,6 +79,7 @@ lint-text: $(VENV)/ready
 	shellcheck -x -P SCRIPTDIR .ci/run tests/install/*.sh
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/python .ci/cycles.py
 
 lint-types: $(VENV)/ready
 	$(VENV)/bin/mypy

@@ -1,9 +1,9 @@
 #include <math.h>
 
 #include "bench/limits.h"
-#include "gpu/elements.cuh"
+#include "gpu/device/elements.cuh"
 #ifndef __HIP__
-#include "gpu/ptx_wgmma.cuh"
+#include "gpu/device/ptx_wgmma.cuh"
 #endif
 extern "C" {
 #include "harness/buffer.h"

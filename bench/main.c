@@ -57,7 +57,7 @@ static void print_json_settings(const options *o, const device *d, const problem
          o->shape_name, dtype_name(spec->dtype), layout_names[spec->layout]);
   printf("\"tokens\": %lld, \"n\": %lld, \"k\": %lld, ", (long long)spec->m, (long long)spec->n, (long long)spec->k);
   if (spec->op == OP_GATED_LINEAR || spec->op == OP_ACT_AND_MUL || problem_has_down(spec))
-    printf("\"activation\": \"%s\", ", activation_names[spec->activation.function]);
+    printf("\"activation\": \"%s\", ", ffn_activation_name(spec->activation.function, NULL));
   if (spec->experts) printf("\"experts\": %lld, \"top_k\": %lld, ", (long long)spec->experts, (long long)spec->top_k);
   if (spec->order) printf("\"order\": %lld, ", (long long)spec->order);
   printf("\"batch_invariant\": %s, \"constant_weights\": true, \"seconds\": %g, ",

@@ -18,9 +18,47 @@ static const struct {
 #undef MODEL
 };
 
-const char *const activation_names[] = {"silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"};
-static const char *const dtype_names[] = {"float32", "float16", "bfloat16"};
 static const char *const device_names[] = {"all", "cpu", "gpu"};
+
+// The library's names for something, with their values.
+typedef struct {
+  int count;
+  const char *names[MAX_LIST];
+  int32_t values[MAX_LIST];
+} name_list;
+
+static void add_name(name_list *list, const char *name, int32_t value) {
+  if (!name || list->count == MAX_LIST) return;
+  list->names[list->count] = name;
+  list->values[list->count++] = value;
+}
+
+static name_list dtypes(void) {
+  name_list list = {0};
+  for (ffn_dtype dtype = FFN_FLOAT32; dtype <= FFN_BFLOAT16; dtype++)
+    add_name(&list, ffn_dtype_name(dtype, NULL), dtype);
+  return list;
+}
+
+static name_list activations(void) {
+  name_list list = {0};
+  for (int32_t function = 0; function < MAX_LIST; function++)
+    add_name(&list, ffn_activation_name(function, NULL), function);
+  return list;
+}
+
+static name_list tiers(void) {
+  name_list list = {0};
+  for (ffn_tier tier = FFN_TIER_SCALAR; tier < 2 * FFN_TIER_PORTABLE; tier++)
+    add_name(&list, ffn_tier_name(tier), tier);
+  return list;
+}
+
+static void print_names(const char *title, name_list list) {
+  printf("%s:", title);
+  for (int i = 0; i < list.count; i++) printf(" %s", list.names[i]);
+  puts("");
+}
 
 static _Noreturn void print_help(void) {
   puts(
@@ -34,18 +72,21 @@ static _Noreturn void print_help(void) {
       "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden. Overrides a model's.\n"
       "  --experts ExT      E experts, of which each token chooses T at random\n"
       "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"
-      "  --dtype NAME       bfloat16 (default), float16 or float32\n"
-      "  --activation NAME  silu, gelu, gelu_tanh, relu or swiglu_oai\n"
+      "  --dtype NAME       one of the types below (default bfloat16)\n"
+      "  --activation NAME  one of the activations below\n"
       "  --layout NAME      of the weights: separate (default), stacked, interleaved, transposed (gemm's default),\n"
       "                     transposed-interleaved, scattered or reversed\n"
       "  --batch-invariant  set FFN_BATCH_INVARIANT\n"
       "  --device NAME      all (default), cpu or gpu\n"
-      "  --tier NAME        use no kernel above scalar, neon, avx2, avx512, avx512_bf16, amx, portable, sm80 or sm90\n"
+      "  --tier NAME        use no kernel above this one of the tiers below\n"
       "  --threads LIST     CPU threads, such as 1,2,4 (default: all that are allowed)\n"
       "  --seconds NUMBER   how long to time each case on a CPU (default 1)\n"
       "  --json             print a JSON array instead of a table\n"
-      "  --help, --version\n\n"
-      "Models (intermediate x hidden):");
+      "  --help, --version\n");
+  print_names("Types", dtypes());
+  print_names("Activations", activations());
+  print_names("Tiers", tiers());
+  puts("\nModels (intermediate x hidden):");
   for (int i = 0; i < COUNT(models); i++)
     printf(models[i].experts ? "  %-22s %lldx%lld, experts %lldx%lld\n" : "  %-22s %lldx%lld\n", models[i].name,
            (long long)models[i].intermediate, (long long)models[i].hidden, (long long)models[i].experts,
@@ -113,13 +154,8 @@ static number_list parse_experts(const char *value) {
   return numbers;
 }
 
-static ffn_tier parse_tier(const char *value) {
-  const char *names[16];
-  ffn_tier tiers[COUNT(names)];
-  int count = 0;
-  for (ffn_tier tier = FFN_TIER_SCALAR; tier <= FFN_TIER_SM90; tier++)
-    if ((names[count] = ffn_tier_name(tier))) tiers[count++] = tier;
-  return tiers[choose("--tier", value, names, count)];
+static int32_t choose_value(const char *option, const char *value, name_list list) {
+  return list.values[choose(option, value, list.names, list.count)];
 }
 
 static double parse_seconds(const char *value) {
@@ -147,15 +183,15 @@ static void set_option(options *o, overrides *chosen, const char *name, const ch
   else if (strcmp(name, "--threads") == 0)
     o->threads = parse_numbers(name, value, ',', 1024, "counts from 1 to 1024, such as 1,2");
   else if (strcmp(name, "--dtype") == 0)
-    o->spec.dtype = FFN_FLOAT32 + choose(name, value, dtype_names, COUNT(dtype_names));
+    o->spec.dtype = choose_value(name, value, dtypes());
   else if (strcmp(name, "--activation") == 0)
-    chosen->activation = choose(name, value, activation_names, COUNT(activation_names));
+    chosen->activation = choose_value(name, value, activations());
   else if (strcmp(name, "--layout") == 0)
     chosen->layout = choose(name, value, layout_names, LAYOUT_COUNT);
   else if (strcmp(name, "--device") == 0)
     o->device = ANY_DEVICE + choose(name, value, device_names, COUNT(device_names));
   else if (strcmp(name, "--tier") == 0)
-    o->tier = parse_tier(value);
+    o->tier = choose_value(name, value, tiers());
   else if (strcmp(name, "--seconds") == 0)
     o->seconds = parse_seconds(value);
   else

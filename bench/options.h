@@ -20,7 +20,5 @@ typedef struct {
   bool json, batch_invariant;
 } options;
 
-extern const char *const activation_names[];  // by function
-
 // Ends the program after --help or a mistake.
 options parse_options(int argc, char **argv);

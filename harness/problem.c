@@ -65,16 +65,6 @@ static void add_gate_and_up(problem *p, ffn_device device) {
   up->offset += distance;
 }
 
-void *problem_expert_element(const problem *p, role which, int64_t expert, int64_t row, int64_t column) {
-  const tensor *t = &p->tensors[which];
-  const int64_t index = t->offset + expert * t->expert_stride + row * t->row_stride + column * t->column_stride;
-  return p->buffers[t->home].host + index * element_bytes(t->dtype);
-}
-
-void *problem_element(const problem *p, role which, int64_t row, int64_t column) {
-  return problem_expert_element(p, which, 0, row, column);
-}
-
 // Draws from a table of ready-made elements, because a large layer has hundreds of millions.
 static void fill(const problem *p, role which, role stream) {
   enum { TABLE_BITS = 10, TABLE = 1 << TABLE_BITS, DRAWS = 4 };

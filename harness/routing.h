@@ -1,7 +1,7 @@
 // The ids, offsets and counts of a problem with experts.
 #pragma once
 
-#include "harness/problem.h"
+#include "harness/operands.h"
 
 // Draws them from `seed`, in the host's copy.
 void routing_fill(const problem *p, uint64_t seed);

@@ -141,8 +141,7 @@ static inline ffn_matrix ffn_dense_matrix(const void *data, ffn_dtype dtype, int
 }
 
 static inline ffn_weight ffn_dense_weight(const void *data, ffn_dtype dtype, int64_t rows, int64_t columns) {
-  const ffn_weight weight = {
-      offsetof(ffn_weight, column_stride) + sizeof(int64_t), dtype, data, 1, rows, columns, 0, columns, 1};
+  const ffn_weight weight = {sizeof(ffn_weight), dtype, data, 1, rows, columns, 0, columns, 1};
   return weight;
 }
 
@@ -166,14 +165,16 @@ enum {
   FFN_GELU = 1, /* the erf form */
   FFN_GELU_TANH = 2,
   FFN_RELU = 3,
-  FFN_SWIGLU_OAI = 4 /* FFN_SILU with the defaults alpha 1.702, gate_limit 7, up_limit 7 and up_offset 1 */
+  FFN_SWIGLU_OAI = 4, /* FFN_SILU with the defaults alpha 1.702, gate_limit 7, up_limit 7 and up_offset 1 */
+  FFN_RELU2 = 5,      /* the square of ReLU */
+  FFN_GELU_QUICK = 6  /* FFN_SILU with the default alpha 1.702 */
 };
 
 /* min(function(min(g, gate_limit)), activated_limit) * (clamp(u, -up_limit, up_limit) + up_offset).
  * All zeros is SwiGLU: a zero limit is no limit, and a zero alpha is 1. */
 typedef struct ffn_activation {
   int32_t function; /* FFN_SILU and so on */
-  float alpha;      /* for FFN_SILU and FFN_SWIGLU_OAI only */
+  float alpha;      /* only for FFN_SILU and those that are made from it */
   float gate_limit, activated_limit, up_limit, up_offset;
 } ffn_activation;
 
@@ -369,6 +370,13 @@ FFN_API ffn_status ffn_describe_device(const ffn_context *context, ffn_device_in
 
 /* "avx2", "sm90" and so on; NULL for a value that is no tier. */
 FFN_API const char *ffn_tier_name(ffn_tier tier);
+
+/* "float32", "int64" and so on; NULL for a value that is no type. `bits`, of one element, may be NULL. */
+FFN_API const char *ffn_dtype_name(ffn_dtype dtype, int32_t *bits);
+
+/* "silu" and so on, for FFN_SILU and the constants that follow it; NULL past the last. `defaults` may be NULL. It gets
+ * what the constant stands for: a function that is made from no other, and the values for the fields left at zero. */
+FFN_API const char *ffn_activation_name(int32_t function, ffn_activation *defaults);
 
 /* The name of this build's kernel number `index`, or NULL past the last. `tier` may be NULL. Names are for people and
  * tests, and may change between versions. */

@@ -1,6 +1,9 @@
 #include "reference/operations.h"
 
 #include <math.h>
+#include <stdlib.h>
+
+#include "src/core/activations.h"
 
 static const double EPSILON = 0x1p-24;  // half a unit in the last place of a float32
 
@@ -39,29 +42,63 @@ interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, i
 
 static double sigmoid(double z) { return 1 / (1 + exp(-z)); }
 static double times_gate(double g, double factor) { return factor == 0 ? 0 : g * factor; }
-static double gelu_tanh_argument(double g) { return 2 * sqrt(2 / M_PI) * (g + 0.044715 * g * g * g); }
-
-double reference_activation(int32_t function, double g) {
-  switch (function) {
-    case FFN_SILU: return times_gate(g, sigmoid(g));
-    case FFN_GELU: return times_gate(g, erfc(-g / M_SQRT2) / 2);
-    case FFN_GELU_TANH: return times_gate(g, sigmoid(gelu_tanh_argument(g)));
-    default: return g < 0 ? 0 : g;
-  }
-}
 
 // The relative error of sigmoid(z) in float32: the rounding of z is magnified where it is large and negative.
 static double sigmoid_error(double z) { return (12 + 4 * fmin(fmax(-z, 0), 128)) * EPSILON; }
 
+// A function at one point, and how far off float32 may be from there on.
+typedef struct {
+  double value, relative_error, tail_error;
+  bool has_minimum;  // between -1.3 and -0.7
+} evaluation;
+
+static evaluation exact_silu(double g) { return (evaluation){times_gate(g, sigmoid(g)), sigmoid_error(g), 0, true}; }
+
+static evaluation exact_gelu(double g) {
+  return (evaluation){times_gate(g, erfc(-g / M_SQRT2) / 2), 12 * EPSILON, g < 0 ? 3e-7 * -g : 0, true};
+}
+
+static evaluation exact_gelu_tanh(double g) {
+  const double z = 2 * sqrt(2 / M_PI) * (g + 0.044715 * g * g * g);
+  return (evaluation){times_gate(g, sigmoid(z)), sigmoid_error(z), 0, true};
+}
+
+static evaluation exact_relu(double g) { return (evaluation){.value = g < 0 ? 0 : g}; }
+static evaluation exact_relu2(double g) { return (evaluation){.value = g < 0 ? 0 : g * g, .relative_error = EPSILON}; }
+
+static evaluation evaluate(int32_t function, double g) {
+#define EVALUATE(NAME, name, common) \
+  if (function == FFN_##NAME) return exact_##name(g);
+  FFN_ACTIVATIONS(EVALUATE, FFN_SKIP)
+  abort();  // a preset, which the caller should have replaced
+}
+
+// The table's presets are all that is shared with the kernels; tests/python checks them against PyTorch.
+static ffn_activation with_defaults(ffn_activation a) {
+#define FILL_IN(NAME, name, FUNCTION, ALPHA, GATE_LIMIT, UP_LIMIT, UP_OFFSET) \
+  if (a.function == FFN_##NAME) preset = (ffn_activation){FFN_##FUNCTION, ALPHA, GATE_LIMIT, 0, UP_LIMIT, UP_OFFSET};
+  ffn_activation preset = {.function = a.function};
+  FFN_ACTIVATIONS(FFN_SKIP, FILL_IN)
+  return (ffn_activation){
+      preset.function,   a.alpha ? a.alpha : preset.alpha,          a.gate_limit ? a.gate_limit : preset.gate_limit,
+      a.activated_limit, a.up_limit ? a.up_limit : preset.up_limit, a.up_offset ? a.up_offset : preset.up_offset};
+}
+
+double reference_activation(int32_t function, double g) {
+  const ffn_activation a = with_defaults((ffn_activation){.function = function});
+  if (a.gate_limit && g > a.gate_limit) g = a.gate_limit;
+  const double alpha = a.alpha ? a.alpha : 1;
+  return evaluate(a.function, alpha * g).value / alpha * (1 + a.up_offset);
+}
+
 static interval activated(int32_t function, interval g) {
-  const interval ends = between(reference_activation(function, g.low), reference_activation(function, g.high));
-  if (function == FFN_RELU) return ends;
-  const double relative =
-      function == FFN_GELU ? 12 * EPSILON : sigmoid_error(function == FFN_SILU ? g.low : gelu_tanh_argument(g.low));
-  const double tail = function == FFN_GELU && g.low < 0 ? fmin(3e-7 * -g.low, 2e-3 * magnitude(ends)) : 0;
-  // Each function has its minimum in here, where it dips below the values at the interval's ends.
-  const double dip = g.low < -0.7 && g.high > -1.3 ? (g.high - g.low) * (g.high - g.low) : 0;
-  return widened(ends, relative * magnitude(ends) + tail + dip + 0x1p-141);
+  const evaluation low = evaluate(function, g.low);
+  const interval ends = between(low.value, evaluate(function, g.high).value);
+  if (low.relative_error == 0) return ends;
+  const double tail = fmin(low.tail_error, 2e-3 * magnitude(ends));
+  // Around its minimum, it dips below the values at the interval's ends.
+  const double dip = low.has_minimum && g.low < -0.7 && g.high > -1.3 ? (g.high - g.low) * (g.high - g.low) : 0;
+  return widened(ends, low.relative_error * magnitude(ends) + tail + dip + 0x1p-141);
 }
 
 static interval product(interval a, interval b) {
@@ -76,12 +113,6 @@ static interval limited(interval value, double limit, bool from_below) {
   if (limit == 0) return value;
   const double low = from_below ? -limit : -INFINITY;
   return (interval){clamp(value.low, low, limit), clamp(value.high, low, limit)};
-}
-
-static ffn_activation with_defaults(ffn_activation a) {
-  if (a.function != FFN_SWIGLU_OAI) return a;
-  return (ffn_activation){FFN_SILU,          a.alpha ? a.alpha : 1.702F,  a.gate_limit ? a.gate_limit : 7,
-                          a.activated_limit, a.up_limit ? a.up_limit : 7, a.up_offset ? a.up_offset : 1};
 }
 
 interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding rounding, interval g, interval u) {

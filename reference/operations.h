@@ -18,6 +18,7 @@ bool interval_contains(interval expected, double value);  // NaN matches only Na
 interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, int64_t stride, int64_t k, double alpha,
                        double beta, double addend);
 
+// The gate of any of the table's activations, with an up value of 1.
 double reference_activation(int32_t function, double g);
 
 // The gate's result, rounded to dtype.

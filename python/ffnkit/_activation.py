@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 
-from ffnkit._calls import choice
+from ffnkit import _native
+from ffnkit._options import choice
 
-_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_oai")  # in the order of ffnkit.h
+NAMES = tuple(name for name, _ in _native.activations)
+# The other names are presets: one of these with other defaults.
+FUNCTIONS = tuple(name for name, (function, *_) in _native.activations if NAMES[function] == name)
 _ROUNDINGS = ("once", "stepwise")
 _FLOAT32_TINY, _FLOAT32_MAX = 2.0**-126, 3.4e38
 
@@ -26,7 +29,7 @@ class Activation:
     up_offset: float = 0.0
 
     def __post_init__(self) -> None:
-        choice("function", self.function, _FUNCTIONS[:-1])
+        choice("function", self.function, FUNCTIONS)
         for name in ("alpha", "gate_limit", "activated_limit", "up_limit", "up_offset"):
             value = getattr(self, name)
             if value is None and name.endswith("limit"):
@@ -42,7 +45,7 @@ class Activation:
 
 
 _NAMED = {
-    rounding: {name: (float(code), 0.0, 0.0, 0.0, 0.0, 0.0, float(stepwise)) for code, name in enumerate(_FUNCTIONS)}
+    rounding: {name: (float(code), 0.0, 0.0, 0.0, 0.0, 0.0, float(stepwise)) for code, name in enumerate(NAMES)}
     for stepwise, rounding in enumerate(_ROUNDINGS)
 }
 
@@ -52,8 +55,8 @@ def encode(activation: str | Activation, rounding: str) -> tuple[float, ...]:
     if rounding not in _ROUNDINGS:
         choice("rounding", rounding, _ROUNDINGS)
     if isinstance(activation, str):
-        if activation not in _FUNCTIONS:
-            choice("activation", activation, _FUNCTIONS)
+        if activation not in NAMES:
+            choice("activation", activation, NAMES)
         return _NAMED[rounding][activation]
     if not isinstance(activation, Activation):
         raise TypeError(f"activation: expected a name or an ffnkit.Activation, got {activation!r}")
@@ -64,10 +67,8 @@ def encode(activation: str | Activation, rounding: str) -> tuple[float, ...]:
 
 def decode(encoded: Sequence[float]) -> Activation:
     """The inverse of `encode`, without the rounding."""
-    code, alpha, gate_limit, activated_limit, up_limit, up_offset, _ = encoded
-    function = _FUNCTIONS[int(code)]
-    if function == "swiglu_oai":
-        return Activation(
-            "silu", alpha or 1.702, gate_limit or 7, activated_limit or None, up_limit or 7, up_offset or 1
-        )
-    return Activation(function, alpha or 1, gate_limit or None, activated_limit or None, up_limit or None, up_offset)
+    code, *given, _ = encoded
+    function, *defaults = _native.activations[int(code)][1]
+    alpha, *limits, up_offset = (value or default for value, default in zip(given, defaults, strict=True))
+    gate_limit, activated_limit, up_limit = (limit or None for limit in limits)
+    return Activation(NAMES[int(function)], alpha or 1, gate_limit, activated_limit, up_limit, up_offset)

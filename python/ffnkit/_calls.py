@@ -1,4 +1,4 @@
-"""What the public operations share: the way to the extension, and the encoding of their options."""
+"""The way from the public operations to the extension."""
 
 import sys
 from collections.abc import Callable
@@ -31,18 +31,6 @@ def call(operation: str, *arguments: Any) -> Any:
     return dispatch(operation, *arguments)
 
 
-def flags(constant_weights: bool, batch_invariant: bool) -> int:
-    """As in ffnkit.h."""
-    return (1 if constant_weights else 0) + (2 if batch_invariant else 0)
-
-
-def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
-    """The value's place among the choices, which are in the order of ffnkit.h."""
-    if value not in choices:
-        raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
-    return choices.index(value)
-
-
 def number(name: str, value: Any) -> Any:
     """A factor as a float. It may come as any real number, or as a tensor of one element that needs no derivative."""
     if type(value) is float or type(value) is int:
@@ -58,10 +46,3 @@ def number(name: str, value: Any) -> Any:
     except (TypeError, ValueError, RuntimeError):
         pass
     raise TypeError(f"{name}: expected a number, got {value!r}")
-
-
-def positive(name: str, value: int | None) -> int:
-    """To the library, 0 means the default."""
-    if value == 0 or (isinstance(value, int) and value < 0):
-        raise ValueError(f"{name}: expected a positive integer, got {value}")
-    return 0 if value is None else value

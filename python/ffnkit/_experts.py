@@ -1,7 +1,8 @@
 """The operations of a mixture of experts."""
 
 from ffnkit._activation import Activation, encode
-from ffnkit._calls import Tensor, call, choice, flags, number, positive
+from ffnkit._calls import Tensor, call, number
+from ffnkit._options import choice, flags, positive
 
 
 def grouped_linear(

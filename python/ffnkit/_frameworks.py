@@ -4,7 +4,10 @@ import importlib
 import sys
 from typing import Any
 
-DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}  # as in ffnkit.h; 0 is bytes
+from ffnkit import _native
+
+DTYPE_NAMES = ("uint8", *_native.dtypes)  # by their numbers in ffnkit.h; 0 is a workspace's
+DTYPE_CODES = {name: code for code, name in enumerate(DTYPE_NAMES) if "float" in name}
 
 
 def dtype_code(dtype: Any, name: str) -> int:
@@ -34,7 +37,7 @@ class _NumPyAdapter(_Adapter):
 
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
         if code != DTYPE_CODES["bfloat16"]:
-            return self.numpy.empty(shape, ("u1", "f4", "f2", None, "i4", "i8")[code])
+            return self.numpy.empty(shape, DTYPE_NAMES[code])
         try:
             return self.numpy.empty(shape, importlib.import_module("ml_dtypes").bfloat16)
         except ImportError:
@@ -53,7 +56,7 @@ class _NumPyAdapter(_Adapter):
 class _TorchAdapter(_Adapter):
     def __init__(self) -> None:
         torch = sys.modules["torch"]
-        self.dtypes = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+        self.dtypes = tuple(getattr(torch, name) for name in DTYPE_NAMES)
         # It takes a sequence. Autograd then notices a saved tensor changing.
         self.mark_written = torch._C._increment_version
 

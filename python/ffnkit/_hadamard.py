@@ -1,6 +1,7 @@
 """The Hadamard transform."""
 
-from ffnkit._calls import Tensor, call, choice, number, positive
+from ffnkit._calls import Tensor, call, number
+from ffnkit._options import choice, positive
 
 
 def hadamard(

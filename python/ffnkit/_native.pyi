@@ -5,7 +5,13 @@ version: str
 build: str
 FFN_MAX_EXPERTS: int
 
-# The operations by name. Each takes the arguments of its torch schema, and then `out` unless it has two results.
+# The library's tables, in the order of its constants.
+activations: list[tuple[str, tuple[int, float, float, float, float, float]]]  # a name, and the ffn_activation it means
+dtypes: list[str]  # from 1
+
+arguments: dict[str, list[tuple[str, str]]]  # of each operation: the type in its torch schema, and the name
+
+# The operations by name. Each takes its arguments, and then `out` unless it has two results.
 # `direct` returns NotImplemented unless torch's dispatcher is known to have nothing to do. `kernels` is for after the
 # dispatcher, and returns it only for a tensor whose values are not in its memory.
 direct: dict[str, Callable[..., Any]]

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ffnkit._activation import Activation, encode
-from ffnkit._calls import Tensor, call, flags, number
+from ffnkit._calls import Tensor, call, number
 from ffnkit._frameworks import dtype_code
+from ffnkit._options import flags
 
 
 def linear(
@@ -43,7 +44,7 @@ def gated_linear(
 ) -> Tensor:
     """``activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias)``, in one pass over both weights.
 
-    ``activation`` is "silu", "gelu", "gelu_tanh", "relu", "swiglu_oai" or an `Activation`. ``rounding`` is "once", or
+    ``activation`` is a name, such as "silu", "gelu_tanh" or "relu2", or an `Activation`. ``rounding`` is "once", or
     "stepwise" to round each projection, the activation and the product, as eager PyTorch does.
     See `linear` for the rest.
     """

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ffnkit._calls import Tensor, choice
+from ffnkit._calls import Tensor
 from ffnkit._experts import grouped_linear
 from ffnkit._frameworks import describe_type
 from ffnkit._hadamard import hadamard
 from ffnkit._operations import act_and_mul, gated_linear, gemm
+from ffnkit._options import choice
 
 __all__ = [
     "LLGemm_Silu",

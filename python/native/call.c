@@ -5,9 +5,9 @@
 
 #include "overlap.h"
 
-void call_begin(call *c, PyObject *self) {
+void call_begin(call *c, bool dispatched) {
   c->state = VIEWED;
-  c->dispatched = self == Py_True;
+  c->dispatched = dispatched;
   c->count = c->output_count = c->owned_count = 0;
   c->wants_gradients = c->keeps_output = c->has_copies = false;
 }
@@ -48,6 +48,12 @@ static view_result may_skip_dispatcher(call *c, const tensor *t) {
   return !required ? FAILED : required == Py_True ? OPAQUE : VIEWED;
 }
 
+void call_expect_dimensions(call *c, const tensor *t, int dimensions) {
+  if (dimensions ? t->dimensions == dimensions : t->dimensions > 0) return;
+  call_fail(c, PyExc_ValueError, "%s: expected %s%d dimension%s, got %d", t->name, dimensions ? "" : "at least ",
+            dimensions ? dimensions : 1, dimensions > 1 ? "s" : "", t->dimensions);
+}
+
 static const tensor *view(call *c, const char *name, PyObject *object, bool holds_indices, int dimensions) {
   if (c->state) return NULL;
   const tensor *first = &c->tensors[0];
@@ -68,9 +74,7 @@ static const tensor *view(call *c, const char *name, PyObject *object, bool hold
   if (t->device != first->device || t->device_index != first->device_index)
     call_fail(c, PyExc_ValueError, "%s: expected device %s, like %s, got %s", name, device_name(first, expected),
               first->name, device_name(t, got));
-  if (dimensions ? t->dimensions != dimensions : t->dimensions == 0)
-    call_fail(c, PyExc_ValueError, "%s: expected %s%d dimension%s, got %d", name, dimensions ? "" : "at least ",
-              dimensions ? dimensions : 1, dimensions > 1 ? "s" : "", t->dimensions);
+  call_expect_dimensions(c, t, dimensions);
   return c->state ? NULL : t;
 }
 
@@ -138,8 +142,8 @@ static void check_given_output(call *c, const tensor *out, const tensor *like, c
     Py_XDECREF(got);
   }
   if (out->dtype != expected->dtype)
-    call_fail(c, PyExc_TypeError, "out: expected dtype %s, got %s", dtype_name(expected->dtype),
-              dtype_name(out->dtype));
+    call_fail(c, PyExc_TypeError, "out: expected dtype %s, got %s", ffn_dtype_name(expected->dtype, NULL),
+              ffn_dtype_name(out->dtype, NULL));
   if (!out->writable) call_fail(c, PyExc_ValueError, "out: expected a writable array, got a read-only one");
   if (tensor_overlaps_itself(out))
     call_fail(c, PyExc_ValueError, "out: expected elements that do not share memory, got an expanded view");

@@ -4,7 +4,8 @@
 
 #include "tensor.h"
 
-enum { MAX_TENSORS = 16, MAX_OUTPUTS = 2 };
+// The table of operations does not compile with more arguments. Each is a tensor at most, and `out` is one more.
+enum { MAX_ARGUMENTS = 11, MAX_TENSORS = MAX_ARGUMENTS + 1, MAX_OUTPUTS = 2 };
 
 typedef struct {
   ffn_matrix *matrix;
@@ -28,17 +29,17 @@ typedef struct {
   int output_count;
   output outputs[MAX_OUTPUTS];
   int owned_count;
-  PyObject *owned[MAX_TENSORS + MAX_OUTPUTS + 1];  // copies, outputs and the workspace
+  PyObject *owned[MAX_TENSORS + MAX_OUTPUTS + 2];  // copies, outputs, the workspace and a tuple
 } call;
 
-// `self` is that of the extension's function: True for those in `_native.kernels`.
-void call_begin(call *c, PyObject *self);
+void call_begin(call *c, bool dispatched);
 void call_fail(call *c, PyObject *exception, const char *format, ...);
 
 // NULL after a failure. `dimensions` is the number required, or 0 for at least one.
 const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions);
 
 const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions);
+void call_expect_dimensions(call *c, const tensor *t, int dimensions);
 
 // An input as rows. If its strides require a copy, call_finish fills in the matrix's data.
 void call_rows(call *c, const tensor *t, ffn_matrix *matrix);
@@ -55,7 +56,7 @@ void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ff
                  ffn_matrix *matrix);
 
 // Runs the operation or, given `workspace_bytes`, asks for the size of its workspace.
-typedef ffn_status operation(const ffn_context *context, const void *args, size_t *workspace_bytes);
+typedef ffn_status runner(const ffn_context *context, const void *args, size_t *workspace_bytes);
 
 // Ends the call. Returns the output or a tuple of them, NotImplemented if it is opaque, or NULL with an exception.
-PyObject *call_finish(call *c, operation *run, const void *args, uint32_t flags);
+PyObject *call_finish(call *c, runner *run, const void *args, uint32_t flags);

@@ -81,7 +81,7 @@ static bool needs_much_memory(const call *c) {
   return c->has_copies || (!c->outputs[0].written && (double)out->rows * (double)out->columns > FEW_ELEMENTS);
 }
 
-static void prepare(call *c, operation *run, const void *args, ffn_context *context) {
+static void prepare(call *c, runner *run, const void *args, ffn_context *context) {
   const bool on_gpu = context->device == FFN_DEVICE_GPU;
   size_t bytes = 0;
   if (on_gpu || needs_much_memory(c)) check_status(c, run(context, args, &bytes));  // which checks the shapes too
@@ -94,7 +94,7 @@ static void prepare(call *c, operation *run, const void *args, ffn_context *cont
   context->workspace_bytes = bytes;
 }
 
-static void run_without_gil(call *c, operation *run, const void *args, uint32_t flags) {
+static void run_without_gil(call *c, runner *run, const void *args, uint32_t flags) {
   ffn_context context = context_for(c, flags);
   if (!c->state) prepare(c, run, args, &context);
   if (c->state) return;
@@ -116,7 +116,7 @@ static PyObject *deliver(call *c) {
   return c->state ? NULL : Py_NewRef(o->given);
 }
 
-PyObject *call_finish(call *c, operation *run, const void *args, uint32_t flags) {
+PyObject *call_finish(call *c, runner *run, const void *args, uint32_t flags) {
   if (!c->state) run_without_gil(c, run, args, flags);
   PyObject *result = c->state == FAILED ? NULL : c->state == OPAQUE ? Py_NewRef(Py_NotImplemented) : deliver(c);
   while (c->owned_count > 0) Py_DECREF(c->owned[--c->owned_count]);

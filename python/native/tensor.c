@@ -11,11 +11,9 @@ typedef struct {
 enum { NUMPY_ALIGNED = 0x100, NUMPY_NATIVE_ORDER = 0x200, NUMPY_WRITABLE = 0x400 };
 
 int64_t element_bytes(ffn_dtype dtype) {
-  return dtype == FFN_INT64 ? 8 : dtype == FFN_FLOAT32 || dtype == FFN_INT32 ? 4 : 2;
-}
-
-const char *dtype_name(ffn_dtype dtype) {
-  return dtype == FFN_FLOAT32 ? "float32" : dtype == FFN_FLOAT16 ? "float16" : "bfloat16";
+  int32_t bits = 0;
+  ffn_dtype_name(dtype, &bits);
+  return bits / 8;
 }
 
 PyObject *shape_tuple(const int64_t *leading, int count, int64_t last) {

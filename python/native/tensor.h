@@ -48,4 +48,3 @@ span tensor_span(const tensor *t);
 
 PyObject *shape_tuple(const int64_t *leading, int count, int64_t last);
 int64_t element_bytes(ffn_dtype dtype);
-const char *dtype_name(ffn_dtype dtype);

@@ -29,7 +29,7 @@ static ffn_call *describe(gating_call *whole, const ffn_context *context, const 
                          .n = args.x.columns / 2,
                          .dtype = args.x.dtype,
                          .interleaved = args.interleaved,
-                         .gate = ffn_check_gate(call, &args.activation, args.rounding),
+                         .gate = ffn_check_gate(call, &args.activation, args.rounding, args.x.dtype),
                          .x = x.data,
                          .x_stride = x.row_stride,
                          .out = args.out.data};

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/tiers.h"
 
 enum {
   MAX_STRUCT_BYTES = 4096,
@@ -15,6 +16,13 @@ void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) {
   va_start(values, format);
   call->status = ffn_vfail(status, format, values);
   va_end(values);
+}
+
+void ffn_call_add_region(ffn_call *call, const ffn_region *region) {
+  if (call->region_count < FFN_MAX_REGIONS)
+    call->regions[call->region_count++] = *region;
+  else
+    ffn_call_fail(call, FFN_UNSUPPORTED, "%s: a call can have only %d operands", region->name, FFN_MAX_REGIONS);
 }
 
 void ffn_call_read(ffn_call *call, const char *name, const void *given, void *copy, size_t size, size_t first_size) {
@@ -46,7 +54,8 @@ static void check_context(ffn_call *call) {
   if (context->threads < 0 || context->threads > FFN_MAX_THREADS)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", FFN_MAX_THREADS,
                   context->threads);
-  if (context->max_tier && (!ffn_tier_name(context->max_tier) || (context->max_tier >= FFN_TIER_PORTABLE) != gpu))
+  const ffn_tier_row *ceiling = context->max_tier ? ffn_find_tier(context->max_tier) : NULL;
+  if (context->max_tier && (!ceiling || ceiling->device != context->device))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.max_tier: expected a %s tier, got %d", gpu ? "GPU" : "CPU",
                   context->max_tier);
   if (!context->workspace && context->workspace_bytes)
@@ -106,11 +115,11 @@ static void check_workspace(ffn_call *call, size_t needed) {
     ffn_call_fail(call, FFN_WORKSPACE_TOO_SMALL, "context.workspace_bytes: expected at least %zu, got %zu", needed,
                   call->context.workspace_bytes);
   const int64_t bytes = (int64_t)needed;
-  call->regions[call->region_count++] = (ffn_region){.name = "context.workspace",
-                                                     .data = given,
-                                                     .element_bytes = 1,
-                                                     .written = true,
-                                                     .cover = {(uintptr_t)given, 1, bytes, bytes}};
+  ffn_call_add_region(call, &(ffn_region){.name = "context.workspace",
+                                          .data = given,
+                                          .element_bytes = 1,
+                                          .written = true,
+                                          .cover = {(uintptr_t)given, 1, bytes, bytes}});
 }
 
 static void check_memory(ffn_call *call) {

@@ -5,6 +5,9 @@
 #include "api/region.h"
 #include "core/backend.h"
 
+// Those of ffn_moe: three weights and their biases, x, the ids and their weights, out, and the workspace.
+enum { FFN_MAX_REGIONS = 3 * (FFN_WEIGHT_PARTS + 1) + 5 };
+
 // An operation puts this first in a struct of its own, which holds what its two functions need.
 typedef struct ffn_call ffn_call;
 typedef int64_t ffn_call_sizer(const ffn_call *call);
@@ -24,7 +27,7 @@ struct ffn_call {
 
   bool has_output;  // else neither function is called
   int region_count;
-  ffn_region regions[12];
+  ffn_region regions[FFN_MAX_REGIONS];
 };
 
 // The size of a struct that ends with `field`.
@@ -34,6 +37,9 @@ struct ffn_call {
 void ffn_call_open(ffn_call *call, const ffn_context *context, ffn_call_sizer *workspace, ffn_call_runner *run);
 
 void ffn_call_fail(ffn_call *call, ffn_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
+
+// Records memory that the call will read or write.
+void ffn_call_add_region(ffn_call *call, const ffn_region *region);
 
 // Copies a caller's sized struct, which may be older (from `first_size` bytes) or newer than ours. Zeros on failure.
 void ffn_call_read(ffn_call *call, const char *name, const void *given, void *copy, size_t size, size_t first_size);

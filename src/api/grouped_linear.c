@@ -28,7 +28,7 @@ static int count_before(const ffn_product *product, const uint16_t *experts, int
 
 // Two threads would race for the rows that groups share. Each group is compared with its neighbours in a sorted list.
 static void check_groups_apart(ffn_call *call) {
-  const ffn_product *product = &((const ffn_product_call *)call)->product;
+  const ffn_product *product = &((const ffn_stepped_call *)call)->product;
   uint16_t sorted[FFN_MAX_EXPERTS];
   int count = 0;
   for (int32_t expert = 0; expert < product->groups.experts && !call->status; expert++) {
@@ -47,15 +47,14 @@ static void check_groups_apart(ffn_call *call) {
   }
 }
 
-static ffn_call *describe(ffn_product_call *whole, const ffn_context *context, const ffn_grouped_linear_args *given) {
+static ffn_call *describe(ffn_stepped_call *whole, const ffn_context *context, const ffn_grouped_linear_args *given) {
   ffn_call *call = &whole->call;
   ffn_grouped_linear_args args;
-  ffn_product_call_open(whole, context);
+  ffn_stepped_call_open(whole, context, NULL);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_grouped_linear_args, out));
   ffn_check_reserved(call, "args", args.reserved);
 
-  ffn_product *product = &whole->product;
-  *product = ffn_product_of(call, &args.x);
+  ffn_product *product = ffn_begin_product_of(whole, &args.x);
   ffn_check_range(call, "x", " rows", args.x.rows, 0, FFN_MAX_GROUPED_ROWS);
   ffn_set_experts(call, product, "weight", args.weight);
   ffn_set_weight(call, product, 0, "weight", args.weight, "the columns of x");
@@ -73,12 +72,12 @@ static ffn_call *describe(ffn_product_call *whole, const ffn_context *context, c
 }
 
 ffn_status ffn_grouped_linear(const ffn_context *context, const ffn_grouped_linear_args *args) {
-  ffn_product_call call;
+  ffn_stepped_call call;
   return ffn_call_run(describe(&call, context, args));
 }
 
 ffn_status ffn_grouped_linear_workspace(const ffn_context *context, const ffn_grouped_linear_args *args,
                                         size_t *bytes) {
-  ffn_product_call call;
+  ffn_stepped_call call;
   return ffn_call_workspace(describe(&call, context, args), bytes);
 }

@@ -73,7 +73,8 @@ static void check_options(ffn_call *call, const ffn_hadamard_args *args) {
 // Returns the matrix's order.
 static int64_t set_matrix(ffn_call *call, ffn_transform *job, const ffn_hadamard_args *args) {
   ffn_weight matrix;
-  job->matrix = ffn_read_weight(call, "matrix", args->matrix, 0, &matrix);
+  const ffn_weight_view view = ffn_read_native_weight(call, "matrix", args->matrix, 0, &matrix);
+  job->matrix = (ffn_operand){view.data, view.row_stride, view.column_stride};
   job->matrix_dtype = matrix.dtype;
   if (args->transpose) job->matrix = ffn_transposed(job->matrix);
   if (matrix.rows != matrix.columns || matrix.rows < 1 || matrix.rows > FFN_MAX_ORDER)

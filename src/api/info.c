@@ -20,21 +20,6 @@ const char *ffn_status_name(ffn_status status) {
   return "unknown status";
 }
 
-const char *ffn_tier_name(ffn_tier tier) {
-  switch (tier) {
-    case FFN_TIER_SCALAR: return "scalar";
-    case FFN_TIER_NEON: return "neon";
-    case FFN_TIER_AVX2: return "avx2";
-    case FFN_TIER_AVX512: return "avx512";
-    case FFN_TIER_AVX512_BF16: return "avx512_bf16";
-    case FFN_TIER_AMX: return "amx";
-    case FFN_TIER_PORTABLE: return "portable";
-    case FFN_TIER_SM80: return "sm80";
-    case FFN_TIER_SM90: return "sm90";
-    default: return NULL;
-  }
-}
-
 const char *ffn_kernel_name(int32_t index, ffn_tier *tier) {
   ffn_tier ignored = 0;
   if (!tier) tier = &ignored;

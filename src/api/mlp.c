@@ -1,38 +1,32 @@
+// An MLP is two products, with the hidden layer in the workspace.
 #include "api/products.h"
 
 enum { HIDDEN_ROW_ALIGNMENT = 64 };  // elements: every row starts on a cache line of either device
 
-// The hidden layer lies at the head of the workspace.
 typedef struct {
-  ffn_call call;
-  ffn_product first, second;
+  ffn_stepped_call whole;
+  ffn_product down;
 } mlp_call;
 
-static int64_t workspace(const ffn_call *call) {
-  const mlp_call *mlp = (const mlp_call *)call;
-  return ffn_inner_output_bytes(&mlp->first) +
-         ffn_max(ffn_product_workspace(call, &mlp->first), ffn_product_workspace(call, &mlp->second));
-}
-
-static void run(ffn_call *call, char *memory) {
-  mlp_call *mlp = (mlp_call *)call;
-  char *scratch = memory ? memory + ffn_inner_output_bytes(&mlp->first) : NULL;
-  mlp->second.x.data = mlp->first.out = memory;
-  ffn_run_product(call, &mlp->first, scratch);
-  ffn_run_product(call, &mlp->second, scratch);
+static void list_steps(const ffn_stepped_call *whole, int64_t first_token, int64_t tokens, ffn_steps *list) {
+  ffn_product *gate_and_up = ffn_steps_multiply(list, &whole->product, first_token, tokens);
+  gate_and_up->out = ffn_steps_take(list, tokens * ffn_out_row_bytes(gate_and_up));
+  ffn_product *down = ffn_steps_multiply_result(list, &((const mlp_call *)whole)->down);
+  if (first_token) down->out = (char *)down->out + first_token * ffn_out_row_bytes(down);
 }
 
 static ffn_call *describe(mlp_call *mlp, const ffn_context *context, const ffn_mlp_args *given) {
-  ffn_call *call = &mlp->call;
+  ffn_call *call = &mlp->whole.call;
   ffn_mlp_args args;
-  ffn_call_open(call, context, workspace, run);
+  ffn_stepped_call_open(&mlp->whole, context, list_steps);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_mlp_args, out));
 
-  mlp->first = ffn_product_of(call, &args.x);
-  ffn_set_gate_and_up(call, &mlp->first, &FFN_GATE_AND_UP_OF(args));
-  ffn_set_inner_output(call, &mlp->first, HIDDEN_ROW_ALIGNMENT);
-  mlp->second = ffn_down_product(call, &mlp->first, args.down, args.down_bias);
-  ffn_set_output(call, &mlp->second, &args.out, args.x.dtype);
+  ffn_product *gate_and_up = ffn_begin_product_of(&mlp->whole, &args.x);
+  ffn_set_gate_and_up(call, gate_and_up, &FFN_GATE_AND_UP_OF(args));
+  ffn_set_inner_output(call, gate_and_up, HIDDEN_ROW_ALIGNMENT);
+  ffn_set_down(call, gate_and_up, &mlp->down, args.down, args.down_bias);
+  ffn_set_output(call, &mlp->down, &args.out, args.x.dtype);
+  if (!call->status) ffn_limit_pieces(&mlp->whole, ffn_out_row_bytes(gate_and_up));
   return call;
 }
 

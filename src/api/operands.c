@@ -7,17 +7,7 @@
 
 #define SHAPE "[%" PRId64 ", %" PRId64 "]"
 
-static const char *dtype_name(ffn_dtype dtype) {
-  switch (dtype) {
-    case FFN_FLOAT32: return "float32";
-    case FFN_FLOAT16: return "float16";
-    case FFN_BFLOAT16: return "bfloat16";
-    case FFN_INT32: return "int32";
-    case FFN_INT64: return "int64";
-    default: return NULL;
-  }
-}
-
+static const char *dtype_name(ffn_dtype dtype) { return ffn_dtype_name(dtype, NULL); }
 static bool is_index_dtype(ffn_dtype dtype) { return dtype == FFN_INT32 || dtype == FFN_INT64; }
 
 static void refuse_dtype(ffn_call *call, const char *name, const char *expected, ffn_dtype dtype) {
@@ -28,7 +18,7 @@ static void refuse_dtype(ffn_call *call, const char *name, const char *expected,
 
 void ffn_check_dtype(ffn_call *call, const char *name, ffn_dtype dtype, ffn_dtype expected) {
   if (call->status) return;
-  if (!dtype_name(dtype) || is_index_dtype(dtype))
+  if (!ffn_is_format(dtype) || !ffn_native_dtype(ffn_format_of(dtype)))
     refuse_dtype(call, name, "float32, float16 or bfloat16", dtype);
   else if (expected != FFN_ANY_DTYPE && dtype != expected)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected the input's dtype, %s, got %s", name, dtype_name(expected),
@@ -82,7 +72,7 @@ static ffn_operand check_layout(ffn_call *call, const char *name, ffn_dtype dtyp
                   "%s: expected at most 2^52 bytes, got shape " SHAPE " with strides " SHAPE, name, rows, columns,
                   operand.row_stride, operand.column_stride);
   if (call->status || region.cover.runs == 0) return (ffn_operand){NULL, 0, 1};
-  if (is_used) call->regions[call->region_count++] = region;
+  if (is_used) ffn_call_add_region(call, &region);
   if (columns == 1) operand.column_stride = 1;
   if (rows == 1) operand.row_stride = ffn_round_up(columns, 8);
   return operand;
@@ -103,34 +93,50 @@ ffn_indices ffn_check_indices(ffn_call *call, const char *name, const ffn_matrix
   return (ffn_indices){operand.data, matrix->dtype, operand.row_stride};
 }
 
-ffn_operand ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
-                            ffn_weight *copy) {
-  ffn_call_read(call, name, given, copy, sizeof *copy, FFN_SIZE_THROUGH(ffn_weight, column_stride));
-  ffn_check_dtype(call, name, copy->dtype, FFN_ANY_DTYPE);
-  if ((copy->experts ? copy->experts : 1) != (experts ? experts : 1))
+ffn_weight_view ffn_check_weight(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts,
+                                 bool is_read) {
+  if (!ffn_is_format(weight->dtype)) refuse_dtype(call, name, "float32, float16 or bfloat16", weight->dtype);
+  if ((weight->experts ? weight->experts : 1) != (experts ? experts : 1))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected %d expert%s, got %" PRId64, name, experts ? experts : 1,
-                  experts > 1 ? "s" : "", copy->experts);
+                  experts > 1 ? "s" : "", weight->experts);
   const int index = call->region_count;
-  const ffn_operand operand = check_layout(call, name, copy->dtype, copy->rows, copy->columns,
-                                           (ffn_operand){copy->data, copy->row_stride, copy->column_stride}, true);
-  if (experts <= 1 || call->region_count == index)
-    copy->expert_stride = 0;
-  else if (!ffn_region_repeat(&call->regions[index], experts, copy->expert_stride))
+  const ffn_operand matrix =
+      check_layout(call, name, weight->dtype, weight->rows, weight->columns,
+                   (ffn_operand){weight->data, weight->row_stride, weight->column_stride}, is_read);
+  const bool repeats = experts > 1 && call->region_count > index;
+  if (repeats && !ffn_region_repeat(&call->regions[index], experts, weight->expert_stride))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected at most 2^52 bytes, got %d experts with stride %" PRId64,
-                  name, experts, copy->expert_stride);
-  return operand;
+                  name, experts, weight->expert_stride);
+  return (ffn_weight_view){.format = ffn_format_of(call->status ? FFN_FLOAT32 : weight->dtype),
+                           .data = matrix.data,
+                           .expert_stride = repeats ? weight->expert_stride : 0,
+                           .row_stride = matrix.row_stride,
+                           .column_stride = matrix.column_stride};
+}
+
+ffn_weight_view ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
+                                ffn_weight *copy) {
+  ffn_call_read(call, name, given, copy, sizeof *copy, FFN_SIZE_THROUGH(ffn_weight, column_stride));
+  return ffn_check_weight(call, name, copy, experts, true);
+}
+
+ffn_weight_view ffn_read_native_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
+                                       ffn_weight *copy) {
+  const ffn_weight_view view = ffn_read_weight(call, name, given, experts, copy);
+  ffn_check_dtype(call, name, copy->dtype, FFN_ANY_DTYPE);
+  return view;
 }
 
 ffn_addend ffn_read_bias(ffn_call *call, const char *name, const ffn_weight *bias, int32_t experts, int64_t length,
                          ffn_dtype expected) {
   ffn_weight copy;
-  const ffn_operand operand = ffn_read_weight(call, name, bias, experts, &copy);
+  const ffn_weight_view view = ffn_read_native_weight(call, name, bias, experts, &copy);
   if (copy.dtype != FFN_FLOAT32) ffn_check_dtype(call, name, copy.dtype, expected);
   if (copy.columns != 1)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected 1 column, got %" PRId64, name, copy.columns);
   if (copy.rows != length)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected length %" PRId64 ", got %" PRId64, name, length, copy.rows);
-  return (ffn_addend){operand.data, copy.expert_stride, operand.row_stride, copy.dtype};
+  return (ffn_addend){view.data, view.expert_stride, view.row_stride, copy.dtype};
 }
 
 // `index` is where the output's region went, if it has one.
@@ -161,30 +167,34 @@ int64_t ffn_check_index_output(ffn_call *call, const char *name, const ffn_matri
   return indices.row_stride;
 }
 
-static float positive_or(ffn_call *call, const char *field, float value, float fallback) {
+static float positive_or(ffn_call *call, const char *field, float value, float preset, float fallback) {
   if (!(value >= 0))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.%s: expected a positive number, got %g", field, value);
-  return value == 0 ? fallback : value;
+  return value != 0 ? value : preset != 0 ? preset : fallback;
 }
 
-ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_rounding rounding) {
-  const bool oai = activation->function == FFN_SWIGLU_OAI;
+ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_rounding rounding, ffn_dtype dtype) {
+  const ffn_activation_row *row = ffn_find_activation(activation->function);
+  if (!row) {
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.function: expected FFN_SILU or another up to %d, got %d",
+                  FFN_ACTIVATION_COUNT - 1, activation->function);
+    return (ffn_gate){0};
+  }
+  const ffn_activation *preset = &row->defaults;
   ffn_gate gate = {
-      .function = oai ? FFN_SILU : activation->function,
-      .alpha = positive_or(call, "alpha", activation->alpha, oai ? 1.702F : 1),
-      .gate_limit = positive_or(call, "gate_limit", activation->gate_limit, oai ? 7 : INFINITY),
-      .activated_limit = positive_or(call, "activated_limit", activation->activated_limit, INFINITY),
-      .up_limit = positive_or(call, "up_limit", activation->up_limit, oai ? 7 : INFINITY),
-      .up_offset = oai && activation->up_offset == 0 ? 1 : activation->up_offset,
-      .stepwise = rounding == FFN_ROUND_STEPWISE,
+      .function = row->function,
+      .step_dtype = rounding == FFN_ROUND_STEPWISE ? dtype : FFN_FLOAT32,
+      .alpha = positive_or(call, "alpha", activation->alpha, preset->alpha, 1),
+      .gate_limit = positive_or(call, "gate_limit", activation->gate_limit, preset->gate_limit, INFINITY),
+      .activated_limit =
+          positive_or(call, "activated_limit", activation->activated_limit, preset->activated_limit, INFINITY),
+      .up_limit = positive_or(call, "up_limit", activation->up_limit, preset->up_limit, INFINITY),
+      .up_offset = activation->up_offset != 0 ? activation->up_offset : preset->up_offset,
   };
-  gate.plain = !gate.stepwise && gate.alpha == 1 && gate.up_offset == 0 && isinf(gate.gate_limit) &&
+  gate.plain = rounding != FFN_ROUND_STEPWISE && gate.alpha == 1 && gate.up_offset == 0 && isinf(gate.gate_limit) &&
                isinf(gate.activated_limit) && isinf(gate.up_limit);
 
-  if (gate.function < FFN_SILU || gate.function > FFN_RELU)
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.function: expected FFN_SILU to FFN_SWIGLU_OAI, got %d",
-                  gate.function);
-  if (isinf(gate.alpha) || (gate.function != FFN_SILU && gate.alpha != 1))
+  if (isinf(gate.alpha) || (gate.function != FFN_FUNCTION_SILU && gate.alpha != 1))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.alpha: expected a finite number, and only with silu, got %g",
                   gate.alpha);
   if (!isfinite(gate.up_offset))

@@ -22,9 +22,15 @@ bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b);
 ffn_operand ffn_check_matrix(ffn_call *call, const char *name, const ffn_matrix *matrix, bool is_read);
 ffn_indices ffn_check_indices(ffn_call *call, const char *name, const ffn_matrix *matrix);
 
-// Makes a copy of the caller's struct. `experts` is 0 for a dense weight.
-ffn_operand ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
-                            ffn_weight *copy);
+// Every weight passes through here. `experts` is 0 for a dense one.
+ffn_weight_view ffn_check_weight(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts,
+                                 bool is_read);
+
+// These make a copy of the caller's struct first. Biases and Hadamard's matrix must be of a native format.
+ffn_weight_view ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
+                                ffn_weight *copy);
+ffn_weight_view ffn_read_native_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
+                                       ffn_weight *copy);
 ffn_addend ffn_read_bias(ffn_call *call, const char *name, const ffn_weight *bias, int32_t experts, int64_t length,
                          ffn_dtype expected);
 
@@ -33,4 +39,5 @@ int64_t ffn_check_output(ffn_call *call, const char *name, const ffn_matrix *out
                          ffn_dtype expected);
 int64_t ffn_check_index_output(ffn_call *call, const char *name, const ffn_matrix *out, int64_t rows, int64_t columns);
 
-ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_rounding rounding);
+// `dtype` is what stepwise rounding rounds to.
+ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_rounding rounding, ffn_dtype dtype);

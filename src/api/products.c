@@ -2,42 +2,63 @@
 
 #include <inttypes.h>
 
-static bool is_empty(const ffn_product *product) { return product->m == 0 || product->n == 0; }
+enum { PIECE_BYTES = 768 << 20 };  // of workspace for the tokens taken at once; the rest of 1 GiB is the products' own
 
-int64_t ffn_product_workspace(const ffn_call *call, const ffn_product *product) {
-  return is_empty(product) ? 0 : call->backend->product_workspace(&call->context, product);
+static void list_one_product(const ffn_stepped_call *whole, int64_t first_token, int64_t tokens, ffn_steps *list) {
+  ffn_steps_multiply(list, &whole->product, first_token, tokens);
 }
 
-void ffn_run_product(ffn_call *call, const ffn_product *product, char *workspace) {
-  if (!call->status && !is_empty(product)) call->status = call->backend->product(&call->context, product, workspace);
+static int64_t size_largest_piece(const ffn_call *call) {
+  const ffn_stepped_call *whole = (const ffn_stepped_call *)call;
+  ffn_steps list;
+  ffn_steps_begin(&list, call->backend, &call->context, NULL);
+  whole->list_steps(whole, 0, whole->piece, &list);
+  return ffn_steps_workspace(&list);
 }
 
-static int64_t size_alone(const ffn_call *call) {
-  return ffn_product_workspace(call, &((const ffn_product_call *)call)->product);
+// Pieces are of even size, so that a few tokens left over never cost a reading of all the weights.
+static void run_pieces(ffn_call *call, char *workspace) {
+  const ffn_stepped_call *whole = (const ffn_stepped_call *)call;
+  const int64_t size = ffn_ceil_div(whole->tokens, ffn_ceil_div(whole->tokens, whole->piece));
+  for (int64_t token = 0; token < whole->tokens && !call->status; token += size) {
+    ffn_steps list;
+    ffn_steps_begin(&list, call->backend, &call->context, workspace);
+    whole->list_steps(whole, token, ffn_min(size, whole->tokens - token), &list);
+    call->status = ffn_steps_run(&list);
+  }
 }
 
-static void run_alone(ffn_call *call, char *workspace) {
-  ffn_run_product(call, &((ffn_product_call *)call)->product, workspace);
+void ffn_stepped_call_open(ffn_stepped_call *whole, const ffn_context *context, ffn_step_lister *list_steps) {
+  ffn_call_open(&whole->call, context, size_largest_piece, run_pieces);
+  whole->list_steps = list_steps ? list_steps : list_one_product;
 }
 
-void ffn_product_call_open(ffn_product_call *whole, const ffn_context *context) {
-  ffn_call_open(&whole->call, context, size_alone, run_alone);
+void ffn_limit_pieces(ffn_stepped_call *whole, int64_t token_bytes) {
+  const ffn_product *first = &whole->product;
+  if (first->batch_invariant)
+    token_bytes += ffn_tidy_stride(first->x_dtype, first->k) * ffn_dtype_bytes(first->x_dtype);
+  whole->piece = ffn_min(whole->tokens, ffn_max(PIECE_BYTES / ffn_max(token_bytes, 1), 1));
 }
 
-ffn_product ffn_product_for(const ffn_call *call, int64_t m, int64_t k, ffn_dtype dtype) {
-  return (ffn_product){.m = m,
-                       .k = k,
-                       .dtype = dtype,
-                       .alpha = 1,
-                       .beta = 1,
-                       .constant_weights = call->context.flags & FFN_CONSTANT_WEIGHTS,
-                       .batch_invariant = call->context.flags & FFN_BATCH_INVARIANT,
-                       .groups.rows_per_x = 1};
+static void begin(const ffn_call *call, ffn_product *product, int64_t m, int64_t k, ffn_dtype x_dtype) {
+  *product = (ffn_product){.m = m,
+                           .k = k,
+                           .x_dtype = x_dtype,
+                           .alpha = 1,
+                           .constant_weights = call->context.flags & FFN_CONSTANT_WEIGHTS,
+                           .batch_invariant = call->context.flags & FFN_BATCH_INVARIANT,
+                           .groups.rows_per_x = 1};
 }
 
-ffn_product ffn_product_of(ffn_call *call, const ffn_matrix *x) {
-  ffn_product product = ffn_product_for(call, x->rows, x->columns, x->dtype);
-  product.x = ffn_check_matrix(call, "x", x, true);
+ffn_product *ffn_begin_product(ffn_stepped_call *whole, int64_t m, int64_t k, ffn_dtype x_dtype) {
+  whole->tokens = whole->piece = m;
+  begin(&whole->call, &whole->product, m, k, x_dtype);
+  return &whole->product;
+}
+
+ffn_product *ffn_begin_product_of(ffn_stepped_call *whole, const ffn_matrix *x) {
+  ffn_product *product = ffn_begin_product(whole, x->rows, x->columns, x->dtype);
+  product->x = ffn_check_matrix(&whole->call, "x", x, true);
   return product;
 }
 
@@ -52,10 +73,9 @@ void ffn_set_weight(ffn_call *call, ffn_product *product, int slot, const char *
                     const char *source) {
   ffn_weight copy;
   product->weight[slot] = ffn_read_weight(call, name, weight, product->groups.experts, &copy);
-  product->expert_stride[slot] = copy.expert_stride;
-  product->gated = slot == 1;
+  product->paired = slot == 1;
   if (slot == 0) product->n = copy.rows;
-  ffn_check_dtype(call, name, copy.dtype, product->dtype);
+  ffn_check_dtype(call, name, copy.dtype, product->x_dtype);
   if (copy.rows != product->n || copy.columns != product->k)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "%s: expected shape [%" PRId64 ", %" PRId64 "] to match %s, got [%" PRId64 ", %" PRId64 "]", name,
@@ -64,7 +84,7 @@ void ffn_set_weight(ffn_call *call, ffn_product *product, int slot, const char *
 
 void ffn_set_bias(ffn_call *call, ffn_product *product, int slot, const char *name, const ffn_weight *bias) {
   if (bias)
-    product->addend[slot] = ffn_read_bias(call, name, bias, product->groups.experts, product->n, product->dtype);
+    product->bias[slot] = ffn_read_bias(call, name, bias, product->groups.experts, product->n, product->x_dtype);
 }
 
 void ffn_set_gate_and_up(ffn_call *call, ffn_product *product, const ffn_gated_linear_args *args) {
@@ -72,7 +92,8 @@ void ffn_set_gate_and_up(ffn_call *call, ffn_product *product, const ffn_gated_l
   ffn_set_weight(call, product, 1, "up", args->up, "gate");
   ffn_set_bias(call, product, 0, "gate_bias", args->gate_bias);
   ffn_set_bias(call, product, 1, "up_bias", args->up_bias);
-  product->gate = ffn_check_gate(call, &args->activation, args->rounding);
+  product->activates = true;
+  product->gate = ffn_check_gate(call, &args->activation, args->rounding, product->x_dtype);
 }
 
 void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out, ffn_dtype expected) {
@@ -83,31 +104,19 @@ void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out,
 
 void ffn_set_inner_output(ffn_call *call, ffn_product *product, int64_t alignment) {
   if (call->status) return;
-  product->out_dtype = product->dtype;
+  product->out_dtype = product->x_dtype;
   product->out_stride = ffn_round_up(product->n, alignment);
   ffn_region region = {0};
-  if (!ffn_region_span(&region, product->dtype, product->m, product->out_stride, product->out_stride, 1))
+  if (!ffn_region_span(&region, product->out_dtype, product->m, product->out_stride, product->out_stride, 1))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "x: expected a hidden layer of at most 2^52 bytes, got %" PRId64 " rows of %" PRId64, product->m,
                   product->n);
 }
 
-int64_t ffn_inner_output_bytes(const ffn_product *product) {
-  return ffn_round_up(product->m * product->out_stride * ffn_dtype_bytes(product->dtype), FFN_WORKSPACE_ALIGNMENT);
-}
-
-ffn_product ffn_down_product(ffn_call *call, ffn_product *first, const ffn_weight *down, const ffn_weight *bias) {
-  ffn_product second = ffn_product_for(call, first->m, first->n, first->dtype);
-  second.x = (ffn_operand){NULL, first->out_stride, 1};
-  second.inner_x = true;
-  second.groups.experts = first->groups.experts;
-  // A back end starts a product only when all work before the previous one has ended, unless that one's weights were
-  // declared constant too. So nothing can still be writing `down`.
-  second.constant_weights |= first->n > 0;
-  ffn_set_weight(call, &second, 0, "down", down, "the rows of gate");
-  ffn_set_bias(call, &second, 0, "down_bias", bias);
-  first->next.weight = second.weight[0];
-  first->next.n = second.n;
-  first->next.expert_stride = second.expert_stride[0];
-  return second;
+void ffn_set_down(ffn_call *call, const ffn_product *first, ffn_product *second, const ffn_weight *down,
+                  const ffn_weight *bias) {
+  begin(call, second, first->m, first->n, first->x_dtype);
+  second->groups.experts = first->groups.experts;
+  ffn_set_weight(call, second, 0, "down", down, "the rows of gate");
+  ffn_set_bias(call, second, 0, "down_bias", bias);
 }

@@ -1,7 +1,7 @@
 // The memory that an operand covers, for overflow and overlap checks.
 #pragma once
 
-#include "core/common.h"
+#include "common.h"
 
 // No operand, nor the workspace, may span more bytes than this. It keeps all later arithmetic far from overflow.
 #define FFN_MAX_BYTES (INT64_C(1) << 52)

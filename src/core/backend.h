@@ -4,6 +4,7 @@
 #include "core/experts.h"
 #include "core/gating.h"
 #include "core/product.h"
+#include "core/tidying.h"
 #include "core/transform.h"
 
 enum { FFN_WORKSPACE_ALIGNMENT = 256, FFN_MAX_THREADS = 1024 };
@@ -25,7 +26,11 @@ typedef struct {
   ffn_status (*allocate)(const ffn_context *context, size_t bytes, void **memory);
   void (*release)(const ffn_context *context, void *memory);
 
-  // Depends on sizes alone, and never shrinks as m grows. It may be called outside enter and leave.
+  // Optional, both or neither. The first depends on sizes alone, and may be called outside enter and leave.
+  bool (*needs_tidy_x)(const ffn_context *context, const ffn_product *product);
+  ffn_status (*tidy)(const ffn_context *context, const ffn_tidying *tidying);
+
+  // Optional. Depends on sizes alone, and never shrinks as m grows. It may be called outside enter and leave.
   int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
   ffn_status (*gating)(const ffn_context *context, const ffn_gating *gating);

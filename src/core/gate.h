@@ -4,14 +4,20 @@
 // rounds to zero, which is below float32's normal range, so powers of two are computed with a shift of FFN_EXP2_SHIFT.
 #pragma once
 
-#include "core/common.h"
+#include "common.h"
+#include "core/activations.h"
 
 typedef struct {
-  int32_t function;  // FFN_SILU, FFN_GELU, FFN_GELU_TANH or FFN_RELU
-  bool stepwise;
-  bool plain;  // function(g) * u and nothing else
+  ffn_function function;
+  ffn_dtype step_dtype;  // that each step is rounded to: float32, unless the rounding is stepwise
+  bool plain;            // function(g) * u and nothing else
   float alpha, gate_limit, activated_limit, up_limit, up_offset;
 } ffn_gate;
+
+FFN_CONSTEXPR bool ffn_is_common(ffn_function function) {
+#define FFN_IF_COMMON(NAME, name, common) (function == FFN_FUNCTION_##NAME && (common)) ||
+  return FFN_ACTIVATIONS(FFN_IF_COMMON, FFN_SKIP) false;
+}
 
 #define FFN_LOG2_E 1.44269504F
 #define FFN_EXP2_SHIFT 32.0F

@@ -1,7 +1,7 @@
 // Which rows of a product meet which expert's weights. All of the arrays are on the device.
 #pragma once
 
-#include "core/common.h"
+#include "common.h"
 
 enum { FFN_MAX_GROUPED_ROWS = 1 << 29 };  // kernels count positions in 32 bits
 

@@ -1,10 +1,11 @@
 // The one matrix operation that back ends implement: out = epilogue(x · Wᵀ). The API layer has validated it.
 #pragma once
 
-#include "core/common.h"
 #include "core/gate.h"
 #include "core/groups.h"
+#include "core/weight.h"
 
+// A strided matrix whose type is known from elsewhere.
 typedef struct {
   const void *data;
   int64_t row_stride, column_stride;
@@ -15,29 +16,31 @@ FFN_INLINE ffn_operand ffn_transposed(ffn_operand matrix) {
   return transposed;
 }
 
-// Added to the sums: GEMM's c; a bias, whose row stride is zero; or in a grouped product, a row for each expert. Absent
-// if data is NULL.
+// A matrix that the epilogue adds. Absent if data is NULL.
 typedef struct {
   const void *data;
   int64_t row_stride, column_stride;
   ffn_dtype dtype;
 } ffn_addend;
 
-// With value[i] = alpha · x · weight[i]ᵀ + beta · addend[i], out is value[0], or gate(value[0], value[1]) if gated.
+// The epilogue, in order:
+//   value[i] = alpha · x · weight[i]ᵀ + bias[i]   for one weight or, if `paired`, two
+//   value = gate(value[0], value[1])              if it `activates`; with one weight, value[1] is 1
+//   out = value + beta · residual
 typedef struct {
   int64_t m, n, k;  // tokens, outputs and inputs; only k may be zero
-  ffn_dtype dtype;  // of x and the weights
-  bool gated;
+  ffn_dtype x_dtype;
+  bool paired;  // then it activates too
+  bool activates;
   bool constant_weights;
-  bool batch_invariant;   // neither m nor the layout of x may change the order of any sum
-  bool inner_x;           // x is the previous product's result, in aligned rows
-  ffn_operand x;          // [m, k]
-  ffn_operand weight[2];  // [n, k]
-  int64_t expert_stride[2];
+  bool batch_invariant;  // neither m nor the layout of x may change the order of any sum
+  ffn_operand x;         // [m, k]
+  ffn_weight_view weight[2];
   ffn_groups groups;
 
   float alpha, beta;
-  ffn_addend addend[2];
+  ffn_addend bias[2];   // a row for each expert
+  ffn_addend residual;  // a row for each of out's
   ffn_gate gate;
   ffn_dtype out_dtype;
   void *out;
@@ -45,8 +48,8 @@ typedef struct {
 
   // The weight of the product that takes `out` as its x, for prefetching. Its n is zero if there is none.
   struct {
-    ffn_operand weight;
-    int64_t n, expert_stride;
+    ffn_weight_view weight;
+    int64_t n;
   } next;
 } ffn_product;
 
@@ -58,18 +61,35 @@ FFN_INLINE int ffn_products_in_a_run(int64_t k) {
   return run;
 }
 
-FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->gated ? 2 : 1; }
-
-FFN_INLINE ffn_operand ffn_expert_weight(const ffn_product *product, int slot, int32_t expert) {
-  ffn_operand weight = product->weight[slot];
-  if (expert) weight.data = ffn_element(weight.data, product->dtype, expert * product->expert_stride[slot]);
-  return weight;
+FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->paired ? 2 : 1; }
+FFN_INLINE const ffn_weight_view *ffn_last_weight(const ffn_product *product) {
+  return &product->weight[product->paired];
 }
 
-// Whether gate and up are the even and odd columns of one [k, 2n] matrix.
+// Of one expert's, without scales.
+FFN_INLINE int64_t ffn_weight_bytes(const ffn_product *p) {
+  return ffn_weight_count(p) * p->n * ffn_format_bytes(p->weight[0].format, p->k);
+}
+
+// The native type that x and the weights all have, or 0. Tensor cores and AMX need one.
+FFN_INLINE ffn_dtype ffn_common_dtype(const ffn_product *p) {
+  const bool alike =
+      ffn_native_dtype(p->weight[0].format) == p->x_dtype && ffn_native_dtype(ffn_last_weight(p)->format) == p->x_dtype;
+  return alike ? p->x_dtype : 0;
+}
+
+// Whether the epilogue is only alpha · sum, or function(sum[0]) · sum[1], for which kernels have fast ways.
+FFN_INLINE bool ffn_has_plain_epilogue(const ffn_product *p) {
+  const bool adds = p->bias[0].data || p->bias[1].data || p->residual.data;
+  return !adds && (p->paired ? p->gate.plain : !p->activates);
+}
+
+// Whether gate and up are the even and odd columns of one native [k, 2n] matrix.
 FFN_INLINE bool ffn_columns_interleaved(const ffn_product *product) {
-  const ffn_operand *gate = &product->weight[0], *up = &product->weight[1];
-  return product->gated && gate->column_stride != 1 && gate->row_stride == 2 && up->row_stride == 2 &&
-         gate->column_stride == up->column_stride && product->expert_stride[0] == product->expert_stride[1] &&
-         (uintptr_t)up->data - (uintptr_t)gate->data == (uintptr_t)ffn_dtype_bytes(product->dtype);
+  const ffn_weight_view *gate = &product->weight[0], *up = &product->weight[1];
+  if (!product->paired || gate->column_stride == 1 || gate->row_stride != 2 || up->row_stride != 2) return false;
+  const ffn_dtype dtype = ffn_native_dtype(gate->format);
+  return dtype && gate->format.code == up->format.code && gate->column_stride == up->column_stride &&
+         gate->expert_stride == up->expert_stride &&
+         (uintptr_t)up->data - (uintptr_t)gate->data == (uintptr_t)ffn_dtype_bytes(dtype);
 }

@@ -17,7 +17,7 @@ static ffn_status resolve(ffn_context *context) {
   if (context->device_index != 0)
     return ffn_fail(FFN_INVALID_ARGUMENT, "context.device_index: expected 0 for the CPU, got %d",
                     context->device_index);
-  context->max_tier = ffn_cpu_tier(context->max_tier ? context->max_tier : FFN_TIER_AMX);
+  context->max_tier = ffn_cpu_tier(context->max_tier);
   ffn_cpu_survey_if_due(!context->workspace);
   return FFN_OK;
 }

@@ -1,44 +1,39 @@
 // The list of CPU kernels, and the choice among them.
 #pragma once
 
+#include "core/tiers.h"
 #include "cpu/kernels.h"
 
 // What a kernel needs of a product.
 typedef enum {
   FFN_ANY_PRODUCT,
-  FFN_DENSE_ROWS,        // of the weights
+  FFN_DENSE_ROWS,        // of native weights
   FFN_DENSE_COLUMNS,     // likewise
-  FFN_BFLOAT16_COLUMNS,  // the same, of that type
+  FFN_BFLOAT16_COLUMNS,  // the same, with x and the weights of that type
   FFN_ANY_BFLOAT16,
   FFN_BFLOAT16_PAIRS,  // x and the weights can be read as float32 matrices of half the width, and are passed as such
 } ffn_cpu_need;
 
+typedef enum { FFN_CPU_PRODUCT, FFN_CPU_ACT_AND_MUL, FFN_CPU_MIX, FFN_CPU_ROUTE, FFN_CPU_HADAMARD } ffn_cpu_job;
+
 typedef struct {
   const char *name;
-  ffn_tier tier;
+  ffn_cpu_job job;
+  ffn_features features;  // that it needs
+  union {                 // by job
+    const ffn_cpu_kernel *kernel;
+    ffn_cpu_row_kernel *rows;
+    ffn_cpu_route_kernel *route;
+    ffn_cpu_hadamard_kernel *hadamard;
+  };
+
+  // Of a product's.
+  ffn_cpu_epilogue *epilogue;
   ffn_cpu_need need;
   int64_t fewest_tokens, most_tokens;  // for which it is the fastest
-  const ffn_cpu_kernel *kernel;
-  ffn_cpu_epilogue *epilogue;
 } ffn_cpu_entry;
 
-typedef enum {
-  FFN_CPU_ACT_AND_MUL,
-  FFN_CPU_MIX,
-  FFN_CPU_ROUTE,
-  FFN_CPU_HADAMARD,
-  FFN_CPU_ROW_OPERATIONS
-} ffn_cpu_row_operation;
-
-// One instruction set's kernels for everything that is not a product.
-typedef struct {
-  ffn_tier tier;
-  const char *names[FFN_CPU_ROW_OPERATIONS];
-  ffn_cpu_row_kernel *kernels[FFN_CPU_ROUTE];
-  ffn_cpu_route_kernel *route;
-  ffn_cpu_hadamard_kernel *hadamard;
-} ffn_cpu_row_entry;
-
-const ffn_cpu_row_entry *ffn_cpu_choose_rows(ffn_tier tier);
+// The first is for any job but a product.
+const ffn_cpu_entry *ffn_cpu_choose_for(ffn_tier tier, ffn_cpu_job job);
 const ffn_cpu_entry *ffn_cpu_choose(ffn_tier tier, const ffn_product *product, int64_t tokens);
 const char *ffn_cpu_kernel_name(int index, ffn_tier *tier);

@@ -12,8 +12,8 @@
 #include <unistd.h>
 #endif
 
-static ffn_tier hardware_tier = FFN_TIER_SCALAR;
-static bool amx_permitted;
+static ffn_features hardware;
+static bool prefers_widening, amx_permitted;
 static pthread_once_t detected = PTHREAD_ONCE_INIT, asked = PTHREAD_ONCE_INIT;
 
 static bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits; }
@@ -25,16 +25,15 @@ static void detect(void) {
   __asm__("xgetbv" : "=a"(saved_state), "=d"(edx) : "c"(0));  // the registers that the system saves
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(saved_state, YMM_STATE) || !has_all(ebx, bit_AVX2))
     return;
-  hardware_tier = FFN_TIER_AVX2;
+  hardware |= FFN_HAS_AVX2;
   if (!has_all(saved_state, ZMM_STATE) || !has_all(ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL))
     return;
-  hardware_tier = FFN_TIER_AVX512;
+  hardware |= FFN_HAS_AVX512;
   const bool has_tiles = has_all(saved_state, TILE_STATE) && has_all(edx, AMX_BF16 | AMX_TILE);
   if (eax < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || !has_all(eax, bit_AVX512BF16)) return;
+  hardware |= FFN_HAS_AVX512_BF16 | (has_tiles ? FFN_HAS_AMX : 0);
   __get_cpuid(0, &eax, &ebx, &ecx, &edx);
-  // On Intel's chips the bfloat16 dot product is slower than widening, so they run it only if it is the ceiling.
-  if (ebx == signature_AMD_ebx) hardware_tier = FFN_TIER_AVX512_BF16;
-  if (has_tiles) hardware_tier = FFN_TIER_AMX;
+  prefers_widening = ebx != signature_AMD_ebx;
 }
 
 // Linux refuses if, for one, a thread's signal stack is too small for the tile registers.
@@ -45,10 +44,10 @@ static void ask_for_amx(void) {
 #endif
 }
 
-ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
+static ffn_features hardware_features(void) {
   pthread_once(&detected, detect);
-  if (ceiling < FFN_TIER_AVX2) return FFN_TIER_SCALAR;
-  return ceiling < hardware_tier ? ceiling : hardware_tier;
+  // Without AMX, Intel's bfloat16 dot product would be the best tier, but it is slower than widening.
+  return prefers_widening && !(hardware & FFN_HAS_AMX) ? hardware & ~(ffn_features)FFN_HAS_AVX512_BF16 : hardware;
 }
 
 bool ffn_cpu_claim_amx(void) {
@@ -68,18 +67,25 @@ void ffn_cpu_name(char *name, size_t size) {
 
 #elif defined(__aarch64__)
 
-ffn_tier ffn_cpu_tier(ffn_tier ceiling) { return ceiling >= FFN_TIER_NEON ? FFN_TIER_NEON : FFN_TIER_SCALAR; }
+static ffn_features hardware_features(void) { return FFN_HAS_NEON; }
 bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "AArch64"); }
 
 #else
 
-ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
-  (void)ceiling;
-  return FFN_TIER_SCALAR;
-}
-
+static ffn_features hardware_features(void) { return 0; }
 bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "CPU"); }
 
 #endif
+
+ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
+  const ffn_features present = hardware_features();
+  ffn_tier best = FFN_TIER_SCALAR;
+  const ffn_tier_row *row = NULL;
+  for (int i = 0; (row = ffn_tier_at(i))->device == FFN_DEVICE_CPU && (!ceiling || row->tier <= ceiling); i++)
+    if ((row->features & ~present) == 0) best = row->tier;
+  return best;
+}
+
+ffn_features ffn_cpu_features(ffn_tier tier) { return ffn_find_tier(tier)->features & hardware_features(); }

@@ -1,10 +1,14 @@
 // Facts about this machine, found once.
 #pragma once
 
-#include "core/common.h"
+#include "common.h"
+#include "core/tiers.h"
 
-// The highest tier that both the build and the processor have, at or below the ceiling.
+// The highest tier that the processor has, at or below the ceiling if there is one.
 ffn_tier ffn_cpu_tier(ffn_tier ceiling);
+
+// Those that the processor has and the tier allows.
+ffn_features ffn_cpu_features(ffn_tier tier);
 
 // Whether Linux lets this process use AMX. Asking is for good, and raises the size that every signal stack must have,
 // so it waits until a kernel needs it.

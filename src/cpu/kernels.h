@@ -6,11 +6,12 @@
 // The order in which a kernel adds up one sum may depend on k, but never on the block's position or its number of
 // rows. That is why results do not depend on the thread count.
 typedef struct {
-  ffn_dtype dtype;
   int64_t tokens, rows, k;
   const void *packed_x;
-  ffn_operand weight;  // [rows, k]
-  float *sums;         // the result, [tokens, rows], with room for both to be padded
+  const ffn_weight_view *weight;
+  int32_t expert;
+  int64_t first_row;
+  float *sums;  // the result, [tokens, rows], with room for both to be padded
   int64_t sums_stride;
   void *scratch;
   bool batch_invariant;  // the order may not depend on the number of tokens either
@@ -18,8 +19,9 @@ typedef struct {
 
 // Columns [begin, end) of an x of [tokens, k], to be arranged as the kernel's multiply wants them.
 typedef struct {
-  ffn_dtype dtype;
-  ffn_operand x;  // from column `begin` on
+  ffn_dtype x_dtype;
+  ffn_format format;  // of the weights that it will meet
+  ffn_operand x;      // from column `begin` on
   int64_t tokens, k, begin, end;
   float *packed;  // all of x
   bool batch_invariant;
@@ -45,6 +47,7 @@ typedef struct {
 
 // A block of finished sums, for the epilogue.
 typedef struct {
+  int32_t expert;
   int64_t first_token, tokens, first_column, columns;
   const float *sums[2];            // one for each weight
   int64_t sums_stride, sums_step;  // between tokens, and between columns

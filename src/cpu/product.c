@@ -83,46 +83,47 @@ typedef struct {
   strip strips[PASS_STRIPS];
 } pass;
 
-// The product as a strip's kernel sees it: dense, and in pairs if it wants them.
-static ffn_product view_for(const ffn_product *product, const strip *s) {
-  ffn_product view = *product;
-  for (int slot = 0; slot < ffn_weight_count(product) && product->groups.experts; slot++) {
-    ffn_addend *bias = &view.addend[slot];
-    view.weight[slot] = ffn_expert_weight(product, slot, s->expert);
-    if (bias->data) bias->data = ffn_element(bias->data, bias->dtype, s->expert * bias->row_stride);
-    bias->row_stride = 0;
-  }
-  if (s->entry->need != FFN_BFLOAT16_PAIRS) return view;
-  view.dtype = FFN_FLOAT32;
-  view.k /= 2;
-  view.x.row_stride /= 2;
-  view.weight[0].row_stride /= 2;
-  view.weight[1].row_stride /= 2;
-  return view;
+// A kernel that takes pairs sees each as one float32.
+static bool takes_pairs(const strip *s) { return s->entry->need == FFN_BFLOAT16_PAIRS; }
+static int64_t inputs_of(const pass *p, const strip *s) { return takes_pairs(s) ? p->product->k / 2 : p->product->k; }
+
+// A weight as a strip's kernel sees it. If gate and up are interleaved, slot 0 is both.
+static ffn_weight_view weight_for(const pass *p, const strip *s, int slot) {
+  ffn_weight_view weight = p->product->weight[slot];
+  if (p->interleaved) weight.row_stride = 1;
+  if (!takes_pairs(s)) return weight;
+  weight.format = ffn_format_of(FFN_FLOAT32);
+  weight.expert_stride /= 2;
+  weight.row_stride /= 2;
+  return weight;
 }
 
 static void pack_piece(void *job, int64_t item, int worker) {
   const pass *p = job;
+  const ffn_product *product = p->product;
   const strip *s = &p->strips[item % p->count];
-  const ffn_product view = view_for(p->product, s);
-  const int64_t begin = item / p->count * FFN_CPU_PACKING_STEP, end = ffn_min(begin + FFN_CPU_PACKING_STEP, view.k);
+  const int64_t k = inputs_of(p, s);
+  const int64_t begin = item / p->count * FFN_CPU_PACKING_STEP, end = ffn_min(begin + FFN_CPU_PACKING_STEP, k);
   if (begin >= end) return;
-  ffn_operand piece = view.x;
-  piece.data = ffn_element(piece.data, view.dtype, begin * piece.column_stride);
-  if (view.groups.order) {
-    float *gathered = p->worker_memory + worker * worker_floats(p->product);
+
+  const ffn_dtype dtype = takes_pairs(s) ? FFN_FLOAT32 : product->x_dtype;
+  ffn_operand piece = product->x;
+  if (takes_pairs(s)) piece.row_stride /= 2;
+  piece.data = ffn_element(piece.data, dtype, begin * piece.column_stride);
+  if (product->groups.order) {
+    float *gathered = p->worker_memory + worker * worker_floats(product);
     for (int64_t token = 0; token < s->tokens; token++) {
-      const int64_t row = view.groups.order[s->first + token] / view.groups.rows_per_x;
-      memcpy(ffn_element(gathered, view.dtype, token * FFN_CPU_PACKING_STEP),
-             ffn_element(piece.data, view.dtype, row * piece.row_stride),
-             (size_t)((end - begin) * ffn_dtype_bytes(view.dtype)));
+      const int64_t row = product->groups.order[s->first + token] / product->groups.rows_per_x;
+      memcpy(ffn_element(gathered, dtype, token * FFN_CPU_PACKING_STEP),
+             ffn_element(piece.data, dtype, row * piece.row_stride), (size_t)((end - begin) * ffn_dtype_bytes(dtype)));
     }
     piece = (ffn_operand){gathered, FFN_CPU_PACKING_STEP, 1};
   } else {
-    piece.data = ffn_element(piece.data, view.dtype, s->first * piece.row_stride);
+    piece.data = ffn_element(piece.data, dtype, s->first * piece.row_stride);
   }
+  const ffn_format format = weight_for(p, s, 0).format;
   s->entry->kernel->pack(
-      &(ffn_cpu_piece){view.dtype, piece, s->tokens, view.k, begin, end, s->packed, view.batch_invariant});
+      &(ffn_cpu_piece){dtype, format, piece, s->tokens, k, begin, end, s->packed, product->batch_invariant});
 }
 
 // Blocks differ in width by at most the kernel's row multiple.
@@ -136,38 +137,38 @@ static void multiply_block(void *job, int64_t item, int worker) {
   const pass *p = job;
   const strip *s = &p->strips[p->count - 1];
   while (s->first_item > item) s--;
-  const ffn_product view = view_for(p->product, s);
-  float *memory = p->worker_memory + worker * worker_floats(p->product);
+  const ffn_product *product = p->product;
+  float *memory = p->worker_memory + worker * worker_floats(product);
 
-  ffn_cpu_sums result = {.first_token = s->first,
+  ffn_cpu_sums result = {.expert = s->expert,
+                         .first_token = s->first,
                          .tokens = s->tokens,
-                         .first_column = first_column_of(s, view.n, item - s->first_item),
+                         .first_column = first_column_of(s, product->n, item - s->first_item),
                          .sums_step = p->interleaved ? 2 : 1};
-  result.columns = first_column_of(s, view.n, item - s->first_item + 1) - result.first_column;
+  result.columns = first_column_of(s, product->n, item - s->first_item + 1) - result.first_column;
   result.sums_stride = padded(result.columns * result.sums_step) + FFN_CPU_PADDING / 2;  // spreads over cache sets
   result.sums[0] = memory;
-  result.sums[1] = memory + (p->interleaved ? 1 : sums_floats(&view));
+  result.sums[1] = memory + (p->interleaved ? 1 : sums_floats(product));
 
-  for (int slot = 0; slot < (p->interleaved ? 1 : ffn_weight_count(&view)); slot++) {
-    ffn_cpu_block block = {.dtype = view.dtype,
-                           .tokens = result.tokens,
-                           .rows = result.columns * result.sums_step,
-                           .k = view.k,
-                           .packed_x = s->packed,
-                           .weight = view.weight[slot],
-                           .sums = memory + slot * sums_floats(&view),
-                           .sums_stride = result.sums_stride,
-                           .scratch = memory + 2 * sums_floats(&view),
-                           .batch_invariant = view.batch_invariant};
-    if (view.k == 0) {
+  for (int slot = 0; slot < (p->interleaved ? 1 : ffn_weight_count(product)); slot++) {
+    const ffn_weight_view weight = weight_for(p, s, slot);
+    const ffn_cpu_block block = {.tokens = result.tokens,
+                                 .rows = result.columns * result.sums_step,
+                                 .k = inputs_of(p, s),
+                                 .packed_x = s->packed,
+                                 .weight = &weight,
+                                 .expert = s->expert,
+                                 .first_row = result.first_column * result.sums_step,
+                                 .sums = memory + slot * sums_floats(product),
+                                 .sums_stride = result.sums_stride,
+                                 .scratch = memory + 2 * sums_floats(product),
+                                 .batch_invariant = product->batch_invariant};
+    if (block.k == 0)
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
-      continue;
-    }
-    block.weight.data = ffn_element(block.weight.data, view.dtype, result.first_column * block.weight.row_stride);
-    block.weight.row_stride /= result.sums_step;
-    s->entry->kernel->multiply(&block);
+    else
+      s->entry->kernel->multiply(&block);
   }
-  s->entry->epilogue(&view, &result);
+  s->entry->epilogue(product, &result);
 }
 
 static int64_t count_column_blocks(const pass *p, const strip *s) {

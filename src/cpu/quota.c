@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/common.h"
+#include "common.h"
 
 enum { PATH_BYTES = 1024, MAX_CPUS = 1 << 20 };
 

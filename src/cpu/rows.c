@@ -33,12 +33,11 @@ static int worker_count(const ffn_context *context, int64_t elements) {
 
 static int64_t run_length(int64_t elements, int workers) { return ffn_min(ffn_ceil_div(elements, workers), MAX_RUN); }
 
-static ffn_status share_rows(const ffn_context *context, ffn_cpu_row_operation operation, const void *job, int64_t m,
-                             int64_t n) {
-  const ffn_cpu_row_entry *entry = ffn_cpu_choose_rows(context->max_tier);
+static ffn_status share_rows(const ffn_context *context, ffn_cpu_job kind, const void *job, int64_t m, int64_t n) {
+  const ffn_cpu_entry *entry = ffn_cpu_choose_for(context->max_tier, kind);
   const int workers = worker_count(context, m * n);
-  runs r = {entry->kernels[operation], job, m, n, ffn_round_up(run_length(m * n, workers), RUN_MULTIPLE)};
-  ffn_report_kernel(context, entry->names[operation]);
+  runs r = {entry->rows, job, m, n, ffn_round_up(run_length(m * n, workers), RUN_MULTIPLE)};
+  ffn_report_kernel(context, entry->name);
   ffn_cpu_parallel(context, workers, ffn_ceil_div(m * n, r.run), compute_run, &r);
   return FFN_OK;
 }
@@ -81,11 +80,11 @@ int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *j
 }
 
 ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job, void *workspace) {
-  const ffn_cpu_row_entry *entry = ffn_cpu_choose_rows(context->max_tier);
+  const ffn_cpu_entry *entry = ffn_cpu_choose_for(context->max_tier, FFN_CPU_ROUTE);
   const int64_t elements = job->m * job->experts;
   const int workers = worker_count(context, elements);
   routing_runs r = {entry->route, job, ffn_ceil_div(run_length(elements, workers), job->experts), workspace};
-  ffn_report_kernel(context, entry->names[FFN_CPU_ROUTE]);
+  ffn_report_kernel(context, entry->name);
   ffn_cpu_parallel(context, workers, ffn_ceil_div(job->m, r.tokens_per_run), route_run, &r);
   return FFN_OK;
 }

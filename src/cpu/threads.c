@@ -2,7 +2,7 @@
 
 #include <stdatomic.h>
 
-#include "core/common.h"
+#include "common.h"
 #include "cpu/float_mode.h"
 #include "cpu/openmp.h"
 #include "cpu/pool.h"

@@ -12,7 +12,7 @@ enum {
 
 typedef struct {
   const ffn_transform *job;
-  const ffn_cpu_row_entry *entry;
+  const ffn_cpu_entry *entry;
   ffn_cpu_factors factors;
   int64_t share;  // runs in an item
   float *scratch;
@@ -86,11 +86,11 @@ ffn_status ffn_cpu_transform(const ffn_context *context, const ffn_transform *jo
   const int workers = worker_count(context, job);
   const int64_t runs = job->m * job->runs_per_row;
   plan p = {.job = job,
-            .entry = ffn_cpu_choose_rows(context->max_tier),
+            .entry = ffn_cpu_choose_for(context->max_tier, FFN_CPU_HADAMARD),
             .share = ffn_min(ffn_ceil_div(runs, workers), ffn_ceil_div(MAX_SHARE, ffn_run_length(job))),
             .scratch = (float *)workspace + table_floats(job)};
   if (ffn_has_matrix(job)) spell_out_matrix(&p, workspace);
-  ffn_report_kernel(context, p.entry->names[FFN_CPU_HADAMARD]);
+  ffn_report_kernel(context, p.entry->name);
   ffn_cpu_parallel(context, workers, ffn_ceil_div(runs, p.share), transform_share, &p);
   return FFN_OK;
 }

@@ -4,8 +4,9 @@
 
 #include "core/error.h"
 #include "gpu/choice.h"
-#include "gpu/device.h"
-#include "gpu/plans.h"
+#include "gpu/device/group_table.h"
+#include "gpu/hadamard/plan.h"
+#include "gpu/runtime/device.h"
 
 static ffn_status resolve(ffn_context *context) {
   const ffn_status status = ffn_gpu_find(context->device_index);
@@ -48,7 +49,8 @@ const ffn_backend ffn_gpu_backend = {
     .check_address = check_address,
     .allocate = allocate,
     .release = ffn_gpu_release,
-    .product_workspace = ffn_gpu_product_workspace,
+    .needs_tidy_x = ffn_gpu_needs_tidy_x,
+    .tidy = ffn_gpu_tidy,
     .product = ffn_gpu_product,
     .gating = ffn_gpu_gating,
     .unsorted_slots = FFN_TABLE_ENTRIES,

@@ -3,7 +3,8 @@
 
 #include "core/backend.h"
 
-int64_t ffn_gpu_product_workspace(const ffn_context *context, const ffn_product *product);
+bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product);
+ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job);
 ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace);
 ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *job);
 ffn_status ffn_gpu_sort(const ffn_context *context, const ffn_sorting *job);

@@ -77,12 +77,13 @@ TEST(abi, constants_are_pinned, ONCE) {
   EXPECT(FFN_CONSTANT_WEIGHTS == 1 && FFN_BATCH_INVARIANT == 2);
   EXPECT(FFN_FLOAT32 == 1 && FFN_FLOAT16 == 2 && FFN_BFLOAT16 == 3 && FFN_INT32 == 4 && FFN_INT64 == 5);
   EXPECT(FFN_SILU == 0 && FFN_GELU == 1 && FFN_GELU_TANH == 2 && FFN_RELU == 3 && FFN_SWIGLU_OAI == 4);
+  EXPECT(FFN_RELU2 == 5 && FFN_GELU_QUICK == 6);
   EXPECT(FFN_ROUND_ONCE == 0 && FFN_ROUND_STEPWISE == 1);
   EXPECT(FFN_TRANSPOSE_A == 1 && FFN_TRANSPOSE_B == 2);
   EXPECT(FFN_SOFTMAX == 0 && FFN_SIGMOID == 1 && FFN_GROUP_TOP2 == 0 && FFN_GROUP_MAX == 1);
   EXPECT(FFN_FAMILY_FHT == 0 && FFN_FAMILY_QUAROT == 1);
   EXPECT(FFN_MAX_EXPERTS == 4096 && FFN_MAX_HADAMARD_LENGTH == 1048576);
-  EXPECT(ffn_dense_weight(NULL, FFN_FLOAT32, 1, 1).size == 64);
+  EXPECT(ffn_dense_weight(NULL, FFN_FLOAT32, 1, 1).size == sizeof(ffn_weight));
 }
 
 // The sizes in the first release. They stay as they are when the structs grow.

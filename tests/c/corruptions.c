@@ -130,7 +130,7 @@ static void spoil_gate(uint64_t *state, const argument_map *map) {
       (float *[]){&a->alpha, &a->gate_limit, &a->activated_limit, &a->up_limit}[random_between(state, 0, 3)];
   switch (random_between(state, 0, 4)) {
     case 0: *map->rounding = above_or_below(state, FFN_ROUND_STEPWISE); break;
-    case 1: a->function = above_or_below(state, FFN_SWIGLU_OAI); break;
+    case 1: a->function = above_or_below(state, FFN_ACTIVATION_COUNT - 1); break;
     case 2: *(random_bits(state) % 2 ? &a->alpha : &a->up_offset) = not_finite(state); break;
     default: *positive = random_bits(state) % 2 ? NAN : -1;
   }

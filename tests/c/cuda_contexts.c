@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "gpu/device.h"
+#include "gpu/runtime/device.h"
 #include "tests/c/test.h"
 
 static void *driver_function(const char *name, unsigned version) {

@@ -1,5 +1,5 @@
 // The ways of the wgmma kernel to divide its work that only some sizes reach.
-#include "gpu/cuda/wgmma_shape.h"
+#include "gpu/wgmma/shape.h"
 #include "tests/c/test.h"
 
 static const struct {
@@ -14,7 +14,13 @@ static const struct {
 TEST(host, an_h100_divides_those_sizes_as_listed, ONCE) {
   const ffn_wgmma_chip h100 = {232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
   for (int i = 0; i < COUNT(sizes); i++) {
-    const ffn_product product = {.m = sizes[i].m, .n = sizes[i].n, .k = sizes[i].k, .gated = true};
+    const ffn_product product = {.m = sizes[i].m,
+                                 .n = sizes[i].n,
+                                 .k = sizes[i].k,
+                                 .x_dtype = FFN_BFLOAT16,
+                                 .paired = true,
+                                 .activates = true,
+                                 .weight[0].format = ffn_format_of(FFN_BFLOAT16)};
     const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&h100, &product, (ffn_tile_layout){0});
     EXPECT_THAT(shape.tall == sizes[i].tall && shape.pair == sizes[i].pair &&
                     (sizes[i].splits ? shape.splits > 1 : shape.tail_columns > 0),

@@ -190,3 +190,15 @@ TEST(large, offsets_beyond_32_bits, ON_BOTH) {
         }
   unreserve(far, span);
 }
+
+// Its hidden layer has 1 GiB.
+TEST(large, an_mlp_in_pieces, ON_BOTH | NATIVE) {
+  test_problem((problem_spec){.op = OP_MLP,
+                              .dtype = FFN_FLOAT32,
+                              .m = 4099,
+                              .n = 1 << 16,
+                              .k = 2,
+                              .alpha = 1,
+                              .addend_dtype = FFN_FLOAT32,
+                              .padding = 3});
+}

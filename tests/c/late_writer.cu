@@ -1,4 +1,4 @@
-#include "core/common.h"
+#include "common.h"
 #include "harness/gpu_runtime.h"
 #include "tests/c/late_writer.h"
 

@@ -41,19 +41,17 @@ static problem every_gate(operation op, ffn_dtype dtype) {
 
 // In units in the last place.
 static double gate_error(ffn_dtype dtype, int32_t function, double g, double got) {
-  const double expected = function == FFN_SWIGLU_OAI
-                              ? 2 * reference_activation(FFN_SILU, 1.702F * (g > 7 ? 7 : g)) / 1.702F
-                              : reference_activation(function, g);
-  if (!isfinite(expected)) return interval_contains(exactly(expected), got) ? 0 : INFINITY;
+  const double expected = reference_activation(function, g), rounded = round_to(dtype, expected);
+  if (!isfinite(rounded)) return interval_contains(exactly(rounded), got) ? 0 : INFINITY;
   return fabs(got - expected) / unit_in_last_place(dtype, expected);
 }
 
 TEST(numerics, every_16_bit_gate_is_within_one_unit, ON_BOTH) {
-  double worst[FFN_SWIGLU_OAI + 1] = {0};
+  double worst[FFN_ACTIVATION_COUNT] = {0};
   FOR_EACH (operation, op, OP_GATED_LINEAR, OP_ACT_AND_MUL)
     FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
       problem p = every_gate(op, dtype);
-      for (int32_t function = FFN_SILU; function <= FFN_SWIGLU_OAI; function++) {
+      for (int32_t function = FFN_SILU; function < FFN_ACTIVATION_COUNT; function++) {
         p.spec.activation.function = function;
         upload_and_run(&p);
         for (int bits = 0; bits < 65536; bits++) {
@@ -65,13 +63,14 @@ TEST(numerics, every_16_bit_gate_is_within_one_unit, ON_BOTH) {
       }
       problem_free(&p);
     }
-  printf("worst units in the last place: silu %.3f, gelu %.3f, gelu_tanh %.3f, relu %.3f, swiglu_oai %.3f\n",
-         worst[FFN_SILU], worst[FFN_GELU], worst[FFN_GELU_TANH], worst[FFN_RELU], worst[FFN_SWIGLU_OAI]);
+  printf("worst units in the last place:");
+  for (int32_t i = 0; i < FFN_ACTIVATION_COUNT; i++) printf(" %s %.3f", ffn_activation_name(i, NULL), worst[i]);
+  printf("\n");
 }
 
 // Widths that end in the body and in the tail, and one that several threads share.
 TEST(numerics, a_gate_does_not_depend_on_its_column, ON_BOTH) {
-  for (int32_t function = FFN_SILU; function <= FFN_SWIGLU_OAI; function++) {
+  for (int32_t function = FFN_SILU; function < FFN_ACTIVATION_COUNT; function++) {
     double first = NAN;
     FOR_EACH (int64_t, n, 1, 64, 77, 20001)
       FOR_EACH (weight_layout, layout, LAYOUT_STACKED, LAYOUT_INTERLEAVED) {

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "core/common.h"
+#include "common.h"
 #include "cpu/float_mode.h"
 #include "tests/c/test.h"
 

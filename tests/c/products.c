@@ -206,7 +206,7 @@ TEST(products, a_large_output_of_act_and_mul, ON_CPU) {
 
 // Widths on both sides of the 64 and 256 columns that AVX2 takes at a time.
 TEST(products, act_and_mul_ends_anywhere_in_a_pass, ON_CPU) {
-  for (int32_t function = FFN_SILU; function <= FFN_RELU; function++)
+  for (int32_t function = FFN_SILU; function < FFN_ACTIVATION_COUNT; function++)
     FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
       FOR_EACH (int64_t, n, 63, 64, 255, 256, 257, 320, 717)
         test_problem(

@@ -1,5 +1,7 @@
 #include "tests/c/random_specs.h"
 
+#include "core/activations.h"
+
 // Spread over the orders of magnitude, and often on or beside a tile's edge.
 static int64_t random_size(uint64_t *state, int64_t max) {
   const int64_t size = random_between(state, 1, 1 + (max >> random_between(state, 0, 4)));
@@ -7,7 +9,7 @@ static int64_t random_size(uint64_t *state, int64_t max) {
 }
 
 static ffn_activation random_activation(uint64_t *state) {
-  ffn_activation a = {.function = (int32_t)random_between(state, FFN_SILU, FFN_SWIGLU_OAI)};
+  ffn_activation a = {.function = (int32_t)random_between(state, FFN_SILU, FFN_ACTIVATION_COUNT - 1)};
   if (random_bits(state) % 4) return a;
   a.alpha = a.function == FFN_SILU ? (float)PICK(state, 0, 3) / 2 : 0;
   a.gate_limit = (float)PICK(state, 0, 1);

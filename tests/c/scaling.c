@@ -153,6 +153,21 @@ TEST(scaling, workspace_serves_fewer_tokens_and_grows_at_most_in_proportion, ON_
   }
 }
 
+TEST(scaling, the_workspace_of_an_mlp_stays_under_a_gibibyte, ON_BOTH) {
+  const ffn_weight up = ffn_dense_weight(NULL, FFN_BFLOAT16, 14336, 4096),
+                   down = ffn_dense_weight(NULL, FFN_BFLOAT16, 4096, 14336);
+  FOR_EACH (uint32_t, flags, 0, FFN_BATCH_INVARIANT)
+    FOR_EACH (int64_t, tokens, 30000, 205000, 1 << 28) {
+      ffn_context context = test_context;
+      context.flags = flags;
+      const ffn_matrix rows = ffn_dense_matrix(NULL, FFN_BFLOAT16, tokens, 4096);
+      const ffn_mlp_args args = {.size = sizeof args, .x = rows, .gate = &up, .up = &up, .down = &down, .out = rows};
+      size_t bytes = 0;
+      EXPECT_OK(ffn_mlp_workspace(&context, &args, &bytes));
+      EXPECT(bytes > 0 && bytes < 1 << 30);
+    }
+}
+
 // The better of two passes over the problem's tokens, in so many calls.
 static double best_time(const problem *p, const ffn_context *context, int64_t calls) {
   problem_arguments parts[10];

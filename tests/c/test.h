@@ -1,6 +1,7 @@
 // The test harness. A test runs once for each tier, with `test_context` set to reach that tier's kernels.
 #pragma once
 
+#include "core/activations.h"
 #include "harness/problem.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))

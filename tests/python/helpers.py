@@ -6,7 +6,14 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda g: F.relu(g).square(),
+    "gelu_quick": lambda g: g * torch.sigmoid(1.702 * g),
+}
 
 
 def layer(device="cpu", dtype=torch.float32, tokens=(3,), hidden=64, intermediate=96):

@@ -49,6 +49,18 @@ CLAMPED = [
 ]
 
 
+def test_every_activation_of_the_library_has_a_formula_here():
+    assert {name for name, _ in ffnkit._native.activations} == {*ACTIVATIONS, "swiglu_oai"}
+
+
+@pytest.mark.parametrize("activation", [name for name, _ in ffnkit._native.activations])
+def test_an_operator_that_needs_a_gradient_computes_the_same_gate(device, activation):
+    x = 4 * torch.randn(3, 64, device=device)
+    expected = ffnkit.act_and_mul(x, activation=activation)
+    encoded = ffnkit._activation.encode(activation, "once")
+    torch.testing.assert_close(torch.ops.ffnkit.act_and_mul(x.requires_grad_(), encoded, False), expected)
+
+
 @pytest.mark.parametrize(("activation", "formula"), CLAMPED)
 def test_clamped_activations(device, activation, formula):
     x, gate, up = (integers(rows, 64, device=device) for rows in (8, 96, 96))

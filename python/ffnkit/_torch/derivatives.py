@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ffnkit._activation import decode
+from ffnkit._frameworks import DTYPE_CODES
 from ffnkit._torch.checks import check_no_derivative, has_own_dispatch, has_tangent
 
-DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)  # by their numbers in ffnkit.h
+DTYPES = (None, *(getattr(torch, name) for name in DTYPE_CODES))  # by their numbers in ffnkit.h
 _Bias = Tensor | None
 
 
@@ -33,6 +34,7 @@ def _gate(gate: Tensor, up: Tensor, encoded: Sequence[float]) -> Tensor:
         "gelu": lambda: functional.gelu(gate),
         "gelu_tanh": lambda: functional.gelu(gate, approximate="tanh"),
         "relu": gate.relu,
+        "relu2": lambda: gate.relu().square(),
     }[activation.function]()
     if activation.up_limit is not None:
         up = up.clamp(-activation.up_limit, activation.up_limit)

@@ -27,7 +27,7 @@ def _checked_tensor(operator: Operator, name: str, value: object, first: Tensor)
         raise ValueError(f"{name}: expected device {first.device}, like {operator.names[0]}, got {value.device}")
     if value.ndim == 0:
         raise ValueError(f"{name}: expected at least 1 dimension, got 0")
-    check_no_derivative(name, value, has_backward=operator.name == "hadamard" and name != "matrix")
+    check_no_derivative(name, value, has_backward=name in operator.differentiable)
     return value
 
 

@@ -19,18 +19,27 @@ _PER_TOKEN = ("c", "ids", "weights", "out")  # arguments with the leading dimens
 
 
 class Operator:
-    """`schema` has the extension's arguments, which are followed by `out` unless it has two results."""
+    """Its schema has the extension's arguments.
+
+    `keeps_out` adds `out` to them, for an operation that leaves parts of it alone. `differentiable` names the arguments
+    that an eager call has a backward for.
+    """
 
     def __init__(
         self,
         name: str,
-        schema: str,
         fake: Callable[..., Any],
         multiply_adds: Callable[..., int] | None = None,
+        *,
         results: str = "Tensor",
+        keeps_out: bool = False,
+        differentiable: tuple[str, ...] = (),
     ) -> None:
         self.name, self.fake, self.multiply_adds = name, fake, multiply_adds
-        self.kinds, self.names = zip(*(argument.split() for argument in schema.split(", ")), strict=True)
+        self.keeps_out, self.differentiable = keeps_out, differentiable
+        arguments = _native.arguments[name] + [("Tensor?", "out")] * keeps_out
+        self.kinds, self.names = zip(*arguments, strict=True)
+        schema = ", ".join(map(" ".join, arguments))
         self.takes_out = results == "Tensor"
         self.with_derivative = getattr(derivatives, name)
         library: Any = _library
@@ -62,7 +71,7 @@ class Operator:
         return self.fake(*arguments)
 
     def _with_out(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self.names[-1] != "out":
+        if not self.keeps_out:
             return (*arguments, None) if self.takes_out else arguments
         # An operator changes no argument, so its result starts as a copy.
         *others, out = arguments
@@ -79,9 +88,8 @@ class Operator:
         raise TypeError(f"{', '.join(self.names[:2])} or a later argument: expected tensors that DLPack can describe")
 
     def run_under_autograd(self, keys: Any, *arguments: Any) -> Any:
-        if (
-            self.names[-1] != "out" or arguments[-1] is None
-        ):  # a second pass through Python would double the host's time
+        # A second pass through Python would double the host's time.
+        if not self.keeps_out or arguments[-1] is None:
             result = _native.direct[self.name](*self._with_out(arguments))
             if result is not NotImplemented:
                 return result
@@ -106,56 +114,46 @@ _DTYPES = derivatives.DTYPES
 _ALL = (
     Operator(
         "linear",
-        "Tensor x, Tensor weight, Tensor? bias, int out_dtype, int flags",
         lambda x, weight, bias, out_dtype, _: _rows_like(x, weight.shape[0], _DTYPES[out_dtype]),
         lambda x, weight, *_: _rows(x) * weight.numel(),
     ),
     Operator(
         "gated_linear",
-        "Tensor x, Tensor gate, Tensor up, Tensor? gate_bias, Tensor? up_bias, float[] activation, int flags",
         lambda x, gate, *_: _rows_like(x, gate.shape[0]),
         lambda x, gate, *_: _rows(x) * 2 * gate.numel(),
     ),
     Operator(
         "mlp",
-        "Tensor x, Tensor gate, Tensor up, Tensor down, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, "
-        "float[] activation, int flags",
         lambda x, gate, up, down, *_: _rows_like(x, down.shape[0]),
         lambda x, gate, up, down, *_: _rows(x) * (2 * gate.numel() + down.numel()),
     ),
     Operator(
         "gemm",
-        "Tensor a, Tensor b, Tensor? c, float alpha, float beta, int out_dtype, int flags",
         lambda a, b, c, alpha, beta, out_dtype, _: _rows_like(a, b.shape[-1], _DTYPES[out_dtype]),
         lambda a, b, *_: _rows(a) * b.numel(),
     ),
     Operator(
         "act_and_mul",
-        "Tensor x, float[] activation, bool interleaved",
         lambda x, *_: _rows_like(x, x.shape[-1] // 2),
     ),
     Operator(
         "moe",
-        "Tensor x, Tensor gate, Tensor up, Tensor down, Tensor ids, Tensor weights, Tensor? gate_bias, "
-        "Tensor? up_bias, Tensor? down_bias, float[] activation, int flags",
         lambda x, gate, up, down, *_: _rows_like(x, down.shape[1]),
         lambda x, gate, up, down, ids, *_: ids.numel() * (2 * gate.shape[1:].numel() + down.shape[1:].numel()),
     ),
     Operator(
         "hadamard",
-        "Tensor x, float scale, int family, int order, Tensor? matrix, int block, bool transpose",
         lambda x, *_: _rows_like(x, x.shape[-1]),
+        differentiable=("x", "out"),
     ),
     Operator(
         "grouped_linear",
-        "Tensor x, Tensor weight, Tensor offsets, Tensor? counts, Tensor? bias, int flags, Tensor? out",
         lambda x, weight, *_: _rows_like(x, weight.shape[1]),
         lambda x, weight, *_: _rows(x) * weight.shape[1:].numel(),
+        keeps_out=True,
     ),
     Operator(
         "route",
-        "Tensor logits, int top_k, int scoring, bool renormalize, Tensor? bias, int groups, int top_groups, "
-        "int group_scoring, float scale",
         lambda logits, top_k, *_: (_rows_like(logits, top_k, torch.float32), _rows_like(logits, top_k, torch.int64)),
         results="(Tensor, Tensor)",
     ),

@@ -21,7 +21,7 @@ FFN_INLINE vec results(ffn_dtype dtype, int function, bool interleaved, const ff
   const vec b = interleaved ? vec_gather(dtype, ffn_element(pairs, dtype, LANES), 1, 2 * count - LANES)
                             : vec_gather(dtype, ffn_element(r.up, dtype, column), 1, count);
   const vec g = interleaved ? vec_unzip(a, b, false) : a, u = interleaved ? vec_unzip(a, b, true) : b;
-  if (function == ANY_GATE) return vec_gate(dtype, gate, g, u);
+  if (function == ANY_GATE) return vec_gate(gate, g, u);
   return vec_activate(function, g) * u;
 }
 
@@ -93,9 +93,9 @@ FFN_INLINE void gate_passes(ffn_dtype dtype, int function, row r, int64_t count)
 FFN_INLINE void gate_row(ffn_dtype dtype, bool interleaved, const ffn_gate *gate, row r, int64_t count) {
   const int64_t whole = gate->plain ? count / ROUND * ROUND : 0;
   UNROLL
-  for (int function = FFN_SILU; function <= FFN_RELU; function++) {
-    if (gate->function != function) continue;
-    if (REGISTERS < 32 && function != FFN_RELU && !interleaved)
+  for (int function = 0; function < FFN_FUNCTION_COUNT; function++) {
+    if ((int)gate->function != function) continue;
+    if (REGISTERS < 32 && is_smooth(function) && !interleaved)
       gate_passes(dtype, function, r, whole);
     else
       gate_rounds(dtype, function, interleaved, gate, r, whole);

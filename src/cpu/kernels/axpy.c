@@ -9,20 +9,20 @@
 enum { DEPTH = REGISTERS / 4, VECTORS = 2, WIDTH = VECTORS * LANES, AHEAD = 2 * DEPTH };
 
 static void pack(const ffn_cpu_piece *p) {
-  widen(p->dtype, p->x, p->tokens, p->end - p->begin, p->packed + p->begin, ffn_round_up(p->k, LANES));
+  widen(p->x_dtype, p->x, p->tokens, p->end - p->begin, p->packed + p->begin, ffn_round_up(p->k, LANES));
 }
 
 // `depth` columns and up to WIDTH rows of the weights.
-FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, int depth, int64_t column, int64_t row,
-                         int64_t rows) {
+FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, ffn_operand columns, int depth, int64_t column,
+                         int64_t row, int64_t rows) {
   vec weights[DEPTH][VECTORS];
   UNROLL
   for (int d = 0; d < depth; d++) {
-    const int64_t index = (column + d) * block->weight.column_stride + row;
-    prefetch_to_l2(ffn_element(block->weight.data, dtype, index + AHEAD * block->weight.column_stride));
+    const int64_t index = (column + d) * columns.column_stride + row;
+    prefetch_to_l2(ffn_element(columns.data, dtype, index + AHEAD * columns.column_stride));
     UNROLL
     for (int v = 0; v < VECTORS; v++)
-      weights[d][v] = vec_gather(dtype, ffn_element(block->weight.data, dtype, index + v * LANES), 1, rows - v * LANES);
+      weights[d][v] = vec_gather(dtype, ffn_element(columns.data, dtype, index + v * LANES), 1, rows - v * LANES);
   }
   const float *x = (const float *)block->packed_x + column;
   float *sums = (float *)block->scratch + row;
@@ -37,15 +37,17 @@ FFN_INLINE void add_tile(ffn_dtype dtype, const ffn_cpu_block *block, int depth,
   }
 }
 
-FFN_INLINE void add_columns(ffn_dtype dtype, const ffn_cpu_block *block, int depth, int64_t column) {
+FFN_INLINE void add_columns(ffn_dtype dtype, const ffn_cpu_block *block, ffn_operand columns, int depth,
+                            int64_t column) {
   int64_t row = 0;
-  for (; row + WIDTH <= block->rows; row += WIDTH) add_tile(dtype, block, depth, column, row, WIDTH);
-  if (row < block->rows) add_tile(dtype, block, depth, column, row, block->rows - row);
+  for (; row + WIDTH <= block->rows; row += WIDTH) add_tile(dtype, block, columns, depth, column, row, WIDTH);
+  if (row < block->rows) add_tile(dtype, block, columns, depth, column, row, block->rows - row);
 }
 
 FFN_INLINE void sum_run(ffn_dtype dtype, ffn_cpu_block block, int64_t column, int64_t end) {
-  for (; column + DEPTH <= end; column += DEPTH) add_columns(dtype, &block, DEPTH, column);
-  for (; column < end; column++) add_columns(dtype, &block, 1, column);
+  const ffn_operand columns = native_weights(dtype, &block, 0, 0);
+  for (; column + DEPTH <= end; column += DEPTH) add_columns(dtype, &block, columns, DEPTH, column);
+  for (; column < end; column++) add_columns(dtype, &block, columns, 1, column);
 }
 
 static void multiply(const ffn_cpu_block *block) {
@@ -54,7 +56,7 @@ static void multiply(const ffn_cpu_block *block) {
   memset(totals, 0, (size_t)floats * sizeof(float));
   memset(sums, 0, (size_t)floats * sizeof(float));
   for (int64_t column = 0; column < block->k; column += run) {
-    WITH_DTYPE(sum_run, block->dtype, *block, column, ffn_min(column + run, block->k));
+    WITH_DTYPE(sum_run, native_dtype(block), *block, column, ffn_min(column + run, block->k));
     for (int64_t i = 0; i < floats; i += LANES) {
       vec_store_floats(totals + i, vec_load_floats(totals + i) + vec_load_floats(sums + i));
       vec_store_floats(sums + i, vec_zero());

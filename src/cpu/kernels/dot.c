@@ -37,8 +37,29 @@ FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t 
     }
 }
 
+// For an x of another type than the weights, whose halves are split in another way.
+FFN_INLINE void pack_mixed(ffn_dtype weight_dtype, const ffn_cpu_piece *p) {
+  float places[STEP], ramp[STEP], natural[STEP];
+  for (int i = 0; i < STEP; i++) places[i] = (float)i;
+  for (int i = 0; i < STEP; i += LANES)
+    vec_store(weight_dtype, ffn_element(ramp, weight_dtype, i), vec_load_floats(places + i));
+  for (int half = 0; half < 2; half++) vec_store_floats(places + half * LANES, vec_load_half(weight_dtype, ramp, half));
+
+  for (int64_t column = p->begin; column < p->end; column += STEP)
+    for (int64_t token = 0; token < p->tokens; token++) {
+      memset(natural, 0, sizeof natural);
+      widen(p->x_dtype, operand_at(p->x_dtype, p->x, token, column - p->begin), 1, ffn_min(STEP, p->end - column),
+            natural, 0);
+      for (int i = 0; i < STEP; i++) p->packed[column * p->tokens + token * STEP + i] = natural[(int)places[i]];
+    }
+}
+
 static void pack(const ffn_cpu_piece *p) {
-  WITH_DTYPE(pack_as, p->dtype, p->x, p->tokens, p->begin, p->end, p->packed);
+  const ffn_dtype weight_dtype = ffn_native_dtype(p->format);
+  if (weight_dtype == p->x_dtype)
+    WITH_DTYPE(pack_as, p->x_dtype, p->x, p->tokens, p->begin, p->end, p->packed);
+  else
+    WITH_DTYPE(pack_mixed, weight_dtype, p);
 }
 
 // One row of each stream against all tokens, over part of k.
@@ -141,6 +162,7 @@ static void multiply_tail(ffn_dtype dtype, strip s, int height, int64_t columns)
 
 // How a block is visited. Rows [first, first + count) of each stream are a band.
 typedef struct {
+  ffn_dtype dtype;  // of the weights
   int height;
   int64_t stream_rows, chunk, band, first, count;
   bool chunked;
@@ -148,9 +170,9 @@ typedef struct {
 
 // From a chunk's weights to those that are wanted next, in bytes.
 static int64_t prefetch_distance(const ffn_cpu_block *block, const tour *r, int64_t column) {
-  const int64_t bytes = ffn_dtype_bytes(block->dtype);
+  const int64_t bytes = ffn_dtype_bytes(r->dtype);
   if (!r->chunked) return LANES == 8 && block->tokens <= TALL_TOKENS ? AHEAD_BYTES / 2 : AHEAD_BYTES;
-  return (column + r->chunk < block->k ? r->chunk : r->band * block->weight.row_stride - column) * bytes;
+  return (column + r->chunk < block->k ? r->chunk : r->band * block->weight->row_stride - column) * bytes;
 }
 
 static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t column, int64_t columns) {
@@ -163,14 +185,14 @@ static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t co
     s.sums = (vec *)block->scratch + i * tokens * r->height;
     for (int stream = 0; stream < r->height; stream++) {  // one that has run out repeats the last row
       const int64_t row = ffn_min(stream * r->stream_rows + r->first + i, block->rows - 1);
-      s.rows[stream] = operand_at(block->dtype, block->weight, row, column).data;
+      s.rows[stream] = native_weights(r->dtype, block, row, column).data;
     }
-    multiply_strip(block->dtype, &s);
+    multiply_strip(r->dtype, &s);
     if (whole == columns) continue;
     strip tail = s;
     tail.x += whole * tokens;
-    for (int stream = 0; stream < r->height; stream++) tail.rows[stream] += whole * ffn_dtype_bytes(block->dtype);
-    multiply_tail(block->dtype, tail, r->height, columns - whole);
+    for (int stream = 0; stream < r->height; stream++) tail.rows[stream] += whole * ffn_dtype_bytes(r->dtype);
+    multiply_tail(r->dtype, tail, r->height, columns - whole);
   }
 }
 
@@ -196,7 +218,8 @@ static void multiply(const ffn_cpu_block *block) {
   // With more than one tile of tokens, a chunk of x stays in the first-level cache while a band of rows from each
   // stream passes by.
   const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4, X_CHUNK_BYTES);
-  tour r = {.height = tokens <= TALL_TOKENS ? TALL_ROWS : WIDE_ROWS,
+  tour r = {.dtype = native_dtype(block),
+            .height = tokens <= TALL_TOKENS ? TALL_ROWS : WIDE_ROWS,
             .chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP),
             .band = chunks > 1 ? BAND : 1,
             .chunked = chunks > 1};

@@ -4,18 +4,36 @@
 
 enum { NO_GATE = -1, VECTORS = 2, ROUND = VECTORS * LANES };
 
-FFN_INLINE vec value_at(const ffn_product *product, const ffn_cpu_sums *block, int slot, int64_t token,
-                        int64_t column) {
+FFN_INLINE vec addend_at(const ffn_addend *addend, int64_t row, int64_t column, int64_t count) {
+  const void *source =
+      ffn_element(addend->data, addend->dtype, row * addend->row_stride + column * addend->column_stride);
+  return WITH_DTYPE(vec_gather, addend->dtype, source, addend->column_stride, count);
+}
+
+FFN_INLINE vec biased_sums(const ffn_product *product, const ffn_cpu_sums *block, int slot, int64_t token,
+                           int64_t column) {
   const int64_t count = block->columns - column;
   const float *sums = block->sums[slot] + token * block->sums_stride + column * block->sums_step;
   const vec scaled = vec_gather(FFN_FLOAT32, sums, block->sums_step, count) * vec_splat(product->alpha);
-  const ffn_addend *addend = &product->addend[slot];
-  if (!addend->data) return scaled;
-  const int64_t index =
-      (block->first_token + token) * addend->row_stride + (block->first_column + column) * addend->column_stride;
-  const vec extra = WITH_DTYPE(vec_gather, addend->dtype, ffn_element(addend->data, addend->dtype, index),
-                               addend->column_stride, count);
-  return vec_fma(extra, vec_splat(product->beta), scaled);
+  const ffn_addend *bias = &product->bias[slot];
+  if (!bias->data) return scaled;
+  return scaled + addend_at(bias, block->expert, block->first_column + column, count);
+}
+
+FFN_INLINE int64_t out_row_of(const ffn_product *product, const ffn_cpu_sums *block, int64_t token) {
+  const int64_t position = block->first_token + token;
+  return product->groups.order ? product->groups.order[position] : position;
+}
+
+FFN_INLINE vec result_at(const ffn_product *product, const ffn_cpu_sums *block, int64_t token, int64_t column) {
+  vec value = biased_sums(product, block, 0, token, column);
+  if (product->activates)
+    value =
+        vec_gate(&product->gate, value, product->paired ? biased_sums(product, block, 1, token, column) : vec_splat(1));
+  if (!product->residual.data) return value;
+  const vec residual = addend_at(&product->residual, out_row_of(product, block, token), block->first_column + column,
+                                 block->columns - column);
+  return vec_fma(residual, vec_splat(product->beta), value);
 }
 
 // The usual case, with no addend and no special gate.
@@ -32,15 +50,13 @@ FFN_INLINE void finish_plainly(ffn_dtype dtype, int function, const float *sums,
 }
 
 FFN_INLINE char *out_row(const ffn_product *product, const ffn_cpu_sums *block, int64_t token) {
-  const int64_t position = block->first_token + token,
-                row = product->groups.order ? product->groups.order[position] : position;
+  const int64_t row = out_row_of(product, block, token);
   return ffn_element(product->out, product->out_dtype, row * product->out_stride + block->first_column);
 }
 
 FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block) {
   enum { AHEAD = 4 };  // rows; they are too short and far apart for the processor to prefetch by itself
-  const bool plain = block->sums_step == 1 && !product->addend[0].data && !product->addend[1].data &&
-                     (!product->gated || product->gate.plain);
+  const bool plain = block->sums_step == 1 && ffn_has_plain_epilogue(product);
   const int64_t whole = plain ? block->columns / ROUND * ROUND : 0;
   for (int64_t token = 0; token < block->tokens; token++) {
     char *out = out_row(product, block, token);
@@ -48,15 +64,13 @@ FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cp
          line += CACHE_LINE)
       prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
     UNROLL
-    for (int function = NO_GATE; function <= FFN_RELU; function++)
-      if (function == (product->gated ? product->gate.function : NO_GATE))
+    for (int function = NO_GATE; function < FFN_FUNCTION_COUNT; function++)
+      if (function == (product->paired ? (int)product->gate.function : NO_GATE))
         finish_plainly(dtype, function, block->sums[0] + token * block->sums_stride,
                        block->sums[1] + token * block->sums_stride, product->alpha, whole, out);
-    for (int64_t column = whole; column < block->columns; column += LANES) {
-      vec value = value_at(product, block, 0, token, column);
-      if (product->gated) value = vec_gate(dtype, &product->gate, value, value_at(product, block, 1, token, column));
-      vec_store_first(dtype, ffn_element(out, dtype, column), value, block->columns - column);
-    }
+    for (int64_t column = whole; column < block->columns; column += LANES)
+      vec_store_first(dtype, ffn_element(out, dtype, column), result_at(product, block, token, column),
+                      block->columns - column);
   }
 }
 

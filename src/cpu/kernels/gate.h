@@ -31,43 +31,51 @@ FFN_INLINE vec vec_scale_gate(vec g, vec factor) {
   return vec_max(vec_splat(-FLT_MAX), g) * factor;  // -Inf · 0 must be 0
 }
 
-// A smooth function, which is any but relu, takes three steps: an exponent, 2 to that power, and the result.
-FFN_INLINE vec smooth_exponent(int32_t function, vec g) {
+// A smooth function takes three steps: an exponent, 2 to that power, and the result.
+FFN_INLINE bool is_smooth(ffn_function function) {
+  return function == FFN_FUNCTION_SILU || function == FFN_FUNCTION_GELU || function == FFN_FUNCTION_GELU_TANH;
+}
+
+FFN_INLINE vec smooth_exponent(ffn_function function, vec g) {
   static const float tail[] = FFN_GELU_TAIL_POLYNOMIAL;
-  if (function == FFN_GELU)
+  if (function == FFN_FUNCTION_GELU)
     return -vec_polynomial(vec_min(vec_splat(FFN_GELU_REACH), vec_abs(g)), tail, FFN_COUNT(tail));
-  if (function == FFN_SILU) return logistic_exponent(g * vec_splat(-FFN_LOG2_E));
+  if (function == FFN_FUNCTION_SILU) return logistic_exponent(g * vec_splat(-FFN_LOG2_E));
   return logistic_exponent(g * vec_fma(g * g, vec_splat(FFN_GELU_TANH_CUBIC), vec_splat(FFN_GELU_TANH_LINEAR)));
 }
 
-FFN_INLINE vec smooth_power(int32_t function, vec exponent) {
-  return function == FFN_GELU ? vec_exp2(exponent, FFN_EXP2_SHIFT + 1) : logistic_power(exponent);
+FFN_INLINE vec smooth_power(ffn_function function, vec exponent) {
+  return function == FFN_FUNCTION_GELU ? vec_exp2(exponent, FFN_EXP2_SHIFT + 1) : logistic_power(exponent);
 }
 
-FFN_INLINE vec smooth_result(int32_t function, vec g, vec power) {
-  if (function != FFN_GELU) return vec_scale_gate(g, logistic_of(power));
+FFN_INLINE vec smooth_result(ffn_function function, vec g, vec power) {
+  if (function != FFN_FUNCTION_GELU) return vec_scale_gate(g, logistic_of(power));
   const vec tail = power * vec_splat(FFN_EXP2_UNSHIFT / 2);
   return vec_scale_gate(g, vec_if_negative(g, tail, vec_splat(1) - tail));
 }
 
-FFN_INLINE vec smooth(int32_t function, vec g) {
+FFN_INLINE vec smooth(ffn_function function, vec g) {
   return smooth_result(function, g, smooth_power(function, smooth_exponent(function, g)));
 }
 
-FFN_INLINE vec vec_activate(int32_t function, vec g) {
-  switch (function) {
-    case FFN_SILU: return smooth(FFN_SILU, g);
-    case FFN_GELU: return smooth(FFN_GELU, g);
-    case FFN_GELU_TANH: return smooth(FFN_GELU_TANH, g);
-    default: return vec_max(vec_zero(), g);
-  }
+FFN_INLINE vec vec_silu(vec g) { return smooth(FFN_FUNCTION_SILU, g); }
+FFN_INLINE vec vec_gelu(vec g) { return smooth(FFN_FUNCTION_GELU, g); }
+FFN_INLINE vec vec_gelu_tanh(vec g) { return smooth(FFN_FUNCTION_GELU_TANH, g); }
+FFN_INLINE vec vec_relu(vec g) { return vec_max(vec_zero(), g); }
+FFN_INLINE vec vec_relu2(vec g) { return vec_relu(g) * vec_relu(g); }
+
+FFN_INLINE vec vec_activate(ffn_function function, vec g) {
+#define ACTIVATE(NAME, name, common) \
+  case FFN_FUNCTION_##NAME: return vec_##name(g);
+  switch (function) { FFN_ACTIVATIONS(ACTIVATE, FFN_SKIP) }
+  __builtin_unreachable();
 }
 
 // The gate's result, before its last rounding to dtype.
-FFN_INLINE vec vec_gate(ffn_dtype dtype, const ffn_gate *gate, vec g, vec u) {
+FFN_INLINE vec vec_gate(const ffn_gate *gate, vec g, vec u) {
   if (gate->plain) return vec_activate(gate->function, g) * u;
 
-  const ffn_dtype step = gate->stepwise ? dtype : FFN_FLOAT32;
+  const ffn_dtype step = gate->step_dtype;
   g = vec_round(step, vec_min(vec_splat(gate->gate_limit), g));
   u = vec_round(step, vec_min(vec_splat(gate->up_limit), vec_max(vec_splat(-gate->up_limit), u)));
   if (gate->up_offset != 0) u = vec_round(step, u + vec_splat(gate->up_offset));

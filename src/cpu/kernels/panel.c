@@ -48,16 +48,17 @@ static void pack(const ffn_cpu_piece *p) {
   const token_split tokens = split_tokens(p->tokens, p->batch_invariant);
   for (int64_t column = p->begin; column < p->end; column += CHUNK) {
     const int64_t depth = ffn_min(CHUNK, p->k - column);
-    const ffn_operand x = operand_at(p->dtype, p->x, 0, column - p->begin);
+    const ffn_operand x = operand_at(p->x_dtype, p->x, 0, column - p->begin);
     float *chunk = p->packed + column * tokens.room;
     for (int64_t token = 0; token < tokens.paneled; token += PANEL) {
       const int64_t width = ffn_min(PANEL, tokens.paneled - token), existing = ffn_min(width, p->tokens - token);
       if (existing <= width - LANES) memset(chunk + token * depth, 0, (size_t)(width * depth) * sizeof(float));
-      widen(p->dtype, ffn_transposed(operand_at(p->dtype, x, token, 0)), depth, existing, chunk + token * depth, width);
+      widen(p->x_dtype, ffn_transposed(operand_at(p->x_dtype, x, token, 0)), depth, existing, chunk + token * depth,
+            width);
     }
     if (tokens.loose)
-      widen(p->dtype, operand_at(p->dtype, x, tokens.paneled, 0), tokens.loose, depth, chunk + tokens.paneled * depth,
-            ffn_round_up(depth, LANES));
+      widen(p->x_dtype, operand_at(p->x_dtype, x, tokens.paneled, 0), tokens.loose, depth,
+            chunk + tokens.paneled * depth, ffn_round_up(depth, LANES));
   }
 }
 
@@ -160,7 +161,7 @@ static void multiply(const ffn_cpu_block *block) {
   for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (4 * tokens.room)), next; w.column < block->k;
        w = next) {
     const int64_t padded_depth = ffn_round_up(w.depth, LANES);
-    widen(block->dtype, operand_at(block->dtype, block->weight, w.row, w.column), w.rows, w.depth, widened, ROW_STRIDE);
+    decode(block, w.row, w.column, w.rows, w.depth, widened, ROW_STRIDE);
     for (int64_t row = w.rows; row < w.height; row++)
       memset(widened + row * ROW_STRIDE, 0, (size_t)padded_depth * sizeof(float));
 

@@ -24,7 +24,7 @@ FFN_INLINE walk walk_to(const ffn_cpu_block *block, walk w, int64_t row, int64_t
 
 // Transposed weights are taken for the whole block at once, so that each of their cache lines is read only once.
 FFN_INLINE walk walk_begin(const ffn_cpu_block *block, int64_t height, int64_t chunk, int64_t span) {
-  const bool by_rows = llabs(block->weight.column_stride) <= llabs(block->weight.row_stride);
+  const bool by_rows = llabs(block->weight->column_stride) <= llabs(block->weight->row_stride);
   const walk w = {.height = by_rows ? height : ffn_round_up(block->rows, height),
                   .chunk = chunk,
                   .span = ffn_max(span / chunk, 1) * chunk,
@@ -46,10 +46,11 @@ typedef struct {
 } prefetcher;
 
 FFN_INLINE prefetcher prefetcher_for(const ffn_cpu_block *block, walk w) {
-  if (w.column >= block->k) return (prefetcher){0};
-  ffn_operand piece = operand_at(block->dtype, block->weight, w.row, w.column);
+  const ffn_dtype dtype = native_dtype(block);
+  if (!dtype || w.column >= block->k) return (prefetcher){0};
+  ffn_operand piece = native_weights(dtype, block, w.row, w.column);
   if (!w.by_rows) piece = ffn_transposed(piece);
-  const int64_t bytes = ffn_dtype_bytes(block->dtype), misalignment = (int64_t)((uintptr_t)piece.data % CACHE_LINE);
+  const int64_t bytes = ffn_dtype_bytes(dtype), misalignment = (int64_t)((uintptr_t)piece.data % CACHE_LINE);
   return (prefetcher){.run = piece.data,
                       .run_bytes = (w.by_rows ? w.depth : w.rows) * piece.column_stride * bytes + misalignment,
                       .pitch = piece.row_stride * bytes,

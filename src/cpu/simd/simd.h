@@ -23,7 +23,7 @@
 
 #include <string.h>
 
-#include "core/common.h"
+#include "common.h"
 
 #define UNROLL _Pragma("GCC unroll 32")
 
@@ -63,7 +63,7 @@ FFN_INLINE void vec_store_first(ffn_dtype dtype, void *p, vec v, int64_t count) 
   float dense[LANES];
   if (count >= LANES) {
     vec_store(dtype, p, v);
-  } else {
+  } else if (count > 0) {
     vec_store(dtype, dense, v);
     memcpy(p, dense, (size_t)(count * ffn_dtype_bytes(dtype)));
   }

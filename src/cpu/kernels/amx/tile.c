@@ -34,9 +34,9 @@ typedef struct {
 } row_prefetcher;
 
 FFN_INLINE row_prefetcher row_prefetcher_for(const ffn_cpu_block *block, walk w) {
-  if (w.column >= block->k || w.rows < SIDE || block->weight.column_stride != 1) return (row_prefetcher){0};
-  return (row_prefetcher){.corner = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column).data,
-                          .pitch = 2 * block->weight.row_stride,
+  if (w.column >= block->k || w.rows < SIDE || block->weight->column_stride != 1) return (row_prefetcher){0};
+  return (row_prefetcher){.corner = native_weights(FFN_BFLOAT16, block, w.row, w.column).data,
+                          .pitch = 2 * block->weight->row_stride,
                           .lines = (uint32_t)ffn_ceil_div(w.depth, STEP) * SIDE};
 }
 
@@ -99,8 +99,8 @@ FFN_INLINE void multiply_piece(bool weights_left, const ffn_cpu_block *block, wa
                                row_prefetcher ahead) {
   const int64_t steps = ffn_ceil_div(w.depth, STEP), x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
   const int64_t passes = ffn_ceil_div(block->tokens, 2 * (int64_t)SIDE);
-  const char *weights = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column).data;
-  patch p = {.pitch = 2 * block->weight.row_stride,
+  const char *weights = native_weights(FFN_BFLOAT16, block, w.row, w.column).data;
+  patch p = {.pitch = 2 * block->weight->row_stride,
              .x_panel = x_panel,
              .steps = steps,
              .prefetches = ffn_ceil_div(SIDE, passes),
@@ -146,7 +146,7 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   _tile_loadconfig(&four_tiles);
 
   for (walk next; w.column < block->k; w = next) {
-    const ffn_operand piece = operand_at(FFN_BFLOAT16, block->weight, w.row, w.column);
+    const ffn_operand piece = native_weights(FFN_BFLOAT16, block, w.row, w.column);
     const int64_t steps = ffn_ceil_div(w.depth, STEP);
     const bool in_place = weights_left && piece.column_stride == 1 && w.rows % SIDE == 0 && w.depth % STEP == 0;
     if (!weights_left && w.rows % HEIGHT == 0 && w.depth % STEP == 0)

@@ -1,0 +1,100 @@
+// What a problem is: one call of one operation, and where its operands lie.
+#pragma once
+
+#include "harness/buffer.h"
+#include "reference/operations.h"
+
+typedef enum {
+  OP_LINEAR,
+  OP_GATED_LINEAR,
+  OP_MLP,
+  OP_GEMM,
+  OP_ACT_AND_MUL,
+  OP_GROUPED_LINEAR,
+  OP_MOE,
+  OP_ROUTE,
+  OP_HADAMARD,
+  OP_COUNT
+} operation;
+
+// How the weights are stored. GEMM's b is either transposed, as [K, N], or separate, as [N, K].
+// act_and_mul's input is interleaved, or else in halves.
+typedef enum {
+  LAYOUT_SEPARATE,
+  LAYOUT_STACKED,
+  LAYOUT_INTERLEAVED,
+  LAYOUT_TRANSPOSED,
+  LAYOUT_TRANSPOSED_INTERLEAVED,
+  LAYOUT_SCATTERED,  // no stride of 1
+  LAYOUT_REVERSED,   // negative strides
+  LAYOUT_COUNT
+} weight_layout;
+
+typedef enum {
+  ROUTING_EVEN,
+  ROUTING_WILD,  // uneven, repeated and out of range; for grouped_linear, counts with gaps and in reverse
+  ROUTING_ONE,   // everything to one expert
+  ROUTING_COUNT
+} routing_pattern;
+
+typedef struct {
+  operation op;
+  ffn_dtype dtype;
+  int64_t m, n, k;    // act_and_mul and hadamard have no k, and route has only m
+  int64_t down_rows;  // 0 for k
+  weight_layout layout;
+  int64_t padding;         // poisoned elements between rows
+  int64_t misalignment;    // poisoned elements before each operand
+  ffn_dtype out_dtype;     // 0 for dtype
+  ffn_dtype addend_dtype;  // of the biases, c or hadamard's own matrix; 0 for none
+  ffn_activation activation;
+  ffn_rounding rounding;
+  float alpha, beta;           // GEMM's; alpha is also the scale of route and hadamard
+  bool transpose_a, in_place;  // GEMM's and hadamard's
+  bool integers;               // operands of -1, 0 and 1, so that every sum is exact
+  bool positive;               // operands of one sign, so that rounding errors are largest
+  uint64_t seed;
+
+  int64_t experts, top_k;
+  routing_pattern routing;
+  ffn_dtype index_dtype, weights_dtype;  // 0 for int64 and float32
+  int32_t scoring, groups, top_groups, group_scoring;
+  bool renormalize;
+
+  ffn_hadamard_family family;
+  int64_t order, block;  // the order that the length should get
+  bool forces_order;
+} problem_spec;
+
+static inline bool problem_has_down(const problem_spec *s) { return s->op == OP_MLP || s->op == OP_MOE; }
+
+// A lone weight is GATE, and offsets are IDS. route's outputs are IDS and OUT.
+typedef enum { X, GATE, UP, DOWN, GATE_ADDEND, UP_ADDEND, DOWN_ADDEND, WEIGHTS, IDS, COUNTS, OUT, ROLE_COUNT } role;
+
+static inline bool problem_has_row_per_token(const problem_spec *s, role which) {
+  return which == X || which == WEIGHTS || which == OUT || (which == IDS && s->op != OP_GROUPED_LINEAR) ||
+         (which == GATE_ADDEND && s->op == OP_GEMM);
+}
+
+typedef struct {
+  role home;  // whose buffer holds it
+  ffn_dtype dtype;
+  int64_t offset, rows, columns, row_stride, column_stride, experts, expert_stride;
+} tensor;
+
+typedef struct {
+  problem_spec spec;
+  tensor tensors[ROLE_COUNT];
+  buffer buffers[ROLE_COUNT];
+} problem;
+
+// An element's address in the host's copy.
+static inline void *problem_expert_element(const problem *p, role which, int64_t expert, int64_t row, int64_t column) {
+  const tensor *t = &p->tensors[which];
+  const int64_t index = t->offset + expert * t->expert_stride + row * t->row_stride + column * t->column_stride;
+  return p->buffers[t->home].host + index * element_bytes(t->dtype);
+}
+
+static inline void *problem_element(const problem *p, role which, int64_t row, int64_t column) {
+  return problem_expert_element(p, which, 0, row, column);
+}

@@ -1,0 +1,111 @@
+#include "core/steps.h"
+
+void ffn_steps_begin(ffn_steps *list, const ffn_backend *backend, const ffn_context *context, void *workspace) {
+  list->backend = backend;
+  list->context = context;
+  list->workspace = (uintptr_t)workspace;
+  list->taken = list->count = 0;
+}
+
+void *ffn_steps_take(ffn_steps *list, int64_t bytes) {
+  void *memory = (void *)(list->workspace + (uintptr_t)list->taken);
+  list->taken += ffn_round_up(bytes, FFN_WORKSPACE_ALIGNMENT);
+  return memory;
+}
+
+static ffn_step *add(ffn_steps *list, ffn_step_kind kind) {
+  ffn_step *step = &list->steps[list->count++];
+  step->kind = kind;
+  return step;
+}
+
+// The memory is taken either way, so that the workspace never shrinks as the tokens grow.
+ffn_groups ffn_steps_group(ffn_steps *list, ffn_choices choices, int64_t tokens, int32_t experts) {
+  const int32_t slots = (int32_t)tokens * choices.top_k;
+  int32_t *offsets = ffn_steps_take(list, ((int64_t)slots + experts + 1) * (int64_t)sizeof(int32_t));
+  ffn_groups groups = {
+      .experts = experts, .rows_per_x = (int32_t)ffn_max(choices.top_k, 1), .most_rows = (int32_t)tokens};
+  if (slots <= list->backend->unsorted_slots) {
+    groups.unsorted = choices;
+    return groups;
+  }
+  int32_t *order = (int32_t *)((uintptr_t)offsets + ((size_t)experts + 1) * sizeof(int32_t));
+  add(list, FFN_STEP_SORT)->sorting = (ffn_sorting){choices, slots, experts, offsets, order};
+  groups.offsets = (ffn_indices){offsets, FFN_INT32, 0};
+  groups.order = order;
+  return groups;
+}
+
+static bool is_empty(const ffn_product *product) { return product->m == 0 || product->n == 0; }
+
+// Again the memory is taken either way, since the size of a workspace may not depend on a pointer.
+static ffn_operand tidy_x(ffn_steps *list, const ffn_product *product, ffn_operand x, int64_t rows) {
+  const ffn_tidying job = {.from = x,
+                           .rows = rows / product->groups.rows_per_x,
+                           .columns = product->k,
+                           .dtype = product->x_dtype,
+                           .to_stride = ffn_tidy_stride(product->x_dtype, product->k)};
+  void *copy = ffn_steps_take(list, job.rows * job.to_stride * ffn_dtype_bytes(job.dtype));
+  if (job.rows == 0 || job.columns == 0 || ffn_is_tidy(&job)) return x;
+  ffn_tidying *step = &add(list, FFN_STEP_TIDY)->tidying;
+  *step = job;
+  step->to = copy;
+  return (ffn_operand){copy, job.to_stride, 1};
+}
+
+ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, int64_t first_token, int64_t rows) {
+  ffn_operand x = product->x;
+  if (first_token) x.data = ffn_element(x.data, product->x_dtype, first_token * x.row_stride);
+  const ffn_backend *backend = list->backend;
+  if (backend->needs_tidy_x && backend->needs_tidy_x(list->context, product)) x = tidy_x(list, product, x, rows);
+  ffn_product *copy = &add(list, FFN_STEP_PRODUCT)->product;
+  *copy = *product;
+  copy->x = x;
+  copy->m = rows;
+  return copy;
+}
+
+ffn_product *ffn_steps_multiply_result(ffn_steps *list, const ffn_product *product) {
+  ffn_product *first = &list->steps[list->count - 1].product, *second = &add(list, FFN_STEP_PRODUCT)->product;
+  *second = *product;
+  second->m = first->m;
+  second->x = (ffn_operand){first->out, first->out_stride, 1};
+  second->groups = first->groups;
+  second->groups.rows_per_x = 1;
+  first->next.weight = second->weight[0];
+  first->next.n = second->n;
+  // A back end starts a product only when all work before the previous one has ended, unless that one's weights were
+  // declared constant too. So nothing can still be writing this one's weights or groups.
+  second->constant_weights |= !is_empty(first);
+  second->groups.settled = second->groups.experts && !is_empty(first);
+  return second;
+}
+
+void ffn_steps_mix(ffn_steps *list, const ffn_mixing *mixing) { add(list, FFN_STEP_MIX)->mixing = *mixing; }
+
+int64_t ffn_steps_workspace(const ffn_steps *list) {
+  int64_t scratch = 0;
+  for (const ffn_step *step = list->steps; step < list->steps + list->count; step++)
+    if (step->kind == FFN_STEP_PRODUCT && !is_empty(&step->product) && list->backend->product_workspace)
+      scratch = ffn_max(scratch, list->backend->product_workspace(list->context, &step->product));
+  return list->taken + scratch;
+}
+
+static ffn_status run_step(const ffn_steps *list, const ffn_step *step, void *scratch) {
+  const ffn_backend *backend = list->backend;
+  switch (step->kind) {
+    case FFN_STEP_TIDY: return backend->tidy(list->context, &step->tidying);
+    case FFN_STEP_SORT: return backend->sort(list->context, &step->sorting);
+    case FFN_STEP_PRODUCT:
+      return is_empty(&step->product) ? FFN_OK : backend->product(list->context, &step->product, scratch);
+    case FFN_STEP_MIX: return backend->mix(list->context, &step->mixing);
+  }
+  __builtin_unreachable();
+}
+
+ffn_status ffn_steps_run(ffn_steps *list) {
+  void *scratch = ffn_steps_take(list, 0);
+  ffn_status status = FFN_OK;
+  for (int i = 0; i < list->count && !status; i++) status = run_step(list, &list->steps[i], scratch);
+  return status;
+}

@@ -1,0 +1,113 @@
+// Instructions of sm_80 and later, each wrapped once. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include "gpu/device/overlap.cuh"
+
+constexpr int WARP = 32;
+
+DEVICE uint32_t shared_address(const void *p) { return (uint32_t)__cvta_generic_to_shared(p); }
+
+DEVICE uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// The warp's index, in a form that the compiler knows to be the same in every lane.
+DEVICE int warp_index() { return __shfl_sync(~0U, (int)threadIdx.x / WARP, 0); }
+
+// Like __syncthreads, among `threads` threads only.
+DEVICE void sync_some_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+// ---- Barriers in shared memory ----
+
+DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+}
+
+DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+#define BARRIER_POLL "mbarrier.try_wait"
+#else
+#define BARRIER_POLL "mbarrier.test_wait"
+#endif
+  asm volatile("{ .reg .pred done; again: " BARRIER_POLL
+               ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+}
+
+// ---- Asynchronous copies of 16 bytes ----
+
+// Reads the first `bytes` and fills the rest with zeros.
+DEVICE void copy_async(uint32_t target, const void *source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+DEVICE void copy_or_zero_async(uint32_t target, const void *source, bool exists) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(
+          target),
+      "l"(source), "r"(int{exists})
+      : "memory");
+}
+
+// Hides where a pointer came from, so that it is kept in registers and not computed anew for each use.
+DEVICE const char *computed_once(const char *p) {
+  asm volatile("" : "+l"(p));
+  return p;
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// ---- Tensor cores ----
+
+// Four 8 × 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool TRANSPOSE = false>
+DEVICE uint4 load_matrices(uint32_t address) {
+  uint4 m;
+  if (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address)
+                 : "memory");
+  return m;
+}
+
+// sums[16 × 8] += a[16 × 16] · b[8 × 16]ᵀ. Lane i holds columns 2(i % 4) and the next, of rows i / 4 and i / 4 + 8.
+template <ffn_dtype DTYPE>
+DEVICE void multiply_16x8(float (&sums)[4], uint4 a, uint32_t b_low, uint32_t b_high) {
+#define MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+      "{%0, %1, %2, %3};"                                          \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
+  if (DTYPE == FFN_BFLOAT16)
+    MMA("bf16");
+  else
+    MMA("f16");
+#undef MMA
+}

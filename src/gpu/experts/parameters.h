@@ -1,0 +1,11 @@
+// The kernels around an expert layer's products, as the host sees them.
+#pragma once
+
+#include "core/experts.h"
+
+enum { FFN_SORT_THREADS = 1024, FFN_MIX_THREADS = 128, FFN_ROUTE_THREADS = 64, FFN_ROUTE_STATIC_BYTES = 2048 };
+
+FFN_EXTERN_C const void *ffn_sort_kernel(void);            // takes an ffn_sorting
+FFN_EXTERN_C const void *ffn_mix_kernel(ffn_dtype dtype);  // takes an ffn_mixing; a thread has 16 bytes of the output
+// Takes an ffn_routing, and in shared memory two floats for each expert and one for each group.
+FFN_EXTERN_C const void *ffn_route_kernel(void);

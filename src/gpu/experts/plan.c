@@ -1,0 +1,35 @@
+#include "gpu/experts/plan.h"
+#include "gpu/experts/parameters.h"
+#include "gpu/runtime/launch.h"
+
+enum { MAX_SORT_BLOCKS = 32, MAX_ROUTE_BLOCKS = 1 << 20 };
+
+ffn_status ffn_run_sort(const ffn_context *context, const char *name, const ffn_sorting *job) {
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_sort_kernel(),
+                                 .blocks = ffn_min(ffn_ceil_div(job->slots, FFN_SORT_THREADS), MAX_SORT_BLOCKS),
+                                 .threads = FFN_SORT_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
+ffn_status ffn_run_mix(const ffn_context *context, const char *name, const ffn_mixing *job) {
+  const int64_t runs = job->m * ffn_ceil_div(job->n * ffn_dtype_bytes(job->dtype), 16);
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_mix_kernel(job->dtype),
+                                 .blocks = ffn_ceil_div(runs, FFN_MIX_THREADS),
+                                 .threads = FFN_MIX_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
+ffn_status ffn_run_route(const ffn_context *context, const char *name, const ffn_routing *job) {
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_route_kernel(),
+                                 .blocks = ffn_min(job->m, MAX_ROUTE_BLOCKS),
+                                 .threads = FFN_ROUTE_THREADS,
+                                 .shared_bytes = (2 * job->experts + job->groups) * (int)sizeof(float),
+                                 .static_shared_bytes = FFN_ROUTE_STATIC_BYTES,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}

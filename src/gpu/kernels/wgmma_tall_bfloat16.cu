@@ -1,6 +1,0 @@
-// One file for each kind of tile and type, so that they compile side by side.
-#include "gpu/kernels/wgmma_tall.cuh"
-
-const void *ffn_tall_kernel_bfloat16(bool weight_transposed, bool grouped) {
-  return tall_instance<FFN_BFLOAT16>(weight_transposed, grouped);
-}

@@ -1,0 +1,22 @@
+// The portable kernels, as the host sees them.
+#pragma once
+
+#include "core/gating.h"
+#include "core/product.h"
+#include "core/tidying.h"
+
+enum {
+  FFN_PORTABLE_THREADS = 256,
+  FFN_GATING_THREADS = 128,
+  FFN_DOT_ROWS = 16,        // weight rows of a block, gate and up together
+  FFN_PORTABLE_TILE = 128,  // tokens and weight rows of a block
+};
+
+// Takes an ffn_gating. If `aligned`, a thread has 16 bytes of the output, else one element.
+FFN_EXTERN_C const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, bool interleaved);
+
+// These take an ffn_product. `dtype` is x's, and a block of the first has 1, 4 or 8 tokens.
+FFN_EXTERN_C const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped);
+FFN_EXTERN_C const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped);
+
+FFN_EXTERN_C const void *ffn_tidy_kernel(void);  // takes an ffn_tidying of a 16-bit type

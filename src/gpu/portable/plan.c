@@ -1,0 +1,44 @@
+#include "gpu/portable/plan.h"
+#include "gpu/device/token_tiles.h"
+#include "gpu/portable/parameters.h"
+#include "gpu/runtime/launch.h"
+
+ffn_status ffn_run_portable_dot(const ffn_context *context, const char *name, const ffn_product *product) {
+  const int64_t expected = ffn_tokens_to_expect(product);
+  const int tokens = expected == 1 ? 1 : expected <= 4 ? 4 : 8;
+  const int64_t tiles = ffn_ceil_div(product->n, FFN_DOT_ROWS / ffn_weight_count(product));
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_portable_dot_kernel(product->x_dtype, tokens, product->groups.experts),
+                                 .blocks = tiles * ffn_token_tiles(product, tokens),
+                                 .threads = FFN_PORTABLE_THREADS};
+  return ffn_gpu_start(context, &launch, (const void *[]){product});
+}
+
+ffn_status ffn_run_portable_tile(const ffn_context *context, const char *name, const ffn_product *product) {
+  const int64_t tiles = ffn_ceil_div(product->n, FFN_PORTABLE_TILE / ffn_weight_count(product));
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_portable_tile_kernel(product->x_dtype, product->groups.experts),
+                                 .blocks = tiles * ffn_token_tiles(product, FFN_PORTABLE_TILE),
+                                 .threads = FFN_PORTABLE_THREADS};
+  return ffn_gpu_start(context, &launch, (const void *[]){product});
+}
+
+ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_tidying *job) {
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_tidy_kernel(),
+                                 .blocks = ffn_ceil_div(job->rows * job->columns, FFN_PORTABLE_THREADS),
+                                 .threads = FFN_PORTABLE_THREADS};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
+ffn_status ffn_run_act_and_mul(const ffn_context *context, const char *name, const ffn_gating *job) {
+  const int64_t count = 16 / ffn_dtype_bytes(job->dtype);
+  const bool aligned =
+      ((uintptr_t)job->x | (uintptr_t)job->out) % 16 == 0 && (job->n | job->x_stride | job->out_stride) % count == 0;
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_act_and_mul_kernel(job->dtype, aligned, job->interleaved),
+                                 .blocks = ffn_ceil_div(job->m * job->n / (aligned ? count : 1), FFN_GATING_THREADS),
+                                 .threads = FFN_GATING_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}

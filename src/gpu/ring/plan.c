@@ -1,0 +1,94 @@
+#include "gpu/ring/plan.h"
+#include "gpu/device/token_tiles.h"
+#include "gpu/ring/parameters.h"
+#include "gpu/runtime/launch.h"
+
+enum {
+  MAX_SIZE = 1 << 30,  // the kernel counts in 32 bits
+  ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
+  MIN_STAGES = 3,
+  MIN_GROUP_STAGES = 2,        // experts have short rows, which are best read whole
+  SYSTEM_SHARED_BYTES = 1024,  // that CUDA keeps for each block
+
+  // Of weights, for one multiprocessor.
+  SHORT_KERNEL_BYTES = 160 << 10,
+  LONG_KERNEL_BYTES = 1 << 20,
+  PREFETCH_BYTES = 32 << 10,
+  NEXT_BYTES = 72 << 10,
+};
+
+static bool has_aligned_rows(const ffn_weight_view *weight) {
+  return weight->column_stride == 1 && ffn_runs_aligned(weight->data, weight->row_stride);
+}
+
+bool ffn_ring_accepts(const ffn_product *p) {
+  if (p->batch_invariant || ffn_tokens_to_expect(p) > FFN_RING_MAX_TOKENS || !ffn_suits_tensor_cores(p)) return false;
+  if (p->k == 0 || p->k % FFN_CHUNK_ELEMENTS || p->k > MAX_SIZE || p->n > MAX_SIZE) return false;
+  return p->x.column_stride == 1 && ffn_runs_aligned(p->x.data, p->x.row_stride) && ffn_experts_aligned(p) &&
+         has_aligned_rows(&p->weight[0]) && has_aligned_rows(ffn_last_weight(p));
+}
+
+static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_bytes, bool hopper) {
+  // Tiles differ by at most one column. In a dense product, every block gets the same number of them.
+  const bool grouped = p->groups.experts;
+  const int64_t tiles = ffn_round_up(ffn_ceil_div(p->n, 2 * FFN_RING_HALF / ffn_weight_count(p)), grouped ? 1 : blocks);
+  const int weight_rows = (int)ffn_ceil_div(p->n, tiles) * ffn_weight_count(p);
+  // Real routing is uneven, so groups get more room than they are expected to need.
+  const int64_t room = ffn_min(ffn_round_up(ffn_tokens_to_expect(p), 8), FFN_RING_MAX_TOKENS);
+  ffn_ring_plan plan = {.tokens = (int)(grouped ? ffn_min(p->groups.most_rows, room) : p->m),
+                        .tiles = (int)tiles,
+                        .narrow_width = (int)(p->n / tiles),
+                        .wide_tiles = (int)(p->n % tiles)};
+  plan.groups_offset =
+      FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
+  plan.ring_offset = (int)ffn_round_up(plan.groups_offset + (grouped ? (int)sizeof(ffn_ring_groups) : 0), 128);
+
+  const int ring_bytes = shared_bytes - plan.ring_offset;
+  const int stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES;
+  const int64_t longest =
+      (ring_bytes / stages / (weight_rows + plan.tokens) - ROW_PADDING) / FFN_OPERAND_BYTES / 64 * 64;
+  plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
+  // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
+  plan.pitch = FFN_OPERAND_BYTES * plan.segment + (hopper ? 0 : ROW_PADDING);
+  plan.x_offset = weight_rows * plan.pitch;
+  plan.stage_bytes = (weight_rows + plan.tokens) * plan.pitch;
+  // Which experts are wanted is known early only if the groups are settled.
+  if (hopper && (!grouped || p->groups.settled))
+    plan.prefetch_bytes = (int)ffn_round_up(PREFETCH_BYTES / weight_rows, 128);
+  plan.stages = (int)ffn_min(ring_bytes / plan.stage_bytes, FFN_RING_MAX_STAGES);
+  return plan;
+}
+
+static const void *kernel_for(const ffn_context *context, const ffn_product *p, int tokens) {
+#if FFN_HOPPER
+  if (context->max_tier == FFN_TIER_SM90) return ffn_ring_kernel_sm90(p->x_dtype, tokens, p->groups.experts);
+#endif
+  (void)context;
+  return ffn_ring_kernel_sm80(p->x_dtype, tokens, p->groups.experts);
+}
+
+ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product) {
+  const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
+  const bool hopper = context->max_tier == FFN_TIER_SM90;
+  const int multiprocessors = ffn_gpu_multiprocessors(context);
+  const int64_t blocks = product->groups.experts ? multiprocessors : ffn_min(multiprocessors, product->n);
+  const int64_t experts = product->groups.experts ? ffn_min(product->groups.experts, product->m) : 1;
+  // A short kernel leaves room for the next one to start beside it and fill its ring. A long one gains more from longer
+  // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
+  // the on-chip memory differently cannot share a multiprocessor.
+  const int64_t block_bytes = experts * ffn_weight_bytes(product) / blocks;
+  const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES;
+  const int shared_bytes = is_short ? (gpu->shared_bytes - SYSTEM_SHARED_BYTES) / 2 : gpu->shared_bytes;
+  ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
+  if (is_short && product->constant_weights)
+    plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads
+  // Only then do the blocks end far enough apart for the early ones to have memory to themselves.
+  if (hopper && block_bytes >= LONG_KERNEL_BYTES) plan.next = ffn_plan_next_rows(product, blocks * NEXT_BYTES);
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = kernel_for(context, product, plan.tokens),
+                                 .blocks = blocks,
+                                 .threads = FFN_RING_THREADS,
+                                 .shared_bytes = shared_bytes,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+}

@@ -1,0 +1,7 @@
+// What the ring kernel accepts, and its launch.
+#pragma once
+
+#include "core/backend.h"
+
+bool ffn_ring_accepts(const ffn_product *p);
+ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product);

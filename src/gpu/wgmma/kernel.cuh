@@ -1,0 +1,147 @@
+// Many tokens of a 16-bit type on Hopper. Bound by reading the weights up to about 256 tokens, then by the tensor
+// cores.
+//
+// One persistent block per multiprocessor. Producer threads, for the weights and for x, fill a ring with boxes of
+// 64 inputs through the copy engine, which also supplies zeros beyond the end of k. Consumer warpgroups multiply them.
+// A tile's weight rows are two halves (see epilogue.cuh), and a thread holds the gate and up sums of the same outputs,
+// so neither reaches memory.
+//
+// The instruction has one side of 64 and one that varies. `Consumer` decides which the tokens get: see wide.cuh
+// and tall.cuh.
+//
+// Each sum adds its products in order of k; where k is split, the splits are then added in order.
+#pragma once
+
+#include "gpu/device/next_weights.cuh"
+#include "gpu/wgmma/loads.cuh"
+#include "gpu/wgmma/splits.cuh"
+
+constexpr int NO_GATE = -1;
+
+// A stage is free once every consumer warp of both blocks of the pair has finished with it.
+template <class Schedule>
+DEVICE void release_stage(uint32_t empty, const Schedule &tiles) {
+  const int lane = threadIdx.x % WARP;
+  if (lane < tiles.pair) barrier_arrive_in_block(empty, tiles.pair_rank() + lane);
+}
+
+// The main loop. multiply(x, weights, accumulate) issues the instructions for 16 inputs. Its descriptors start
+// `x_offset` and `weight_offset` bytes into the stage's two operands.
+//
+// The tile's `warpgroups` take its last steps one after another, so that each one's epilogue overlaps another's
+// products.
+template <bool X_TRANSPOSED, bool WEIGHT_TRANSPOSED, bool GROUPED, class Multiply>
+DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmma_schedule<GROUPED> &tiles,
+                          int warpgroup, int warpgroups, int x_offset, int weight_offset, Multiply multiply) {
+  // From one 16 inputs to the next, in a descriptor's units of 16 bytes.
+  constexpr int X_ADVANCE = X_TRANSPOSED ? LINE_BYTES : 2, WEIGHT_ADVANCE = WEIGHT_TRANSPOSED ? LINE_BYTES : 2;
+  const int lead = memory.plan.lead, turn_step = lead && warpgroup ? tiles.end_step - lead : -1;
+  uint32_t in_use = 0;
+  ROLLED
+  for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance()) {
+    const uint64_t x = wgmma_descriptor(memory.x(ring.stage) + x_offset);
+    const uint64_t weights = wgmma_descriptor(memory.weights(ring.stage) + weight_offset);
+    if (step == turn_step) wait_for_turn(warpgroup);
+    ring.wait_until_full();
+    if (GROUPED) fence_before_async_use();  // gathered tokens came by ordinary copies
+    wgmma_begin();
+    UNROLL
+    for (int i = 0; i < FFN_TILE_DEPTH / 16; i++)
+      multiply(x + i * X_ADVANCE, weights + i * WEIGHT_ADVANCE, i > 0 || step > tiles.first_step);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step > tiles.first_step) release_stage(in_use, tiles);
+    in_use = ring.empty();
+  }
+  if (lead && warpgroup + 1 < warpgroups) pass_turn(warpgroup);
+  wgmma_wait<0>();
+  release_stage(in_use, tiles);
+}
+
+// Calls store(constant<function>) for a product whose gate, if it has one, is plain and common.
+template <class Store>
+DEVICE void with_plain_gate(const ffn_product &p, Store store) {
+  if (!p.paired) return store(constant<NO_GATE>());
+  with_constant<0, FFN_FUNCTION_COUNT - 1>(p.gate.function, [&](auto function) {
+    if constexpr (ffn_is_common((ffn_function) decltype(function)::value)) store(function);
+  });
+}
+
+// What such a product makes of its sums. `up` counts only if there is a gate.
+template <int FUNCTION>
+DEVICE float plain_result(const ffn_product &p, float sum, float up) {
+  if constexpr (FUNCTION == NO_GATE)
+    return sum * p.alpha;
+  else
+    return activate((ffn_function)FUNCTION, sum) * up;
+}
+
+// Sets up the barriers, lets the next kernel start, and finds the groups. Called by every thread.
+template <bool GROUPED>
+DEVICE void prepare_block(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring) {
+  if (threadIdx.x == 3 * WARP && !GROUPED)
+    prefetch_tensor_map(p.m < plan.body.tile_tokens && !plan.layout.x_transposed ? &plan.x.last : &plan.x.whole);
+  if (threadIdx.x < ffn_weight_count(&p) && GROUPED) prefetch_tensor_map(&plan.weight[threadIdx.x].whole);
+  ring.init(1 + (GROUPED ? GATHER_THREADS : 1), 4 * plan.warpgroups * plan.pair);
+  fence_barrier_init();
+  if (plan.pair > 1)
+    sync_cluster_relaxed();
+  else
+    __syncthreads();
+  let_next_kernel_start(p.constant_weights && (!GROUPED || p.groups.settled));
+  if (GROUPED) build_group_table(p, plan.pair * plan.body.tile_tokens, memory.table());
+}
+
+// The first warpgroup. Two warps load the weights and two load x; with groups, one and three.
+template <bool GROUPED>
+DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
+                    int warp) {
+  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
+  const bool loads_weights = warp < (GROUPED ? 1 : 2);
+  if (!loads_weights) wait_for_earlier_kernels();
+  if (loads_weights) {
+    const uint16_t sharers = plan.pair == 2 ? 3 << tiles.pair_rank() : 0;
+    if (elect_one_lane())
+      load_boxes(memory, ring, tiles, warp == 0, sharers, [&](auto &tile) { return weight_boxes(p, memory, tile); });
+    __syncwarp();
+    if (!GROUPED && warp == 0) prefetch_next_weights(p, plan.next, 1, [](uint32_t) { return 0; });
+  } else if constexpr (GROUPED) {
+    gather_tokens(p, memory, ring, tiles, threadIdx.x - WARP);
+  } else if (elect_one_lane()) {
+    load_boxes(memory, ring, tiles, warp == 2, 0, [&](auto &tile) { return x_boxes(memory, tile); });
+  }
+  __syncwarp();
+  if (plan.splits > 1) sync_cluster();  // the consumers' first in add_splits
+}
+
+// The other warpgroups. `warp` counts from their first.
+template <class Consumer, bool GROUPED>
+DEVICE void consume(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
+                    int warp) {
+  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
+  wait_for_earlier_kernels();
+  if (warp < 4 * plan.warpgroups) Consumer::run(p, plan, memory, ring, tiles, warp);
+  __syncwarp();
+  if constexpr (!GROUPED)
+    if (plan.splits > 1) add_splits(p, memory, tiles, Consumer::width(plan), Consumer::WARPGROUPS * WARPGROUP);
+}
+
+template <class Consumer, bool GROUPED>
+static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP, 1)
+    wgmma_kernel(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_wgmma_plan plan) {
+  extern __shared__ __align__(1024) char shared[];  // the swizzle's period
+  const wgmma_memory memory = {shared, plan};
+  const pipeline ring = {shared_address(memory.barriers()), plan.stages};
+  const int warp = warp_index();
+  prepare_block<GROUPED>(p, plan, memory, ring);
+
+  // Each role makes its own schedule. One made here would spill, and a reload waits in line with the weights.
+  if (warp < 4) {
+    shrink_registers<GROUPED ? 56 : Consumer::WARPGROUPS == 2 ? 40 : 32>();
+    produce<GROUPED>(p, plan, memory, ring, warp);
+  } else {
+    grow_registers<GROUPED ? 224 : Consumer::WARPGROUPS == 2 ? 232 : 160>();
+    consume<Consumer, GROUPED>(p, plan, memory, ring, warp - 4);
+  }
+  if (plan.splits > 1) sync_cluster_relaxed();  // no block leaves while another reads its sums
+}

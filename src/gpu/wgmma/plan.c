@@ -1,0 +1,183 @@
+#include <string.h>
+
+#include "core/error.h"
+#include "gpu/device/token_tiles.h"
+#include "gpu/runtime/cuda/driver.h"
+#include "gpu/runtime/cuda/runtime.h"
+#include "gpu/wgmma/plan.h"
+#include "gpu/wgmma/shape.h"
+
+enum {
+  BAND_TILES = 16,  // tiles of tokens that run together against the same weights
+  LEAD_STEPS = 3,
+  MOST_READERS = 4,         // of a line with an eviction policy; see evict_first_policy
+  NEXT_BYTES = 4 << 20,     // prefetched for the next product, if that has at least four times as many
+  CACHED_BYTES = 12 << 20,  // a quarter of the L2 cache
+};
+
+// 16-bit matrices of `lines` dense lines.
+typedef struct {
+  const void *data;
+  int64_t length, lines, line_stride, count, stride;
+} matrices;
+
+// Boxes are swizzled over their whole width.
+static bool map_matrices(CUtensorMap *map, matrices m, int box_lines, int box_length) {
+  const CUtensorMapSwizzle swizzle = box_length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                        : CU_TENSOR_MAP_SWIZZLE_32B;
+  // A stage takes 128 bytes of each line. Memory is faster if the next 128 are fetched with them.
+  const CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  const cuuint64_t sizes[] = {(cuuint64_t)m.length, (cuuint64_t)m.lines, (cuuint64_t)m.count};
+  const cuuint64_t strides[] = {FFN_OPERAND_BYTES * (cuuint64_t)m.line_stride,
+                                FFN_OPERAND_BYTES * (cuuint64_t)(m.count > 1 ? m.stride : m.line_stride)};
+  return ffn_driver.cuTensorMapEncodeTiled(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (void *)m.data, sizes, strides,
+                                           (cuuint32_t[]){(cuuint32_t)box_length, (cuuint32_t)box_lines, 1},
+                                           (cuuint32_t[]){1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+// `m` describes the operand as [rows, k], whichever of the two is dense.
+static bool map_operand(ffn_operand_maps *maps, matrices m, bool transposed, int64_t column_stride, int tile_rows) {
+  if (transposed) {
+    const matrices columns = {m.data, m.lines, m.length, column_stride, m.count, m.stride};
+    return map_matrices(&maps->whole, columns, FFN_TILE_DEPTH, 64);
+  }
+  const int rest = (int)(m.lines % tile_rows);
+  return (m.lines < tile_rows || map_matrices(&maps->whole, m, tile_rows, FFN_TILE_DEPTH)) &&
+         (rest == 0 || map_matrices(&maps->last, m, rest, FFN_TILE_DEPTH));
+}
+
+static bool map_x(ffn_operand_maps *maps, const ffn_product *p, ffn_tile_layout layout, int tile_tokens) {
+  const matrices x = {p->x.data, p->k, p->m, p->x.row_stride, 1, 0};
+  return map_operand(maps, x, layout.x_transposed, p->x.column_stride, tile_tokens);
+}
+
+static bool map_weight(ffn_operand_maps *maps, const ffn_product *p, const ffn_weight_view *weight,
+                       ffn_tile_layout layout, int tile_rows) {
+  const int64_t rows = layout.interleaved ? 2 * p->n : p->n, experts = ffn_max(p->groups.experts, 1);
+  const matrices all = {weight->data, p->k, rows, weight->row_stride, experts, weight->expert_stride};
+  return map_operand(maps, all, layout.weight_transposed, weight->column_stride, tile_rows);
+}
+
+static bool has_plain_output(const ffn_product *p, ffn_tile_layout layout) {
+  if (!ffn_has_plain_epilogue(p) || (p->paired && !ffn_is_common(p->gate.function)) || layout.interleaved) return false;
+  return p->out_dtype == p->x_dtype && p->n % FFN_CHUNK_ELEMENTS == 0 && p->out_stride > 0 &&
+         p->out_stride < FFN_MAX_COPY_STRIDE && ffn_runs_aligned(p->out, p->out_stride);
+}
+
+static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
+  const ffn_tile_layout layout = plan->layout;
+  bool mapped = p->groups.experts || map_x(&plan->x, p, layout, plan->body.tile_tokens);
+  if (plan->tail.units) mapped &= map_x(&plan->tail_x, p, layout, plan->tail.tile_tokens);
+  for (int i = 0; i < (layout.interleaved ? 1 : ffn_weight_count(p)); i++)
+    mapped &= map_weight(&plan->weight[i], p, &p->weight[i], layout, plan->tile_outputs);
+  if (plan->plain_output && !tall)
+    mapped &= map_matrices(&plan->out, (matrices){p->out, p->n, p->m, p->out_stride, 1, 0}, 16,
+                           ffn_wgmma_box_width(plan->tile_outputs));
+  return mapped;
+}
+
+// A cluster stays within one group of multiprocessors, and the groups differ from chip to chip, so ask the driver.
+static void count_clusters(const ffn_context *context, ffn_cuda_partition *partition) {
+  ffn_gpu_launch launch = {.kernel = ffn_wide_kernel_bfloat16(FFN_WGMMA_MAX_WIDTH),
+                           .threads = ffn_wgmma_threads(FFN_WGMMA_MAX_WIDTH),
+                           .shared_bytes = ffn_gpu_facts_of(context)->shared_bytes};
+  partition->resident_clusters[1] = partition->multiprocessors;
+  for (int size = 2; size <= FFN_MAX_CLUSTER; size++) {
+    launch.blocks = launch.cluster = size;
+    partition->resident_clusters[size] = ffn_cuda_resident_clusters(context, &launch);
+  }
+  partition->knows_clusters = true;
+}
+
+static ffn_wgmma_chip chip_of(const ffn_context *context) {
+  ffn_cuda_partition *partition = ffn_cuda_entered_partition();
+  if (!partition->knows_clusters) count_clusters(context, partition);
+  ffn_wgmma_chip chip = {.shared_bytes = ffn_gpu_facts_of(context)->shared_bytes};
+  _Static_assert(sizeof chip.resident == sizeof partition->resident_clusters, "both have every size of cluster");
+  memcpy(chip.resident, partition->resident_clusters, sizeof chip.resident);
+  return chip;
+}
+
+// The search takes longer than a launch, and a model repeats a few products in every layer.
+static ffn_wgmma_shape shape_for(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout) {
+  if (p->groups.experts) return ffn_wgmma_choose_shape(chip, p, layout);
+  enum { KEPT = 8 };
+  const int64_t key[] = {p->m,
+                         p->n,
+                         p->k,
+                         p->x_dtype,
+                         p->weight[0].format.code,
+                         (int64_t)ffn_cuda_entered_partition()->id,
+                         p->paired | p->batch_invariant << 1 | layout.x_transposed << 2 |
+                             layout.weight_transposed << 3 | layout.interleaved << 4};
+  static _Thread_local struct {
+    int64_t key[FFN_COUNT(key)];
+    ffn_wgmma_shape shape;
+  } recent[KEPT];
+  static _Thread_local int newest;
+  for (int i = 0; i < KEPT; i++)
+    if (memcmp(recent[i].key, key, sizeof key) == 0) return recent[i].shape;
+  newest = (newest + 1) % KEPT;
+  memcpy(recent[newest].key, key, sizeof key);
+  return recent[newest].shape = ffn_wgmma_choose_shape(chip, p, layout);
+}
+
+static const void *kernel_for(const ffn_product *p, ffn_tile_layout layout, const ffn_wgmma_shape *shape) {
+  const bool bfloat16 = p->x_dtype == FFN_BFLOAT16;
+  if (!shape->tall) return (bfloat16 ? ffn_wide_kernel_bfloat16 : ffn_wide_kernel_float16)(shape->width);
+  return (bfloat16 ? ffn_tall_kernel_bfloat16 : ffn_tall_kernel_float16)(layout.weight_transposed, p->groups.experts);
+}
+
+// That keeps x and the output in the L2 cache. If they are too large, it evicts weights before they have been used.
+static bool evicts_weights_first(const ffn_product *p, const ffn_wgmma_shape *shape) {
+  const int64_t bytes = ffn_dtype_bytes(p->x_dtype) * p->m * (p->k + p->n);
+  return shape->unit_rows <= MOST_READERS && bytes <= ffn_min(shape->unit_rows, 2) * CACHED_BYTES;
+}
+
+static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
+  return (ffn_wgmma_grid){tile_tokens, (int)rows, (int)columns, (int)(rows * columns)};
+}
+
+ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
+  const ffn_wgmma_chip chip = chip_of(context);
+  const ffn_tile_layout layout = ffn_tile_layout_of(product);
+  const ffn_wgmma_shape shape = shape_for(&chip, product, layout);
+
+  ffn_wgmma_plan plan = {.layout = layout,
+                         .plain_output = shape.splits == 1 && has_plain_output(product, layout),
+                         .evicts_weights_first = evicts_weights_first(product, &shape),
+                         .pair = shape.pair,
+                         .tile_outputs = shape.width / ffn_weight_count(product),
+                         .warpgroups = shape.warpgroups,
+                         .steps = (int)ffn_ceil_div(product->k, FFN_TILE_DEPTH),
+                         .splits = shape.splits,
+                         .stages = shape.stages,
+                         .stage_bytes = shape.stage_bytes,
+                         .staging_bytes = shape.staging_bytes,
+                         .body = grid_of(shape.tokens, shape.unit_rows, shape.unit_columns - shape.tail_columns),
+                         .tail = grid_of(shape.tail_tokens, shape.tail_rows, shape.tail_columns),
+                         .band = BAND_TILES / shape.pair};
+  // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
+  if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
+  const int64_t next_bytes = product->next.n * ffn_format_bytes(product->next.weight.format, product->n);
+  if (shape.unit_rows == 1 && !product->groups.experts && next_bytes >= 4 * NEXT_BYTES)
+    plan.next = ffn_plan_next_rows(product, NEXT_BYTES);
+  if (!map_operands(product, shape.tall, &plan))
+    return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
+
+  const int64_t units = ffn_token_tiles(product, shape.tokens * shape.pair) * shape.unit_columns;
+  int64_t clusters = ffn_min(units, chip.resident[shape.cluster]);
+  // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
+  if (shape.unit_rows == 1 && !product->groups.experts && !plan.tail.units)
+    clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = kernel_for(product, layout, &shape),
+                                 .blocks = clusters * shape.cluster,
+                                 .threads = ffn_wgmma_threads(shape.tall ? FFN_WGMMA_MAX_WIDTH : shape.width),
+                                 .shared_bytes = chip.shared_bytes,
+                                 .cluster = shape.cluster,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+}
