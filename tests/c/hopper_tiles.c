@@ -12,7 +12,7 @@ static const struct {
 };
 
 TEST(host, an_h100_divides_those_sizes_as_listed, ONCE) {
-  const ffn_wgmma_chip h100 = {232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+  const ffn_wgmma_chip h100 = {1980, 3352320, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
   for (int i = 0; i < COUNT(sizes); i++) {
     const ffn_product product = {.m = sizes[i].m,
                                  .n = sizes[i].n,
@@ -25,6 +25,20 @@ TEST(host, an_h100_divides_those_sizes_as_listed, ONCE) {
     EXPECT_THAT(shape.tall == sizes[i].tall && shape.pair == sizes[i].pair &&
                     (sizes[i].splits ? shape.splits > 1 : shape.tail_columns > 0),
                 "size %d no longer reaches its kind of tile; find one that does", i);
+  }
+}
+
+TEST(host, the_model_follows_the_clock_and_the_memory, ONCE) {
+  const ffn_wgmma_chip h100 = {1980, 3352320, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+  FOR_EACH (int64_t, m, 32, 8192) {
+    const ffn_product product = {
+        .m = m, .n = 28672, .k = 8192, .x_dtype = FFN_FLOAT16, .weight[0].format = ffn_format_of(FFN_FLOAT16)};
+    const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&h100, &product, (ffn_tile_layout){0});
+    ffn_wgmma_chip slower = h100;
+    *(m == 32 ? &slower.memory_bytes_per_us : &slower.clock_mhz) /= 2;
+    const double ratio = ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, &slower, &product, &shape) /
+                         ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, &h100, &product, &shape);
+    EXPECT_THAT(ratio > 1.8 && ratio <= 2, "half the limit takes %.2f times as long", ratio);
   }
 }
 

@@ -7,10 +7,12 @@ enum { FFN_GPU_MAX_DEVICES = 64 };
 
 typedef struct {
   ffn_tier tier;
-  int multiprocessors;     // of the whole GPU
-  int shared_bytes;        // the most that one block can have
-  bool reads_host_memory;  // any, as on Grace Hopper
-  bool has_memory_pools;   // which allocate and free in the order of a stream
+  int multiprocessors;         // of the whole GPU
+  int shared_bytes;            // the most that one block can have
+  int clock_mhz;               // at most; this and the next are 0 if unknown
+  double memory_bytes_per_us;  // nominal
+  bool reads_host_memory;      // any, as on Grace Hopper
+  bool has_memory_pools;       // which allocate and free in the order of a stream
   char name[128];
 } ffn_gpu_facts;
 

@@ -4,12 +4,14 @@
 #include "gpu/device/token_tiles.h"
 #include "gpu/runtime/cuda/driver.h"
 #include "gpu/runtime/cuda/runtime.h"
+#include "gpu/wgmma/given_shape.h"
 #include "gpu/wgmma/plan.h"
-#include "gpu/wgmma/shape.h"
 
 enum {
   BAND_TILES = 16,  // tiles of tokens that run together against the same weights
   LEAD_STEPS = 3,
+  TYPICAL_MHZ = 1980,  // this and the next: for a driver that does not say
+  TYPICAL_BYTES_PER_US = 3352000,
   MOST_READERS = 4,         // of a line with an eviction policy; see evict_first_policy
   NEXT_BYTES = 4 << 20,     // prefetched for the next product, if that has at least four times as many
   CACHED_BYTES = 12 << 20,  // a quarter of the L2 cache
@@ -91,10 +93,14 @@ static void count_clusters(const ffn_context *context, ffn_cuda_partition *parti
   partition->knows_clusters = true;
 }
 
-static ffn_wgmma_chip chip_of(const ffn_context *context) {
+ffn_wgmma_chip ffn_wgmma_chip_of(const ffn_context *context) {
   ffn_cuda_partition *partition = ffn_cuda_entered_partition();
   if (!partition->knows_clusters) count_clusters(context, partition);
-  ffn_wgmma_chip chip = {.shared_bytes = ffn_gpu_facts_of(context)->shared_bytes};
+  const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
+  ffn_wgmma_chip chip = {
+      .clock_mhz = gpu->clock_mhz ? gpu->clock_mhz : TYPICAL_MHZ,
+      .memory_bytes_per_us = gpu->memory_bytes_per_us ? gpu->memory_bytes_per_us : TYPICAL_BYTES_PER_US,
+      .shared_bytes = gpu->shared_bytes};
   _Static_assert(sizeof chip.resident == sizeof partition->resident_clusters, "both have every size of cluster");
   memcpy(chip.resident, partition->resident_clusters, sizeof chip.resident);
   return chip;
@@ -140,11 +146,9 @@ static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
   return (ffn_wgmma_grid){tile_tokens, (int)rows, (int)columns, (int)(rows * columns)};
 }
 
-ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
-  const ffn_wgmma_chip chip = chip_of(context);
+ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const ffn_product *product,
+                            const ffn_wgmma_chip *chip, ffn_wgmma_shape shape) {
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
-  const ffn_wgmma_shape shape = shape_for(&chip, product, layout);
-
   ffn_wgmma_plan plan = {.layout = layout,
                          .plain_output = shape.splits == 1 && has_plain_output(product, layout),
                          .evicts_weights_first = evicts_weights_first(product, &shape),
@@ -168,7 +172,7 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 
   const int64_t units = ffn_token_tiles(product, shape.tokens * shape.pair) * shape.unit_columns;
-  int64_t clusters = ffn_min(units, chip.resident[shape.cluster]);
+  int64_t clusters = ffn_min(units, chip->resident[shape.cluster]);
   // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
   if (shape.unit_rows == 1 && !product->groups.experts && !plan.tail.units)
     clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
@@ -176,8 +180,13 @@ ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn
                                  .kernel = kernel_for(product, layout, &shape),
                                  .blocks = clusters * shape.cluster,
                                  .threads = ffn_wgmma_threads(shape.tall ? FFN_WGMMA_MAX_WIDTH : shape.width),
-                                 .shared_bytes = chip.shared_bytes,
+                                 .shared_bytes = chip->shared_bytes,
                                  .cluster = shape.cluster,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+}
+
+ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
+  const ffn_wgmma_chip chip = ffn_wgmma_chip_of(context);
+  return ffn_launch_wgmma(context, name, product, &chip, shape_for(&chip, product, ffn_tile_layout_of(product)));
 }

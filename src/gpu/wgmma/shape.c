@@ -26,7 +26,7 @@ static bool complete(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_
   return shape->splits == 1 || sums_bytes <= shape->stages * shape->stage_bytes;
 }
 
-enum { TALL_HANDICAP = 5, FEWEST_TALL_TOKENS = 40 };  // tokens
+enum { FEWEST_TALL_TOKENS = 40 };
 
 // A last wave that is far from full ends sooner if all the blocks share it, in tiles of fewer tokens.
 static ffn_wgmma_shape with_tail(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_wgmma_shape shape) {
@@ -42,67 +42,6 @@ static ffn_wgmma_shape with_tail(const ffn_wgmma_chip *chip, const ffn_product *
   shape.tail_rows = ffn_ceil_div(p->m, tokens * shape.pair);
   shape.tail_columns = columns;
   return shape;
-}
-
-// Like the largest of the values, but a little more where others come close to it.
-static double soft_maximum(const double *values, int count) {
-  double sum = 0;
-  for (int i = 0; i < count; i++) {
-    const double square = values[i] * values[i];
-    sum += square * square * square * square;
-  }
-  return sqrt(sqrt(sqrt(sum)));
-}
-
-static double tile_area(const ffn_wgmma_shape *shape, int tokens) {
-  return (double)(tokens + (shape->tall ? TALL_HANDICAP : 0)) * shape->width / FFN_WGMMA_ROWS;
-}
-
-// Microseconds for one step of a tile, if the caches keep up.
-static double step_time(const ffn_product *p, const ffn_wgmma_shape *shape, int tokens, double throttling) {
-  const double limits[] = {
-      tile_area(shape, tokens) * 1.23e-3 * throttling,                  // tensor cores
-      1.21 / (shape->stages - 1),                                       // latency, over the ring's depth
-      0.11 + (double)(ffn_min(p->m, tokens) + shape->width) * 0.23e-3,  // copy engine
-  };
-  return soft_maximum(limits, FFN_COUNT(limits));
-}
-
-// The constants are fitted to the times of every shape on an H100, for layers from 576 × 1536 to 8192 × 28672 and 17
-// to 4099 tokens. There the shape chosen is on average 2% slower than the best.
-static double microseconds(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_wgmma_shape *shape) {
-  const int64_t units = shape->unit_rows * shape->unit_columns, resident = chip->resident[shape->cluster];
-  const double waves = (double)ffn_ceil_div(units, resident);
-  const double steps = (double)ffn_ceil_div(p->k, (int64_t)FFN_TILE_DEPTH * shape->splits);
-  const double busy = (double)(ffn_min(units, resident) * shape->cluster) / chip->resident[1];  // share of the chip
-  const double tokens = (double)ffn_min(p->m, shape->tokens), width = shape->width;
-  const double weight_bytes = 2.0 * (double)p->n * (double)p->k * ffn_weight_count(p);
-  const double extra_readings =
-      (double)((shape->tail_rows - shape->unit_rows) * shape->tail_columns) / (double)shape->unit_columns;
-  const double cache_bytes = weight_bytes * ((double)shape->unit_rows + extra_readings) +
-                             2.0 * (double)p->m * (double)p->k * (double)shape->unit_columns;
-  const bool rereads = shape->unit_rows > 1, paired = shape->pair == 2;
-  const int last_tokens = shape->tail_columns ? shape->tail_tokens : shape->tokens;
-  // Over many waves, the data that unpaired blocks move costs power, and so clock rate.
-  const double throttling = rereads && !paired && waves > 8 ? 1.03 : 1;
-  const double step = step_time(p, shape, shape->tokens, throttling);
-  const double last_step = shape->tail_columns ? step_time(p, shape, last_tokens, throttling) : step;
-
-  const double limits[] = {
-      steps * ((waves - 1) * step + last_step),                                    // a block's own work
-      cache_bytes / (paired && rereads ? 8.2e6 : 11.1e6),                          // L2 cache
-      weight_bytes / 2.98e6 * (1 + 0.076 * (1 / busy - 1) + (rereads ? 0.2 : 0)),  // memory
-  };
-  // Idle multiprocessors let the neighbouring kernels overlap with this one.
-  const double start = 2.34 * busy + width * 1.5e-3 + (paired ? (rereads ? 1.0 : 0.7) : 0) + (rereads ? 0 : waves - 1) +
-                       (shape->tall ? 0.7 : 0);
-  const double end = shape->splits > 1 ? 2.1 + tokens * width * 0.19e-3 + (rereads ? weight_bytes * 6e-8 : 0)
-                     : p->paired
-                         ? ((waves - 1) * tile_area(shape, shape->tokens) + tile_area(shape, last_tokens)) * 3.1e-3
-                         : 0;
-  const double time = start + soft_maximum(limits, FFN_COUNT(limits)) + end;
-  // A tail loses the overlap with the next kernel that a thin last wave allows.
-  return shape->tail_columns ? time * 1.02 + 1.5 : time;
 }
 
 // Tall tiles that share `tokens` evenly among so many of them.
@@ -128,28 +67,24 @@ typedef struct {
   const ffn_wgmma_chip *chip;
   const ffn_product *product;
   ffn_tile_layout layout;
-  ffn_wgmma_shape best;
-  double best_time;
+  ffn_shape_visitor *visit;
+  void *user_data;
 } search;
 
-static void keep_if_faster(search *s, ffn_wgmma_shape shape) {
-  const double time = microseconds(s->chip, s->product, &shape);
-  if (time < s->best_time) s->best = shape, s->best_time = time;
-}
-
-static void consider(search *s, ffn_wgmma_shape shape) {
+static void consider(const search *s, ffn_wgmma_shape shape) {
   for (shape.splits = 1; complete(s->chip, s->product, s->layout, &shape); shape.splits++) {
     // Half-width tall tiles move the most data for their work. That pays only in one wave of pairs.
     const bool one_wave = shape.unit_rows * shape.unit_columns <= s->chip->resident[shape.cluster];
     if (shape.tall && shape.width < FFN_WGMMA_MAX_WIDTH && !(one_wave && shape.pair == 2)) return;
-    keep_if_faster(s, shape);
-    keep_if_faster(s, with_tail(s->chip, s->product, shape));
+    s->visit(s->user_data, &shape);
+    const ffn_wgmma_shape tailed = with_tail(s->chip, s->product, shape);
+    if (tailed.tail_columns) s->visit(s->user_data, &tailed);
   }
 }
 
-ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout) {
-  if (product->groups.experts) return grouped_shape(chip, product, layout);
-  search s = {chip, product, layout, .best_time = INFINITY};
+void ffn_wgmma_each_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout,
+                          ffn_shape_visitor *visit, void *user_data) {
+  const search s = {chip, product, layout, visit, user_data};
   const int64_t m = product->m;
   for (int pair = 1; pair <= 2; pair++) {
     for (int tokens = FFN_WGMMA_ROWS; tokens <= FFN_WGMMA_MAX_TOKENS; tokens += FFN_WGMMA_ROWS)
@@ -161,5 +96,26 @@ ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_pro
         if ((pair == 1 || m > tokens) && even_share(m, pair * ffn_ceil_div(m, pair * tokens)) == tokens)
           consider(&s, (ffn_wgmma_shape){.tall = true, .tokens = tokens, .width = width, .pair = pair});
   }
-  return s.best;
+}
+
+typedef struct {
+  const ffn_wgmma_chip *chip;
+  const ffn_product *product;
+  ffn_wgmma_shape shape;
+  double time;
+} fastest;
+
+static void keep_if_faster(void *user_data, const ffn_wgmma_shape *shape) {
+  fastest *best = user_data;
+  const double time = ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, best->chip, best->product, shape);
+  if (time >= best->time) return;
+  best->shape = *shape;
+  best->time = time;
+}
+
+ffn_wgmma_shape ffn_wgmma_choose_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout) {
+  if (product->groups.experts) return grouped_shape(chip, product, layout);
+  fastest best = {chip, product, .time = INFINITY};
+  ffn_wgmma_each_shape(chip, product, layout, keep_if_faster, &best);
+  return best.shape;
 }

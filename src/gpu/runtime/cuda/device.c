@@ -16,6 +16,12 @@ static struct {
 } machine;
 static pthread_once_t surveyed = PTHREAD_ONCE_INIT;
 
+static int attribute(int device, enum cudaDeviceAttr which) {
+  int value = 0;
+  if (cudaDeviceGetAttribute(&value, which, device)) cudaGetLastError();
+  return value;
+}
+
 static void survey(void) {
   machine.error = cudaGetDeviceCount(&machine.count);
   machine.count = (int)ffn_min(machine.count, FFN_GPU_MAX_DEVICES);
@@ -29,6 +35,9 @@ static void survey(void) {
     facts->tier = capability == 90 && FFN_HOPPER ? FFN_TIER_SM90 : capability >= 80 ? FFN_TIER_SM80 : FFN_TIER_PORTABLE;
     facts->multiprocessors = properties.multiProcessorCount;
     facts->shared_bytes = (int)properties.sharedMemPerBlockOptin;
+    facts->clock_mhz = attribute(i, cudaDevAttrClockRate) / 1000;
+    const double transfers_per_us = 2 * attribute(i, cudaDevAttrMemoryClockRate) / 1000.0;
+    facts->memory_bytes_per_us = transfers_per_us * properties.memoryBusWidth / 8;
     facts->reads_host_memory = properties.pageableMemoryAccessUsesHostPageTables;
     facts->has_memory_pools = properties.memoryPoolsSupported;
     snprintf(facts->name, sizeof facts->name, "%.127s", properties.name);

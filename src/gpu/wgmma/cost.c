@@ -1,0 +1,110 @@
+#include "gpu/wgmma/cost.h"
+
+#include <math.h>
+
+#define COST_VALUE(name, value) value,
+const ffn_wgmma_costs ffn_wgmma_fitted_costs = {FFN_WGMMA_COSTS(COST_VALUE)};
+
+enum { MANY_WAVES = 8 };
+
+typedef struct {
+  const ffn_wgmma_costs *costs;
+  const ffn_wgmma_chip *chip;
+  const ffn_product *product;
+  const ffn_wgmma_shape *shape;
+  double waves, busy;  // the second is a share of the chip
+  double weight_bytes;
+  bool rereads, paired;
+  int last_tokens;  // of a tile in the last wave
+} estimate;
+
+// Like the largest of the values, but a little more where others come close to it.
+static double soft_maximum(const double *values, int count) {
+  double sum = 0;
+  for (int i = 0; i < count; i++) {
+    const double square = values[i] * values[i];
+    sum += square * square * square * square;
+  }
+  return sqrt(sqrt(sqrt(sum)));
+}
+
+static double tile_area(const estimate *e, int tokens) {
+  return (tokens + (e->shape->tall ? e->costs->tall_handicap_tokens : 0)) * e->shape->width / FFN_WGMMA_ROWS;
+}
+
+// Each of these is in microseconds. This is one step of a tile, if the caches keep up.
+static double step_time(const estimate *e, int tokens) {
+  const ffn_wgmma_costs *costs = e->costs;
+  const double throttling = e->rereads && !e->paired && e->waves > MANY_WAVES ? 1 + costs->throttling_share : 1;
+  const double rows = (double)(ffn_min(e->product->m, tokens) + e->shape->width);
+  const double limits[] = {
+      tile_area(e, tokens) * costs->tensor_cycles_per_area * throttling / e->chip->clock_mhz,
+      costs->load_latency_us / (e->shape->stages - 1),
+      (costs->copy_cycles_per_step + rows * costs->copy_cycles_per_row) / e->chip->clock_mhz,
+  };
+  return soft_maximum(limits, FFN_COUNT(limits));
+}
+
+static double block_time(const estimate *e) {
+  const double steps = (double)ffn_ceil_div(e->product->k, (int64_t)FFN_TILE_DEPTH * e->shape->splits);
+  const double step = step_time(e, e->shape->tokens);
+  return steps * ((e->waves - 1) * step + (e->shape->tail_columns ? step_time(e, e->last_tokens) : step));
+}
+
+static double cache_time(const estimate *e) {
+  const ffn_wgmma_shape *shape = e->shape;
+  const double columns = (double)shape->unit_columns;
+  const double tail_readings = (double)((shape->tail_rows - shape->unit_rows) * shape->tail_columns) / columns;
+  const double x_bytes = (double)(e->product->m * e->product->k * ffn_dtype_bytes(e->product->x_dtype));
+  const double bytes = e->weight_bytes * ((double)shape->unit_rows + tail_readings) + x_bytes * columns;
+  const double rate =
+      e->paired && e->rereads ? e->costs->paired_cache_bytes_per_cycle : e->costs->cache_bytes_per_cycle;
+  return bytes / rate / e->chip->clock_mhz;
+}
+
+static double memory_time(const estimate *e) {
+  const ffn_wgmma_costs *costs = e->costs;
+  const double losses = costs->idle_memory_share * (1 / e->busy - 1) + (e->rereads ? costs->reread_memory_share : 0);
+  return e->weight_bytes / (costs->memory_share * e->chip->memory_bytes_per_us) * (1 + losses);
+}
+
+static double start_time(const estimate *e) {
+  const ffn_wgmma_costs *costs = e->costs;
+  double time = costs->start_us * e->busy + costs->start_us_per_row * e->shape->width;
+  if (e->paired) time += e->rereads ? costs->reread_pair_start_us : costs->pair_start_us;
+  if (!e->rereads) time += costs->wave_start_us * (e->waves - 1);
+  if (e->shape->tall) time += costs->tall_start_us;
+  return time;
+}
+
+static double split_time(const estimate *e) {
+  const ffn_wgmma_costs *costs = e->costs;
+  const double sums = (double)(ffn_min(e->product->m, e->shape->tokens) * e->shape->width);
+  const double time = costs->split_us + sums * costs->split_cycles_per_sum / e->chip->clock_mhz;
+  return time + (e->rereads ? costs->reread_split_share * e->weight_bytes / e->chip->memory_bytes_per_us : 0);
+}
+
+static double end_time(const estimate *e) {
+  if (e->shape->splits > 1) return split_time(e);
+  if (!e->product->paired) return 0;
+  const double area = (e->waves - 1) * tile_area(e, e->shape->tokens) + tile_area(e, e->last_tokens);
+  return area * e->costs->gate_cycles_per_area / e->chip->clock_mhz;
+}
+
+double ffn_wgmma_microseconds(const ffn_wgmma_costs *costs, const ffn_wgmma_chip *chip, const ffn_product *p,
+                              const ffn_wgmma_shape *shape) {
+  const int64_t units = shape->unit_rows * shape->unit_columns, resident = chip->resident[shape->cluster];
+  const estimate e = {.costs = costs,
+                      .chip = chip,
+                      .product = p,
+                      .shape = shape,
+                      .waves = (double)ffn_ceil_div(units, resident),
+                      .busy = (double)(ffn_min(units, resident) * shape->cluster) / chip->resident[1],
+                      .weight_bytes = (double)ffn_weight_bytes(p),
+                      .rereads = shape->unit_rows > 1,
+                      .paired = shape->pair == 2,
+                      .last_tokens = shape->tail_columns ? shape->tail_tokens : shape->tokens};
+  const double limits[] = {block_time(&e), cache_time(&e), memory_time(&e)};
+  const double time = start_time(&e) + soft_maximum(limits, FFN_COUNT(limits)) + end_time(&e);
+  return shape->tail_columns ? time * (1 + costs->tail_share) + costs->tail_us : time;
+}
