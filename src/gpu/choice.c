@@ -18,7 +18,7 @@ typedef struct {
 } entry;
 
 static bool accepts_few_tokens(const ffn_product *product) {
-  return !product->batch_invariant && ffn_tokens_to_expect(product) <= 32;
+  return !product->batch_invariant && ffn_common_dtype(product) && ffn_tokens_to_expect(product) <= 32;
 }
 static bool accepts_all(const ffn_product *product) { return product != NULL; }
 

@@ -30,7 +30,8 @@ def test_gated_linear_and_mlp(device, dtype, activation, tokens):
     options = {"activation": activation, "gate_bias": gate_bias, "up_bias": up_bias}
     g, u = (F.linear(x.double(), w.double(), b.double()) for w, b in [(gate, gate_bias), (up, up_bias)])
     hidden = ffnkit.gated_linear(x, gate, up, **options)
-    assert_rounded(hidden, ACTIVATIONS[activation](g) * u)
+    doubles_the_error = activation == "relu2" and dtype == torch.float32  # of g, which only float32 shows
+    assert_rounded(hidden, ACTIVATIONS[activation](g) * u, roundings=2 if doubles_the_error else 1)
     assert_rounded(
         ffnkit.mlp(x, gate, up, down, down_bias=down_bias, **options),
         F.linear(hidden.double(), down.double(), down_bias.double()),

@@ -3,7 +3,7 @@
 All but `hadamard` run as torch's own operations then, as a patched layer goes back to its original forward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,13 +29,14 @@ def _at_most(tensor: Tensor, limit: float | None) -> Tensor:
 def _gate(gate: Tensor, up: Tensor, encoded: Sequence[float]) -> Tensor:
     activation = decode(encoded)
     gate = _at_most(gate, activation.gate_limit)
-    activated = {
+    formulas: dict[str, Callable[[], Tensor]] = {
         "silu": lambda: functional.silu(gate) if activation.alpha == 1 else gate * (activation.alpha * gate).sigmoid(),
         "gelu": lambda: functional.gelu(gate),
         "gelu_tanh": lambda: functional.gelu(gate, approximate="tanh"),
         "relu": gate.relu,
         "relu2": lambda: gate.relu().square(),
-    }[activation.function]()
+    }
+    activated = formulas[activation.function]()
     if activation.up_limit is not None:
         up = up.clamp(-activation.up_limit, activation.up_limit)
     return _at_most(activated, activation.activated_limit) * (up + activation.up_offset)

@@ -1,4 +1,5 @@
-// Few tokens, with any type and strides, on any GPU. Bound by reading the weights. It assumes no warp width.
+// Few tokens and weights of the same type, with any strides, on any GPU. Bound by reading the weights. It assumes no
+// warp width.
 //
 // A block owns 16 weight rows and TOKENS tokens. A thread multiplies squares of 4 rows by 4 inputs, and SLICES threads
 // take turns along k. Each adds its products in order of k; then the slices are added in order.
@@ -11,17 +12,16 @@ struct square {
   float at[4][4];  // [row][input]
 };
 
-// Reads along whichever dimension is dense. ALIGNED promises a whole square, in aligned fours of x's type.
+// Reads along whichever dimension is dense. ALIGNED promises a whole square, in aligned fours.
 template <ffn_dtype DTYPE, bool TRANSPOSED, bool ALIGNED>
-DEVICE square load_square(const expert_weight &weight, int64_t row, int64_t rows, int64_t input, int64_t inputs) {
-  const ffn_dtype dtype = ALIGNED ? DTYPE : ffn_native_dtype(weight.format);
+DEVICE square load_square(const ffn_operand &weight, int64_t row, int64_t rows, int64_t input, int64_t inputs) {
   square result;
   UNROLL
   for (int i = 0; i < 4; i++) {
-    const void *p = TRANSPOSED ? address_in(dtype, weight, row, input + i) : address_in(dtype, weight, row + i, input);
-    const four run = ALIGNED      ? load_aligned_four(dtype, p)
-                     : TRANSPOSED ? load_four(dtype, p, weight.row_stride, i < inputs ? rows : 0)
-                                  : load_four(dtype, p, weight.column_stride, i < rows ? inputs : 0);
+    const void *p = TRANSPOSED ? address_in(DTYPE, weight, row, input + i) : address_in(DTYPE, weight, row + i, input);
+    const four run = ALIGNED      ? load_aligned_four(DTYPE, p)
+                     : TRANSPOSED ? load_four(DTYPE, p, weight.row_stride, i < inputs ? rows : 0)
+                                  : load_four(DTYPE, p, weight.column_stride, i < rows ? inputs : 0);
     UNROLL
     for (int j = 0; j < 4; j++) (TRANSPOSED ? result.at[j][i] : result.at[i][j]) = run.at[j];
   }
@@ -29,7 +29,7 @@ DEVICE square load_square(const expert_weight &weight, int64_t row, int64_t rows
 }
 
 template <ffn_dtype DTYPE, int TOKENS, bool TRANSPOSED, bool ALIGNED>
-DEVICE void accumulate(const ffn_product &p, const expert_weight &weight, int64_t row, const int64_t (&x_rows)[TOKENS],
+DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t row, const int64_t (&x_rows)[TOKENS],
                        int slice, float (&sums)[TOKENS][4]) {
 #pragma unroll ALIGNED ? (TOKENS == 1 ? 4 : 2) : 1
   for (int64_t input = 4 * slice; input < p.k; input += 4 * SLICES) {
@@ -60,10 +60,11 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_dot(c
   const bool transposed = llabs(p.weight[0].row_stride) < llabs(p.weight[0].column_stride);
   const int group = transposed ? threadIdx.x % GROUPS : threadIdx.x / SLICES;
   const int slice = transposed ? threadIdx.x / GROUPS : threadIdx.x % SLICES;
-  const expert_weight weight = weight_of_half(p, group * 4 / HALF, tile.tokens.expert);
+  const expert_weight whole = weight_of_half(p, group * 4 / HALF, tile.tokens.expert);
+  const ffn_operand weight = {address_in(DTYPE, whole, 0, 0), whole.row_stride, whole.column_stride};
   const int64_t row = first_row_of_half(p, group * 4 / HALF, column, HALF) + group * 4 % HALF;
-  const bool aligned = ffn_native_dtype(weight.format) == DTYPE && row + 4 <= p.n && p.k % 4 == 0 &&
-                       has_aligned_fours(DTYPE, weight, transposed) && has_aligned_fours(DTYPE, p.x, false);
+  const bool aligned = row + 4 <= p.n && p.k % 4 == 0 && has_aligned_fours(DTYPE, weight, transposed) &&
+                       has_aligned_fours(DTYPE, p.x, false);
 
   float sums[TOKENS][4] = {};
   if (transposed && aligned) accumulate<DTYPE, TOKENS, true, true>(p, weight, row, x_rows, slice, sums);
@@ -92,7 +93,7 @@ static const void *instance(int tokens) {
 }
 
 const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped) {
-  return instance_for(dtype, [&](auto type) {
+  return instance_for(DTYPE, [&](auto type) {
     return grouped ? instance<type.value, true>(tokens) : instance<type.value, false>(tokens);
   });
 }

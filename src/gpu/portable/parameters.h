@@ -15,7 +15,8 @@ enum {
 // Takes an ffn_gating. If `aligned`, a thread has 16 bytes of the output, else one element.
 FFN_EXTERN_C const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, bool interleaved);
 
-// These take an ffn_product. `dtype` is x's, and a block of the first has 1, 4 or 8 tokens.
+// These take an ffn_product. `dtype` is its ffn_common_dtype, which for the second may be 0.
+// A block of the first has 1, 4 or 8 tokens.
 FFN_EXTERN_C const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped);
 FFN_EXTERN_C const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped);
 

@@ -17,7 +17,7 @@ ffn_status ffn_run_portable_dot(const ffn_context *context, const char *name, co
 ffn_status ffn_run_portable_tile(const ffn_context *context, const char *name, const ffn_product *product) {
   const int64_t tiles = ffn_ceil_div(product->n, FFN_PORTABLE_TILE / ffn_weight_count(product));
   const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = ffn_portable_tile_kernel(product->x_dtype, product->groups.experts),
+                                 .kernel = ffn_portable_tile_kernel(ffn_common_dtype(product), product->groups.experts),
                                  .blocks = tiles * ffn_token_tiles(product, FFN_PORTABLE_TILE),
                                  .threads = FFN_PORTABLE_THREADS};
   return ffn_gpu_start(context, &launch, (const void *[]){product});

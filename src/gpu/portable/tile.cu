@@ -7,6 +7,7 @@
 #include "gpu/portable/parameters.h"
 
 constexpr int HALF = FFN_PORTABLE_TILE / 2, DEPTH = 8, PITCH = FFN_PORTABLE_TILE + 4;
+constexpr ffn_dtype MIXED = 0;  // as DTYPE: x and the weights differ, and their types are read at run time
 static_assert(FFN_PORTABLE_TILE * DEPTH == 4 * FFN_PORTABLE_THREADS, "each thread brings four elements of a slab");
 
 // One thread's share in bringing an operand's slabs to shared memory. Its four elements lie along the dense dimension.
@@ -15,31 +16,33 @@ struct slab_loader {
   const char *source;
   int64_t stride, slab_bytes;
   int input, rows, target;
-  ffn_dtype dtype;
-  bool transposed, aligned;  // the second also promises DTYPE
+  ffn_dtype given_dtype;
+  bool transposed, aligned;
+
+  __device__ ffn_dtype dtype() const { return DTYPE == MIXED ? given_dtype : DTYPE; }
 
   // Half of the threads serve each half of the tile. Row i of the half is row_of(i) of the matrix, if i < `existing`.
   template <class Matrix, class RowOf>
-  __device__ slab_loader(ffn_dtype dtype, const Matrix &matrix, int half, int64_t existing, bool in_order, RowOf row_of)
-      : dtype(dtype) {
+  __device__ slab_loader(ffn_dtype given, const Matrix &matrix, int half, int64_t existing, bool in_order, RowOf row_of)
+      : given_dtype(given) {
     const int thread = threadIdx.x % (FFN_PORTABLE_THREADS / 2);
     transposed = in_order && llabs(matrix.row_stride) < llabs(matrix.column_stride);
     const int row = transposed ? thread % (HALF / 4) * 4 : thread / (DEPTH / 4);
     input = transposed ? thread / (HALF / 4) : thread % (DEPTH / 4) * 4;
     rows = (int)ffn_max(ffn_min(existing - row, 4), 0);
-    source = address_in(dtype, matrix, rows ? row_of(row) : 0, input);
+    source = address_in(dtype(), matrix, rows ? row_of(row) : 0, input);
     stride = transposed ? matrix.row_stride : matrix.column_stride;
-    slab_bytes = DEPTH * matrix.column_stride * ffn_dtype_bytes(dtype);
-    aligned = dtype == DTYPE && has_aligned_fours(DTYPE, matrix, transposed) && rows >= (transposed ? 4 : 1);
+    slab_bytes = DEPTH * matrix.column_stride * ffn_dtype_bytes(dtype());
+    aligned = has_aligned_fours(dtype(), matrix, transposed) && rows >= (transposed ? 4 : 1);
     target = input * PITCH + half * HALF + row;
   }
 
   __device__ four next(int64_t inputs_left) {
     const char *p = source;
     source += slab_bytes;
-    if (aligned && inputs_left >= DEPTH) return load_aligned_four(DTYPE, p);
+    if (aligned && inputs_left >= DEPTH) return load_aligned_four(dtype(), p);
     const int inputs = (int)ffn_min(inputs_left, DEPTH) - input;
-    return load_four(dtype, p, stride, inputs <= 0 || rows == 0 ? 0 : transposed ? rows : inputs);
+    return load_four(dtype(), p, stride, inputs <= 0 || rows == 0 ? 0 : transposed ? rows : inputs);
   }
 
   __device__ void store(float *slab, four values) const {
@@ -77,7 +80,7 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
   if (tile.tokens.count == 0) return;
   const int64_t column = (int64_t)tile.column * outputs, row = first_row_of_half(p, half, column, HALF);
 
-  slab_loader<DTYPE> x_loader(DTYPE, p.x, half, tile.tokens.count - half * HALF, !GROUPED,
+  slab_loader<DTYPE> x_loader(p.x_dtype, p.x, half, tile.tokens.count - half * HALF, !GROUPED,
                               [&](int i) { return tile.tokens.x_row(p, half * HALF + i); });
   const expert_weight weight = weight_of_half(p, half, tile.tokens.expert);
   slab_loader<DTYPE> weight_loader(ffn_native_dtype(weight.format), weight, half, p.n - row, true,
@@ -122,6 +125,7 @@ static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS, 2) portable_tile(
 }
 
 const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped) {
+  if (dtype == MIXED) return (const void *)(grouped ? portable_tile<MIXED, true> : portable_tile<MIXED, false>);
   return instance_for(
       dtype, [&](auto type) { return grouped ? portable_tile<type.value, true> : portable_tile<type.value, false>; });
 }

@@ -5,6 +5,10 @@
 // [pair][line]. Weights take the side that spares them a transposition: the left if they are dense along k, where a
 // tile of sums gathers as [row][token], and else the right. x is packed for the other.
 //
+// It uses four of the eight tiles. The cores of a busy Xeon switch between two states, and in the slower one a loop
+// within the first-level cache takes 2.1 to 2.5 times as long on eight tiles as on four. In the faster, it takes the
+// same.
+//
 // Each sum adds its products in order of k. The instruction treats subnormal numbers as zero.
 #include "cpu/kernels/amx/copy.h"
 #include "cpu/kernels/walk.h"
