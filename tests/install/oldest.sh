@@ -21,7 +21,7 @@ PATH=$VIRTUAL_ENV/bin:$PATH
 
 quietly "$uv" pip install --no-build-isolation --no-deps ./clone
 cp clone/tests/install/mlp.py .
-expect_mlp "a source build with $(paste -sd ' ' lowest.txt)" python mlp.py numpy
+expect_mlp "a source build with $(paste -sd ' ' lowest.txt)" python mlp.py torch
 
 # The rest of the suite is arithmetic and processes, which these versions do not change.
 quietly "$uv" pip install --reinstall --no-deps "$wheel"
