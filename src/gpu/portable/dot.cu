@@ -93,7 +93,7 @@ static const void *instance(int tokens) {
 }
 
 const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped) {
-  return instance_for(DTYPE, [&](auto type) {
+  return instance_for(dtype, [&](auto type) {
     return grouped ? instance<type.value, true>(tokens) : instance<type.value, false>(tokens);
   });
 }
