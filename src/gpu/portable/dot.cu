@@ -7,6 +7,7 @@
 #include "gpu/portable/parameters.h"
 
 constexpr int GROUPS = FFN_DOT_ROWS / 4, SLICES = FFN_PORTABLE_THREADS / GROUPS, HALF = FFN_DOT_ROWS / 2;
+constexpr int TURN = 4 * SLICES;  // inputs that the slices take together
 
 struct square {
   float at[4][4];  // [row][input]
@@ -28,21 +29,41 @@ DEVICE square load_square(const ffn_operand &weight, int64_t row, int64_t rows, 
   return result;
 }
 
-template <ffn_dtype DTYPE, int TOKENS, bool TRANSPOSED, bool ALIGNED>
-DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t row, const int64_t (&x_rows)[TOKENS],
-                       int slice, float (&sums)[TOKENS][4]) {
-#pragma unroll ALIGNED ? (TOKENS == 1 ? 4 : 2) : 1
-  for (int64_t input = 4 * slice; input < p.k; input += 4 * SLICES) {
-    const square w = load_square<DTYPE, TRANSPOSED, ALIGNED>(weight, row, p.n - row, input, p.k - input);
+// A thread's next TURNS turns along k. All the weights are asked for before any is used, so that their latencies
+// overlap.
+template <ffn_dtype DTYPE, int TURNS, bool TRANSPOSED, bool ALIGNED, int TOKENS>
+DEVICE void multiply_turns(const ffn_product &p, const ffn_operand &weight, int64_t row,
+                           const int64_t (&x_rows)[TOKENS], int64_t first_input, float (&sums)[TOKENS][4]) {
+  square w[TURNS];
+  UNROLL
+  for (int turn = 0; turn < TURNS; turn++) {
+    const int64_t input = first_input + turn * TURN;
+    w[turn] = load_square<DTYPE, TRANSPOSED, ALIGNED>(weight, row, p.n - row, input, p.k - input);
+  }
+  UNROLL
+  for (int turn = 0; turn < TURNS; turn++) {
+    const int64_t input = first_input + turn * TURN;
     UNROLL
     for (int t = 0; t < TOKENS; t++) {
       const void *source = address_in(DTYPE, p.x, x_rows[t], input);
       const four x =
           ALIGNED ? load_aligned_four(DTYPE, source) : load_four(DTYPE, source, p.x.column_stride, p.k - input);
       UNROLL
-      for (int i = 0; i < 16; i++) sums[t][i % 4] = fmaf(w.at[i % 4][i / 4], x.at[i / 4], sums[t][i % 4]);
+      for (int i = 0; i < 16; i++) sums[t][i % 4] = fmaf(w[turn].at[i % 4][i / 4], x.at[i / 4], sums[t][i % 4]);
     }
   }
+}
+
+template <ffn_dtype DTYPE, int TOKENS, bool TRANSPOSED, bool ALIGNED>
+DEVICE void accumulate(const ffn_product &p, const ffn_operand &weight, int64_t row, const int64_t (&x_rows)[TOKENS],
+                       int slice, float (&sums)[TOKENS][4]) {
+  constexpr int TURNS = TOKENS == 1 ? 4 : 2;
+  int64_t input = 4 * slice;
+  ROLLED
+  for (; ALIGNED && input + (TURNS - 1) * TURN < p.k; input += TURNS * TURN)
+    multiply_turns<DTYPE, TURNS, TRANSPOSED, ALIGNED>(p, weight, row, x_rows, input, sums);
+  ROLLED
+  for (; input < p.k; input += TURN) multiply_turns<DTYPE, 1, TRANSPOSED, ALIGNED>(p, weight, row, x_rows, input, sums);
 }
 
 template <ffn_dtype DTYPE, int TOKENS, bool GROUPED>
