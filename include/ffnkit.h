@@ -18,6 +18,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define FFN_VERSION "0.2.0"
 #define FFN_VERSION_NUMBER 200 /* major * 10000 + minor * 100 + patch */
@@ -76,7 +77,9 @@ enum {
   /* No work still in the stream writes the weights, so a GPU may start to read them before that work ends. */
   FFN_CONSTANT_WEIGHTS = 1,
   /* A token's result has the same bits whatever the number, order and values of the other tokens. */
-  FFN_BATCH_INVARIANT = 2
+  FFN_BATCH_INVARIANT = 2,
+  /* Permits rounding x and the hidden layer to 8 bits where they meet a quantised weight. */
+  FFN_QUANTIZE_X = 4
 };
 
 /* Calls task(begin, end, task_data) on ranges that cover [0, count) once, and returns when all have finished.
@@ -87,7 +90,7 @@ typedef void (*ffn_parallel_for)(void *user_data, int64_t count, ffn_task task, 
 /* The caller owns it. NULL stands for the CPU with defaults. */
 typedef struct ffn_context {
   uint32_t size;
-  uint32_t flags; /* FFN_CONSTANT_WEIGHTS, FFN_BATCH_INVARIANT */
+  uint32_t flags; /* FFN_CONSTANT_WEIGHTS, FFN_BATCH_INVARIANT, FFN_QUANTIZE_X */
   ffn_device device;
   int32_t device_index; /* which GPU */
   ffn_tier max_tier;    /* use no kernel above this tier */
@@ -111,8 +114,37 @@ enum {
   FFN_FLOAT32 = 1,
   FFN_FLOAT16 = 2,
   FFN_BFLOAT16 = 3,
-  FFN_INT32 = 4, /* these two are for ids, offsets and counts only */
-  FFN_INT64 = 5
+  FFN_INT32 = 4, /* these two are for ids, offsets and counts, and the first for packed zero points */
+  FFN_INT64 = 5,
+  FFN_E8M0 = 6, /* for scales only: a byte s that stands for 2^(s - 127) */
+
+  /* Quantised formats whose scales s and zero points z are arrays of their own. A pack is the smallest piece of `data`.
+   * In a pack the earlier element has the lower bits, unless stated. Zero points that are int32 are packed along N. */
+  FFN_INT4 = 16,        /* (q - z) s. A pack is 8 columns in an int32. z has 4 bits, and is 8 if absent. */
+  FFN_INT8 = 17,        /* (q - z) s. A pack is a signed byte. z is one too, or packed as z + 128, or 0 if absent. */
+  FFN_INT8_PACKED = 18, /* the same, but a pack is an int32 with q + 128 for 4 columns */
+  FFN_GPTQ = 19,        /* FFN_INT4 with every array transposed, and 0x11111111 taken from each word of z */
+  FFN_GPTQ_V2 = 20,     /* the same, with z as it is */
+  FFN_AWQ = 21,         /* (q - z) s, transposed. A pack is an int32 with rows 0 2 4 6 1 3 5 7, as is a word of z. */
+  FFN_FP8 = 22,         /* q s. A pack is a byte of E4M3. This is also the type of FFN_NVFP4's scales. */
+  FFN_MXFP4 = 23,       /* q s. A pack is 2 columns of E2M1 in a byte, with a FFN_E8M0 scale for each 32. */
+  FFN_NVFP4 = 24,       /* q (s tensor_scale). Likewise, with a FFN_FP8 scale for each 16. */
+  FFN_NF4 = 25,         /* q s. A pack is 2 columns of NormalFloat4 in a byte, the earlier in the higher bits. */
+
+  /* GGUF's formats. A pack is one of their blocks, which has its scales inside. The value is 256 + GGUF's number. */
+  FFN_Q4_0 = 258,
+  FFN_Q4_1 = 259,
+  FFN_Q5_0 = 262,
+  FFN_Q5_1 = 263,
+  FFN_Q8_0 = 264,
+  FFN_Q2_K = 266,
+  FFN_Q3_K = 267,
+  FFN_Q4_K = 268,
+  FFN_Q5_K = 269,
+  FFN_Q6_K = 270,
+  FFN_IQ4_NL = 276,
+  FFN_IQ4_XS = 279,
+  FFN_GGUF_MXFP4 = 295
 };
 
 /* Activations, one token a row. Element (i, j) is data[i * row_stride + j]. Inputs are only read. */
@@ -123,8 +155,21 @@ typedef struct ffn_matrix {
   int64_t rows, columns, row_stride;
 } ffn_matrix;
 
+/* An array that comes with a quantised weight; absent if dtype is 0. Element (e, i, j) is
+ * data[e * expert_stride + i * row_stride + j * column_stride], where i follows the weight's rows and j its columns.
+ * If all three strides are zero, it lies as a checkpoint has it, without gaps. */
+typedef struct ffn_array {
+  const void *data;
+  ffn_dtype dtype;
+  int32_t reserved; /* zero */
+  int64_t expert_stride, row_stride, column_stride;
+} ffn_array;
+
 /* A logical [experts, N, K] as in nn.Linear, read where it lies: element (e, n, k) is
- * data[e * expert_stride + n * row_stride + k * column_stride]. A bias is a weight with one column. */
+ * data[e * expert_stride + n * row_stride + k * column_stride]. A bias is a weight with one column.
+ *
+ * In a quantised format these strides count the bytes from one pack to the next, and `data` needs no alignment. If all
+ * three are zero, it lies as a checkpoint has it, without gaps. */
 typedef struct ffn_weight {
   uint32_t size;
   ffn_dtype dtype;
@@ -133,6 +178,22 @@ typedef struct ffn_weight {
   int64_t rows;    /* N, the outputs */
   int64_t columns; /* K, the inputs */
   int64_t expert_stride, row_stride, column_stride;
+
+  /* The rest is for quantised formats. A scale is float32, float16, bfloat16 or, for FFN_FP8, FFN_E8M0 too. */
+  ffn_array scales, zeros;
+  /* What one scale covers; the last may cover less. Zero rows mean 1. Zero columns mean 32 for FFN_MXFP4 and 16 for
+   * FFN_NVFP4, and are refused elsewhere unless there is an `order`. Zero points cover the same, which must be one row
+   * or, if they are FFN_INT8, all rows. */
+  int64_t block_rows, block_columns;
+  ffn_array tensor_scale; /* optional, for FFN_NVFP4: one float32 for each expert */
+
+  /* Both are optional, and are one row of K int32 for each expert. A CPU checks their values, and a GPU clamps them. */
+  ffn_array order;       /* GPTQ's g_idx: which column of the scales each column takes, from 0 to groups - 1 */
+  ffn_array permutation; /* stored column j is the weight's column permutation[j] */
+  int64_t groups;        /* with `order`: the columns of the scales */
+
+  /* Row n is stored row first_row + n * row_step of every array, whose strides must then be given. A zero step is 1. */
+  int64_t first_row, row_step;
 } ffn_weight;
 
 static inline ffn_matrix ffn_dense_matrix(const void *data, ffn_dtype dtype, int64_t rows, int64_t columns) {
@@ -140,8 +201,25 @@ static inline ffn_matrix ffn_dense_matrix(const void *data, ffn_dtype dtype, int
   return matrix;
 }
 
+/* A quantised [experts, N, K] as a checkpoint has it. Where scales are an array of their own, add them and the block.
+ */
+static inline ffn_weight ffn_packed_weight(const void *data, ffn_dtype format, int64_t experts, int64_t rows,
+                                           int64_t columns) {
+  ffn_weight weight;
+  memset(&weight, 0, sizeof weight);
+  weight.size = sizeof weight;
+  weight.dtype = format;
+  weight.data = data;
+  weight.experts = experts;
+  weight.rows = rows;
+  weight.columns = columns;
+  return weight;
+}
+
 static inline ffn_weight ffn_dense_weight(const void *data, ffn_dtype dtype, int64_t rows, int64_t columns) {
-  const ffn_weight weight = {sizeof(ffn_weight), dtype, data, 1, rows, columns, 0, columns, 1};
+  ffn_weight weight = ffn_packed_weight(data, dtype, 1, rows, columns);
+  weight.row_stride = columns;
+  weight.column_stride = 1;
   return weight;
 }
 
@@ -156,6 +234,15 @@ static inline ffn_weight ffn_dense_experts(const void *data, ffn_dtype dtype, in
   weight.experts = experts;
   weight.expert_stride = rows * columns;
   return weight;
+}
+
+/* A tensor of a GGUF file, with the type's number that the file gives. A call refuses a type that is not listed here.
+ */
+static inline ffn_weight ffn_gguf_weight(const void *data, uint32_t type, int64_t experts, int64_t rows,
+                                         int64_t columns) {
+  const ffn_dtype native = type == 0 ? FFN_FLOAT32 : type == 1 ? FFN_FLOAT16 : type == 30 ? FFN_BFLOAT16 : 0;
+  if (native) return ffn_dense_experts(data, native, experts, rows, columns);
+  return ffn_packed_weight(data, type < 256 ? 256 + (ffn_dtype)type : 0, experts, rows, columns);
 }
 
 /* ---- The gate ---- */
@@ -185,8 +272,8 @@ enum {
 };
 
 /* ---- Operations ----
- * Weights have the type of x. Biases are optional (NULL), and have that type or float32. "Any type" is float32,
- * float16 or bfloat16.
+ * Weights have the type of x, or any quantised format. Biases are optional (NULL), and have x's type or float32. "Any
+ * type" is float32, float16 or bfloat16.
  *
  * ffn_OP_workspace does not look at data pointers, which may be NULL. Its answer also serves any call that differs
  * only in having fewer rows of x. */
@@ -324,6 +411,19 @@ typedef struct ffn_moe_args {
 FFN_API ffn_status ffn_moe(const ffn_context *context, const ffn_moe_args *args);
 FFN_API ffn_status ffn_moe_workspace(const ffn_context *context, const ffn_moe_args *args, size_t *bytes);
 
+/* ---- Quantising ---- */
+
+/* Writes the values of a weight of any format, one expert after another. */
+typedef struct ffn_dequantize_args {
+  uint32_t size;
+  uint32_t reserved; /* zero */
+  const ffn_weight *weight;
+  ffn_matrix out; /* [experts * N, K], of any type */
+} ffn_dequantize_args;
+
+FFN_API ffn_status ffn_dequantize(const ffn_context *context, const ffn_dequantize_args *args);
+FFN_API ffn_status ffn_dequantize_workspace(const ffn_context *context, const ffn_dequantize_args *args, size_t *bytes);
+
 /* ---- The Hadamard transform ---- */
 
 enum { FFN_MAX_HADAMARD_LENGTH = 1 << 20 };
@@ -371,8 +471,15 @@ FFN_API ffn_status ffn_describe_device(const ffn_context *context, ffn_device_in
 /* "avx2", "sm90" and so on; NULL for a value that is no tier. */
 FFN_API const char *ffn_tier_name(ffn_tier tier);
 
-/* "float32", "int64" and so on; NULL for a value that is no type. `bits`, of one element, may be NULL. */
-FFN_API const char *ffn_dtype_name(ffn_dtype dtype, int32_t *bits);
+/* The smallest piece of an array of some type: one element, or a pack of a quantised format. */
+typedef struct ffn_pack {
+  int32_t rows, columns, bytes;
+} ffn_pack;
+
+enum { FFN_DTYPE_LIMIT = 512 }; /* every ffn_dtype is below it */
+
+/* "float32", "int64", "q4_k" and so on; NULL for a value that is no type. `pack` may be NULL. */
+FFN_API const char *ffn_dtype_name(ffn_dtype dtype, ffn_pack *pack);
 
 /* "silu" and so on, for FFN_SILU and the constants that follow it; NULL past the last. `defaults` may be NULL. It gets
  * what the constant stands for: a function that is made from no other, and the values for the fields left at zero. */

@@ -30,8 +30,9 @@ FFN_INLINE int64_t ffn_round_up(int64_t a, int64_t multiple) { return ffn_ceil_d
 
 FFN_INLINE int64_t ffn_dtype_bytes(ffn_dtype dtype) { return dtype == FFN_FLOAT32 ? 4 : 2; }
 
-// Of the index types too.
+// Of the types of indices, scales and zero points too.
 FFN_INLINE int64_t ffn_element_bytes(ffn_dtype dtype) {
+  if (dtype == FFN_E8M0 || dtype == FFN_FP8 || dtype == FFN_INT8) return 1;
   return dtype == FFN_INT64 ? 8 : dtype == FFN_INT32 ? 4 : ffn_dtype_bytes(dtype);
 }
 

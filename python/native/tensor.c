@@ -11,9 +11,9 @@ typedef struct {
 enum { NUMPY_ALIGNED = 0x100, NUMPY_NATIVE_ORDER = 0x200, NUMPY_WRITABLE = 0x400 };
 
 int64_t element_bytes(ffn_dtype dtype) {
-  int32_t bits = 0;
-  ffn_dtype_name(dtype, &bits);
-  return bits / 8;
+  ffn_pack pack = {0};
+  ffn_dtype_name(dtype, &pack);
+  return pack.bytes;
 }
 
 PyObject *shape_tuple(const int64_t *leading, int count, int64_t last) {

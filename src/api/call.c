@@ -1,5 +1,6 @@
 #include "api/call.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "core/error.h"
@@ -49,7 +50,7 @@ static void check_context(ffn_call *call) {
   if (!gpu && context->device != FFN_DEVICE_CPU)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.device: expected FFN_DEVICE_CPU or FFN_DEVICE_GPU, got %d",
                   context->device);
-  if (context->flags & ~(uint32_t)(FFN_CONSTANT_WEIGHTS | FFN_BATCH_INVARIANT))
+  if (context->flags & ~(uint32_t)(FFN_CONSTANT_WEIGHTS | FFN_BATCH_INVARIANT | FFN_QUANTIZE_X))
     ffn_call_fail(call, FFN_UNSUPPORTED, "context.flags: expected known flags, got %#x", context->flags);
   if (context->threads < 0 || context->threads > FFN_MAX_THREADS)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", FFN_MAX_THREADS,
@@ -118,8 +119,24 @@ static void check_workspace(ffn_call *call, size_t needed) {
   ffn_call_add_region(call, &(ffn_region){.name = "context.workspace",
                                           .data = given,
                                           .element_bytes = 1,
+                                          .alignment = 1,
                                           .written = true,
                                           .cover = {(uintptr_t)given, 1, bytes, bytes}});
+}
+
+static const char *part_of(const ffn_region *region) { return region->part ? region->part : ""; }
+
+static void check_indices_in(ffn_call *call, const ffn_region *list) {
+  for (int64_t expert = 0; expert < list->experts.count; expert++) {
+    const int32_t *indices = (const int32_t *)(list->cover.start + (uintptr_t)(expert * list->experts.bytes));
+    const int64_t count = list->outer.count * list->inner.count;
+    uint32_t strays = 0;  // counted first, since a loop that cannot end early is vectorised
+    for (int64_t i = 0; i < count; i++) strays |= (uint32_t)indices[i] >= list->index_limit;
+    for (int64_t i = 0; strays && i < count; i++)
+      if ((uint32_t)indices[i] >= list->index_limit)
+        ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s%s: expected values from 0 to %u, got %d in column %" PRId64,
+                      list->name, part_of(list), list->index_limit - 1, indices[i], i);
+  }
 }
 
 static void check_memory(ffn_call *call) {
@@ -127,16 +144,18 @@ static void check_memory(ffn_call *call) {
   for (const ffn_region *region = call->regions; region < end && !call->status; region++) {
     if (region->cover.runs == 0) continue;
     if (!region->data)
-      ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected data, got NULL", region->name);
-    else if ((uintptr_t)region->data & (uintptr_t)(region->element_bytes - 1))
-      ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected data aligned to %d bytes, got %p", region->name,
-                    (int)region->element_bytes, region->data);
+      ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s%s: expected data, got NULL", region->name, part_of(region));
+    else if ((uintptr_t)region->data & (uintptr_t)(region->alignment - 1))
+      ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s%s: expected data aligned to %d bytes, got %p", region->name,
+                    part_of(region), region->alignment, region->data);
     else if (call->backend->check_address)
       call->status = call->backend->check_address(&call->context, region->name, region->data);
+    else if (region->index_limit && call->context.device == FFN_DEVICE_CPU)
+      check_indices_in(call, region);
     for (const ffn_region *other = call->regions; region->written && other < region; other++)
       if (ffn_regions_overlap(region, other))
-        ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected memory of its own, but it overlaps %s", region->name,
-                      other->name);
+        ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected memory of its own, but it overlaps %s%s", region->name,
+                      other->name, part_of(other));
   }
 }
 

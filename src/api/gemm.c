@@ -12,7 +12,7 @@ static ffn_weight_view read_b(ffn_call *call, const ffn_matrix *b, bool is_n_by_
   ffn_weight weight = ffn_dense_weight(b->data, b->dtype, b->rows, b->columns);
   weight.row_stride = b->row_stride;
   ffn_check_reserved(call, "b", b->reserved);
-  ffn_weight_view view = ffn_check_weight(call, "b", &weight, 0, is_read);
+  ffn_weight_view view = ffn_check_native_weight(call, "b", &weight, 0, is_read);
   if (is_n_by_k) return view;
   const int64_t row_stride = view.row_stride;
   view.row_stride = view.column_stride;

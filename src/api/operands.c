@@ -10,7 +10,7 @@
 static const char *dtype_name(ffn_dtype dtype) { return ffn_dtype_name(dtype, NULL); }
 static bool is_index_dtype(ffn_dtype dtype) { return dtype == FFN_INT32 || dtype == FFN_INT64; }
 
-static void refuse_dtype(ffn_call *call, const char *name, const char *expected, ffn_dtype dtype) {
+void ffn_refuse_dtype(ffn_call *call, const char *name, const char *expected, ffn_dtype dtype) {
   if (dtype_name(dtype))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected dtype %s, got %s", name, expected, dtype_name(dtype));
   ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected dtype %s, got the value %d", name, expected, dtype);
@@ -19,7 +19,7 @@ static void refuse_dtype(ffn_call *call, const char *name, const char *expected,
 void ffn_check_dtype(ffn_call *call, const char *name, ffn_dtype dtype, ffn_dtype expected) {
   if (call->status) return;
   if (!ffn_is_format(dtype) || !ffn_native_dtype(ffn_format_of(dtype)))
-    refuse_dtype(call, name, "float32, float16 or bfloat16", dtype);
+    ffn_refuse_dtype(call, name, "float32, float16 or bfloat16", dtype);
   else if (expected != FFN_ANY_DTYPE && dtype != expected)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected the input's dtype, %s, got %s", name, dtype_name(expected),
                   dtype_name(dtype));
@@ -87,18 +87,30 @@ ffn_operand ffn_check_matrix(ffn_call *call, const char *name, const ffn_matrix 
 
 ffn_indices ffn_check_indices(ffn_call *call, const char *name, const ffn_matrix *matrix) {
   ffn_check_reserved(call, name, matrix->reserved);
-  if (!is_index_dtype(matrix->dtype)) refuse_dtype(call, name, "int32 or int64", matrix->dtype);
+  if (!is_index_dtype(matrix->dtype)) ffn_refuse_dtype(call, name, "int32 or int64", matrix->dtype);
   const ffn_operand operand = check_layout(call, name, matrix->dtype, matrix->rows, matrix->columns,
                                            (ffn_operand){matrix->data, matrix->row_stride, 1}, true);
   return (ffn_indices){operand.data, matrix->dtype, operand.row_stride};
 }
 
-ffn_weight_view ffn_check_weight(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts,
-                                 bool is_read) {
-  if (!ffn_is_format(weight->dtype)) refuse_dtype(call, name, "float32, float16 or bfloat16", weight->dtype);
+void ffn_check_expert_count(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts) {
   if ((weight->experts ? weight->experts : 1) != (experts ? experts : 1))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected %d expert%s, got %" PRId64, name, experts ? experts : 1,
                   experts > 1 ? "s" : "", weight->experts);
+}
+
+static bool has_quantized_fields(const ffn_weight *w) {
+  return w->scales.dtype | w->zeros.dtype | w->tensor_scale.dtype | w->order.dtype | w->permutation.dtype ||
+         w->scales.data || w->first_row || w->row_step;
+}
+
+ffn_weight_view ffn_check_native_weight(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts,
+                                        bool is_read) {
+  ffn_check_dtype(call, name, weight->dtype, FFN_ANY_DTYPE);
+  ffn_check_expert_count(call, name, weight, experts);
+  if (has_quantized_fields(weight))
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT,
+                  "%s: expected no scales or later fields in a format that is not quantised", name);
   const int index = call->region_count;
   const ffn_operand matrix =
       check_layout(call, name, weight->dtype, weight->rows, weight->columns,
@@ -114,17 +126,14 @@ ffn_weight_view ffn_check_weight(ffn_call *call, const char *name, const ffn_wei
                            .column_stride = matrix.column_stride};
 }
 
-ffn_weight_view ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
-                                ffn_weight *copy) {
+void ffn_copy_weight(ffn_call *call, const char *name, const ffn_weight *given, ffn_weight *copy) {
   ffn_call_read(call, name, given, copy, sizeof *copy, FFN_SIZE_THROUGH(ffn_weight, column_stride));
-  return ffn_check_weight(call, name, copy, experts, true);
 }
 
 ffn_weight_view ffn_read_native_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
                                        ffn_weight *copy) {
-  const ffn_weight_view view = ffn_read_weight(call, name, given, experts, copy);
-  ffn_check_dtype(call, name, copy->dtype, FFN_ANY_DTYPE);
-  return view;
+  ffn_copy_weight(call, name, given, copy);
+  return ffn_check_native_weight(call, name, copy, experts, true);
 }
 
 ffn_addend ffn_read_bias(ffn_call *call, const char *name, const ffn_weight *bias, int32_t experts, int64_t length,

@@ -6,6 +6,7 @@
 
 enum { FFN_ANY_DTYPE = 0 };  // of the three floating-point ones
 
+void ffn_refuse_dtype(ffn_call *call, const char *name, const char *expected, ffn_dtype dtype);
 void ffn_check_dtype(ffn_call *call, const char *name, ffn_dtype dtype, ffn_dtype expected);
 void ffn_check_shape(ffn_call *call, const char *name, const ffn_matrix *matrix, int64_t rows, int64_t columns);
 void ffn_check_reserved(ffn_call *call, const char *name, int64_t reserved);
@@ -22,13 +23,13 @@ bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b);
 ffn_operand ffn_check_matrix(ffn_call *call, const char *name, const ffn_matrix *matrix, bool is_read);
 ffn_indices ffn_check_indices(ffn_call *call, const char *name, const ffn_matrix *matrix);
 
-// Every weight passes through here. `experts` is 0 for a dense one.
-ffn_weight_view ffn_check_weight(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts,
-                                 bool is_read);
+// `experts` is 0 for a dense weight.
+void ffn_check_expert_count(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts);
+ffn_weight_view ffn_check_native_weight(ffn_call *call, const char *name, const ffn_weight *weight, int32_t experts,
+                                        bool is_read);
 
-// These make a copy of the caller's struct first. Biases and Hadamard's matrix must be of a native format.
-ffn_weight_view ffn_read_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
-                                ffn_weight *copy);
+// These make a copy of the caller's struct first.
+void ffn_copy_weight(ffn_call *call, const char *name, const ffn_weight *given, ffn_weight *copy);
 ffn_weight_view ffn_read_native_weight(ffn_call *call, const char *name, const ffn_weight *given, int32_t experts,
                                        ffn_weight *copy);
 ffn_addend ffn_read_bias(ffn_call *call, const char *name, const ffn_weight *bias, int32_t experts, int64_t length,

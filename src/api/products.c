@@ -46,6 +46,7 @@ static void begin(const ffn_call *call, ffn_product *product, int64_t m, int64_t
                            .x_dtype = x_dtype,
                            .alpha = 1,
                            .constant_weights = call->context.flags & FFN_CONSTANT_WEIGHTS,
+                           .may_quantize_x = call->context.flags & FFN_QUANTIZE_X,
                            .batch_invariant = call->context.flags & FFN_BATCH_INVARIANT,
                            .groups.rows_per_x = 1};
 }
@@ -64,7 +65,7 @@ ffn_product *ffn_begin_product_of(ffn_stepped_call *whole, const ffn_matrix *x) 
 
 void ffn_set_experts(ffn_call *call, ffn_product *product, const char *name, const ffn_weight *weight) {
   ffn_weight copy;
-  ffn_call_read(call, name, weight, &copy, sizeof copy, FFN_SIZE_THROUGH(ffn_weight, column_stride));
+  ffn_copy_weight(call, name, weight, &copy);
   ffn_check_range(call, name, " experts", copy.experts, 1, FFN_MAX_EXPERTS);
   product->groups.experts = call->status ? 1 : (int32_t)copy.experts;
 }
@@ -75,7 +76,7 @@ void ffn_set_weight(ffn_call *call, ffn_product *product, int slot, const char *
   product->weight[slot] = ffn_read_weight(call, name, weight, product->groups.experts, &copy);
   product->paired = slot == 1;
   if (slot == 0) product->n = copy.rows;
-  ffn_check_dtype(call, name, copy.dtype, product->x_dtype);
+  if (ffn_native_dtype(product->weight[slot].format)) ffn_check_dtype(call, name, copy.dtype, product->x_dtype);
   if (copy.rows != product->n || copy.columns != product->k)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "%s: expected shape [%" PRId64 ", %" PRId64 "] to match %s, got [%" PRId64 ", %" PRId64 "]", name,

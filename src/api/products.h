@@ -1,7 +1,7 @@
 // Builds products from checked operands, and runs the operations that are made of them.
 #pragma once
 
-#include "api/operands.h"
+#include "api/weights.h"
 #include "core/steps.h"
 
 // An operation that is a list of steps. A batch whose rows would not fit the workspace is taken in pieces.

@@ -14,15 +14,15 @@ static ffn_runs runs_of(uintptr_t start, int64_t run_bytes, ffn_dimension across
   return (ffn_runs){start, 1, merged, merged};
 }
 
-bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
-                     int64_t column_stride) {
-  const int64_t bytes = region->element_bytes = ffn_element_bytes(dtype);
+// Strides count units of the alignment.
+static bool span(ffn_region *region, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
+  const int64_t bytes = region->element_bytes, unit = region->alignment;
   region->cover.runs = 0;
   if (!product_fits(ffn_max(rows, 1), ffn_max(columns, 1), bytes)) return false;
   if (rows == 0 || columns == 0) return true;
-  if (!product_fits(rows - 1, row_stride, bytes) || !product_fits(columns - 1, column_stride, bytes)) return false;
+  if (!product_fits(rows - 1, row_stride, unit) || !product_fits(columns - 1, column_stride, unit)) return false;
 
-  const int64_t row_step = rows > 1 ? row_stride * bytes : 0, column_step = columns > 1 ? column_stride * bytes : 0;
+  const int64_t row_step = rows > 1 ? row_stride * unit : 0, column_step = columns > 1 ? column_stride * unit : 0;
   const ffn_dimension down = {rows, llabs(row_step)}, across = {columns, llabs(column_step)};
   region->experts = (ffn_dimension){1, 0};
   region->outer = down.bytes >= across.bytes ? down : across;
@@ -33,11 +33,24 @@ bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t 
   return true;
 }
 
+bool ffn_region_span(ffn_region *region, ffn_dtype dtype, int64_t rows, int64_t columns, int64_t row_stride,
+                     int64_t column_stride) {
+  region->element_bytes = region->alignment = (int32_t)ffn_element_bytes(dtype);
+  return span(region, rows, columns, row_stride, column_stride);
+}
+
+bool ffn_region_span_packs(ffn_region *region, int32_t pack_bytes, int64_t rows, int64_t columns, int64_t row_stride,
+                           int64_t column_stride) {
+  region->element_bytes = pack_bytes;
+  region->alignment = 1;
+  return span(region, rows, columns, row_stride, column_stride);
+}
+
 static uintptr_t end_of(const ffn_runs *r) { return r->start + (uintptr_t)((r->runs - 1) * r->pitch + r->run_bytes); }
 
 bool ffn_region_repeat(ffn_region *region, int64_t count, int64_t stride) {
-  if (!product_fits(count - 1, stride, region->element_bytes)) return false;
-  const int64_t step = stride * region->element_bytes;
+  if (!product_fits(count - 1, stride, region->alignment)) return false;
+  const int64_t step = stride * region->alignment;
   const uintptr_t start = region->cover.start;
   region->experts = (ffn_dimension){count, llabs(step)};
   region->cover = runs_of(start + (uintptr_t)ffn_min((count - 1) * step, 0), (int64_t)(end_of(&region->cover) - start),

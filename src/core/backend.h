@@ -1,6 +1,7 @@
 // What the API layer asks of a device. Contexts arrive checked and never NULL.
 #pragma once
 
+#include "core/decoding.h"
 #include "core/experts.h"
 #include "core/gating.h"
 #include "core/product.h"
@@ -34,6 +35,7 @@ typedef struct {
   int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
   ffn_status (*gating)(const ffn_context *context, const ffn_gating *gating);
+  ffn_status (*decode)(const ffn_context *context, const ffn_decoding *decoding);
 
   int32_t unsorted_slots;  // the most that a grouped product sorts by itself
   ffn_status (*sort)(const ffn_context *context, const ffn_sorting *sorting);

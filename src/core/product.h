@@ -33,6 +33,7 @@ typedef struct {
   bool paired;  // then it activates too
   bool activates;
   bool constant_weights;
+  bool may_quantize_x;
   bool batch_invariant;  // neither m nor the layout of x may change the order of any sum
   ffn_operand x;         // [m, k]
   ffn_weight_view weight[2];
@@ -64,6 +65,10 @@ FFN_INLINE int ffn_products_in_a_run(int64_t k) {
 FFN_INLINE int ffn_weight_count(const ffn_product *product) { return product->paired ? 2 : 1; }
 FFN_INLINE const ffn_weight_view *ffn_last_weight(const ffn_product *product) {
   return &product->weight[product->paired];
+}
+
+FFN_INLINE bool ffn_has_quantized_weight(const ffn_product *p) {
+  return !ffn_native_dtype(p->weight[0].format) || !ffn_native_dtype(ffn_last_weight(p)->format);
 }
 
 // Of one expert's, without scales.

@@ -17,15 +17,22 @@ const char *ffn_activation_name(int32_t function, ffn_activation *defaults) {
   return row ? row->name : NULL;
 }
 
-const char *ffn_dtype_name(ffn_dtype dtype, int32_t *bits) {
-#define FORMAT_ROW(NAME, name, bits, native) [FFN_##NAME] = {#name, bits},
+const char *ffn_dtype_name(ffn_dtype dtype, ffn_pack *pack) {
+#define FORMAT_ROW(NAME, name, rows, columns, bytes, scaling) {#name, FFN_##NAME, {rows, columns, bytes}},
   static const struct {
     const char *name;
-    int32_t bits;
-  } rows[] = {[FFN_INT32] = {"int32", 32}, [FFN_INT64] = {"int64", 64}, FFN_FORMATS(FORMAT_ROW)};
-  if (dtype < 0 || dtype >= FFN_COUNT(rows)) return NULL;
-  if (bits && rows[dtype].name) *bits = rows[dtype].bits;
-  return rows[dtype].name;
+    ffn_dtype dtype;
+    ffn_pack pack;
+  } rows[] = {{"int32", FFN_INT32, {1, 1, 4}},
+              {"int64", FFN_INT64, {1, 1, 8}},
+              {"e8m0", FFN_E8M0, {1, 1, 1}},
+              FFN_FORMATS(FORMAT_ROW)};
+  for (int i = 0; i < FFN_COUNT(rows); i++) {
+    if (rows[i].dtype != dtype) continue;
+    if (pack) *pack = rows[i].pack;
+    return rows[i].name;
+  }
+  return NULL;
 }
 
 const ffn_tier_row *ffn_tier_at(int index) {

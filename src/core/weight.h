@@ -5,23 +5,26 @@
 
 #include "formats/formats.h"
 
-// One for each block of rows and columns. A native format has none, and then data is NULL.
+// One row for each expert. Absent if data is NULL.
 typedef struct {
   const void *data;
-  ffn_dtype dtype;
-  int32_t block_rows, block_columns;
-  int64_t expert_stride, row_stride, column_stride;
-} ffn_scales;
+  int64_t expert_stride;
+} ffn_list;
 
+// As ffn_weight, with every default filled in. In a native format all that follows the strides is zero.
 typedef struct {
   ffn_format format;
   const void *data;
-  int64_t expert_stride, row_stride, column_stride;  // in elements
-  ffn_scales scales;
+  int64_t expert_stride, row_stride, column_stride;  // in elements if it is native, and else in bytes between packs
+  int64_t first_row, row_step;
+  ffn_array scales, zeros;
+  int64_t block_rows, block_columns, groups;
+  ffn_list tensor_scale, order, permutation;
 } ffn_weight_view;
 
-enum { FFN_WEIGHT_PARTS = 2 };  // the arrays that it may point to
+enum { FFN_WEIGHT_PARTS = 6 };  // the arrays that it may point to
 
+// Kernels count columns as they are stored. Only x, and a weight that is written out, follow the permutation.
 typedef struct {
   int32_t expert;
   int64_t row, column;
@@ -32,4 +35,18 @@ FFN_INLINE const char *ffn_native_address(ffn_dtype dtype, const ffn_weight_view
   const int64_t index =
       at.expert * weight->expert_stride + at.row * weight->row_stride + at.column * weight->column_stride;
   return ffn_element(weight->data, dtype, index);
+}
+
+FFN_INLINE int64_t ffn_stored_row(const ffn_weight_view *weight, int64_t row) {
+  return weight->first_row + row * weight->row_step;
+}
+
+// Clamped to [0, limit), since nobody has checked it on a GPU.
+FFN_INLINE int64_t ffn_listed_index(const ffn_list *list, int32_t expert, int64_t column, int64_t limit) {
+  return ffn_min(ffn_max(((const int32_t *)list->data)[expert * list->expert_stride + column], 0), limit - 1);
+}
+
+// The column of x that a stored column meets.
+FFN_INLINE int64_t ffn_input_of(const ffn_weight_view *weight, int32_t expert, int64_t column, int64_t k) {
+  return weight->permutation.data ? ffn_listed_index(&weight->permutation, expert, column, k) : column;
 }

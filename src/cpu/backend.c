@@ -74,6 +74,7 @@ const ffn_backend ffn_cpu_backend = {
     .product_workspace = ffn_cpu_product_workspace,
     .product = ffn_cpu_product,
     .gating = ffn_cpu_gating,
+    .decode = ffn_cpu_dequantize,
     .sort = ffn_cpu_sort,
     .mix = ffn_cpu_mix,
     .route_workspace = ffn_cpu_route_workspace,

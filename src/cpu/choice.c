@@ -12,9 +12,10 @@
 
 #define OTHER(function, isa, JOB, needed, member) \
   { .name = #isa "_" #function, .job = FFN_CPU_##JOB, .features = (needed), .member = ffn_cpu_##function##_##isa }
-#define OTHERS(isa, features)                                                                 \
-  OTHER(act_and_mul, isa, ACT_AND_MUL, features, rows), OTHER(mix, isa, MIX, features, rows), \
-      OTHER(route, isa, ROUTE, features, route), OTHER(hadamard, isa, HADAMARD, features, hadamard)
+#define OTHERS(isa, features)                                                                        \
+  OTHER(act_and_mul, isa, ACT_AND_MUL, features, rows), OTHER(mix, isa, MIX, features, rows),        \
+      OTHER(route, isa, ROUTE, features, route), OTHER(hadamard, isa, HADAMARD, features, hadamard), \
+      OTHER(dequantize, isa, DEQUANTIZE, features, dequantize)
 
 // The first entry that fits is taken. `dot` and `axpy` serve while memory is the limit, and each hands over at the
 // number of tokens from which the next kernel was measured to be faster. `ffnkit-bench --tokens` shows the steps.

@@ -14,7 +14,14 @@ typedef enum {
   FFN_BFLOAT16_PAIRS,  // x and the weights can be read as float32 matrices of half the width, and are passed as such
 } ffn_cpu_need;
 
-typedef enum { FFN_CPU_PRODUCT, FFN_CPU_ACT_AND_MUL, FFN_CPU_MIX, FFN_CPU_ROUTE, FFN_CPU_HADAMARD } ffn_cpu_job;
+typedef enum {
+  FFN_CPU_PRODUCT,
+  FFN_CPU_ACT_AND_MUL,
+  FFN_CPU_MIX,
+  FFN_CPU_ROUTE,
+  FFN_CPU_HADAMARD,
+  FFN_CPU_DEQUANTIZE
+} ffn_cpu_job;
 
 typedef struct {
   const char *name;
@@ -25,6 +32,7 @@ typedef struct {
     ffn_cpu_row_kernel *rows;
     ffn_cpu_route_kernel *route;
     ffn_cpu_hadamard_kernel *hadamard;
+    ffn_cpu_dequantizer *dequantize;
   };
 
   // Of a product's.

@@ -45,6 +45,18 @@ static int64_t pass_tokens(const ffn_product *product) {
   return ffn_min(padded(product->groups.experts ? 2 * product->m : product->m), PASS_TOKENS);
 }
 
+// Room for one token's packed x. Quantised gate and up may each need a packing of their own.
+static int packings_at_most(const ffn_product *product) {
+  return ffn_has_quantized_weight(product) ? ffn_weight_count(product) : 1;
+}
+
+static int64_t packed_floats(const ffn_product *product) {
+  return ffn_has_quantized_weight(product) ? ffn_ceil_div(product->k, FFN_CPU_UNIT) * FFN_CPU_PACKED_UNIT
+                                           : padded(product->k);
+}
+
+static int64_t packing_floats(const ffn_product *product) { return pass_tokens(product) * packed_floats(product); }
+
 // Room for one weight's sums.
 static int64_t sums_floats(const ffn_product *product) {
   const int64_t columns = ffn_min(padded(product->n), FFN_CPU_MAX_ROWS) + FFN_CPU_PADDING;
@@ -57,7 +69,7 @@ static int64_t worker_floats(const ffn_product *product) {
 }
 
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
-  const int64_t packed = pass_tokens(product) * padded(product->k);
+  const int64_t packed = packings_at_most(product) * packing_floats(product);
   // A worker's room grows with the tokens up to a whole block. Their number grows only beyond that, and is rounded up,
   // so that ten times the tokens never need more than ten times the workspace.
   const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS));
@@ -77,6 +89,7 @@ typedef struct {
   const ffn_product *product;
   int workers;
   bool interleaved;  // gate and up are multiplied as one weight
+  int packings;      // of x: one, or one for each weight
   float *packed, *worker_memory;
   int64_t packed_tokens;
   int count;
@@ -98,32 +111,61 @@ static ffn_weight_view weight_for(const pass *p, const strip *s, int slot) {
   return weight;
 }
 
+static float *packed_for(const pass *p, const strip *s, int slot) {
+  return s->packed + (slot && p->packings == 2 ? packing_floats(p->product) : 0);
+}
+
+FFN_INLINE void permute_row(size_t bytes, char *to, const char *row, const int32_t *columns, int64_t count) {
+  for (int64_t i = 0; i < count; i++) memcpy(to + (size_t)i * bytes, row + (size_t)columns[i] * bytes, bytes);
+}
+
+// Copies a piece whose tokens or columns do not lie in order. Such an x has dense rows.
+static ffn_operand gather(const pass *p, const strip *s, const ffn_list *permutation, const ffn_cpu_piece *piece,
+                          float *gathered) {
+  const ffn_groups *groups = &p->product->groups;
+  const ffn_dtype dtype = piece->x_dtype;
+  const int64_t count = piece->end - piece->begin;
+  for (int64_t token = 0; token < s->tokens; token++) {
+    const int64_t row = groups->order ? groups->order[s->first + token] / groups->rows_per_x : s->first + token;
+    const char *from = ffn_element(piece->x.data, dtype, row * piece->x.row_stride);
+    char *to = ffn_element(gathered, dtype, token * FFN_CPU_PACKING_STEP);
+    if (!permutation->data) {
+      memcpy(to, ffn_element(from, dtype, piece->begin), (size_t)(count * ffn_dtype_bytes(dtype)));
+      continue;
+    }
+    const int32_t *columns = (const int32_t *)permutation->data + s->expert * permutation->expert_stride + piece->begin;
+    if (dtype == FFN_FLOAT32)
+      permute_row(4, to, from, columns, count);
+    else
+      permute_row(2, to, from, columns, count);
+  }
+  return (ffn_operand){gathered, FFN_CPU_PACKING_STEP, 1};
+}
+
 static void pack_piece(void *job, int64_t item, int worker) {
   const pass *p = job;
   const ffn_product *product = p->product;
-  const strip *s = &p->strips[item % p->count];
-  const int64_t k = inputs_of(p, s);
-  const int64_t begin = item / p->count * FFN_CPU_PACKING_STEP, end = ffn_min(begin + FFN_CPU_PACKING_STEP, k);
-  if (begin >= end) return;
+  const int slot = (int)(item % p->packings);
+  const strip *s = &p->strips[item / p->packings % p->count];
+  const ffn_weight_view *weight = &product->weight[slot];
+  ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : product->x_dtype,
+                         .format = takes_pairs(s) ? ffn_format_of(FFN_FLOAT32) : weight->format,
+                         .x = product->x,
+                         .tokens = s->tokens,
+                         .k = inputs_of(p, s),
+                         .begin = item / p->packings / p->count * FFN_CPU_PACKING_STEP,
+                         .packed = packed_for(p, s, slot),
+                         .batch_invariant = product->batch_invariant};
+  piece.end = ffn_min(piece.begin + FFN_CPU_PACKING_STEP, piece.k);
+  if (piece.begin >= piece.end) return;
 
-  const ffn_dtype dtype = takes_pairs(s) ? FFN_FLOAT32 : product->x_dtype;
-  ffn_operand piece = product->x;
-  if (takes_pairs(s)) piece.row_stride /= 2;
-  piece.data = ffn_element(piece.data, dtype, begin * piece.column_stride);
-  if (product->groups.order) {
-    float *gathered = p->worker_memory + worker * worker_floats(product);
-    for (int64_t token = 0; token < s->tokens; token++) {
-      const int64_t row = product->groups.order[s->first + token] / product->groups.rows_per_x;
-      memcpy(ffn_element(gathered, dtype, token * FFN_CPU_PACKING_STEP),
-             ffn_element(piece.data, dtype, row * piece.row_stride), (size_t)((end - begin) * ffn_dtype_bytes(dtype)));
-    }
-    piece = (ffn_operand){gathered, FFN_CPU_PACKING_STEP, 1};
-  } else {
-    piece.data = ffn_element(piece.data, dtype, s->first * piece.row_stride);
-  }
-  const ffn_format format = weight_for(p, s, 0).format;
-  s->entry->kernel->pack(
-      &(ffn_cpu_piece){dtype, format, piece, s->tokens, k, begin, end, s->packed, product->batch_invariant});
+  ffn_operand *x = &piece.x;
+  if (takes_pairs(s)) x->row_stride /= 2;
+  if (product->groups.order || weight->permutation.data)
+    *x = gather(p, s, &weight->permutation, &piece, p->worker_memory + worker * worker_floats(product));
+  else
+    x->data = ffn_element(x->data, piece.x_dtype, s->first * x->row_stride + piece.begin * x->column_stride);
+  s->entry->kernel->pack(&piece);
 }
 
 // Blocks differ in width by at most the kernel's row multiple.
@@ -155,7 +197,7 @@ static void multiply_block(void *job, int64_t item, int worker) {
     const ffn_cpu_block block = {.tokens = result.tokens,
                                  .rows = result.columns * result.sums_step,
                                  .k = inputs_of(p, s),
-                                 .packed_x = s->packed,
+                                 .packed_x = packed_for(p, s, slot),
                                  .weight = &weight,
                                  .expert = s->expert,
                                  .first_row = result.first_column * result.sums_step,
@@ -176,7 +218,7 @@ static int64_t count_column_blocks(const pass *p, const strip *s) {
   // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
   const bool wide = s->entry->kernel->takes_wide_blocks;
   const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
-  const bool dense_rows = p->product->weight[0].column_stride == 1;
+  const bool dense_rows = p->product->weight[0].column_stride == 1 || ffn_has_quantized_weight(p->product);
   const int64_t narrowest = dense_rows ? ffn_min(padded(s->tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
   const int64_t possible = p->product->n * p->count / (p->workers * narrowest);
   const int64_t wanted = ffn_min(ffn_max(p->workers, FEWEST_BLOCKS), MOST_BLOCKS);
@@ -193,8 +235,9 @@ static void run_pass(pass *p) {
     items += s->column_blocks;
     tokens += s->tokens;
   }
+  const int64_t pieces = ffn_ceil_div(p->product->k, FFN_CPU_PACKING_STEP) * p->count * p->packings;
   const int packers = (int)ffn_min(p->workers, tokens * p->product->k / PACKING_PER_THREAD);
-  ffn_cpu_parallel(p->context, packers, p->count * ffn_ceil_div(p->product->k, FFN_CPU_PACKING_STEP), pack_piece, p);
+  ffn_cpu_parallel(p->context, packers, pieces, pack_piece, p);
   ffn_cpu_parallel(p->context, p->workers, items, multiply_block, p);
   p->packed_tokens = p->count = 0;
 }
@@ -214,9 +257,16 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
                                     .tokens = tokens,
                                     .expert = expert,
                                     .entry = entry,
-                                    .packed = p->packed + p->packed_tokens * padded(p->product->k)};
+                                    .packed = p->packed + p->packed_tokens * packed_floats(p->product)};
     p->packed_tokens += room;
   }
+}
+
+static bool share_packing(const ffn_product *product) {
+  const ffn_weight_view *first = &product->weight[0], *last = ffn_last_weight(product);
+  if (!ffn_has_quantized_weight(product)) return true;
+  return first->format.code == last->format.code && first->permutation.data == last->permutation.data &&
+         first->permutation.expert_stride == last->permutation.expert_stride;
 }
 
 ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *product, void *workspace) {
@@ -225,8 +275,9 @@ ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *produc
   p.product = product;
   p.workers = worker_count(context, product);
   p.interleaved = ffn_columns_interleaved(product);
+  p.packings = share_packing(product) ? 1 : 2;
   p.packed = workspace;
-  p.worker_memory = p.packed + pass_tokens(product) * padded(product->k);
+  p.worker_memory = p.packed + packings_at_most(product) * packing_floats(product);
   p.packed_tokens = p.count = 0;
 
   if (!product->groups.experts) add_group(&p, 0, 0, product->m);

@@ -50,6 +50,31 @@ ffn_status ffn_cpu_mix(const ffn_context *context, const ffn_mixing *job) {
   return share_rows(context, FFN_CPU_MIX, job, job->m, job->n);
 }
 
+// Dequantising takes whole rows of one expert.
+typedef struct {
+  ffn_cpu_dequantizer *kernel;
+  const ffn_decoding *job;
+  int64_t rows_per_run, runs_per_expert;
+} decoding_runs;
+
+static void dequantize_run(void *data, int64_t item, int worker) {
+  (void)worker;
+  const decoding_runs *r = data;
+  const int64_t row = item % r->runs_per_expert * r->rows_per_run;
+  r->kernel(r->job, (int32_t)(item / r->runs_per_expert), row, ffn_min(r->rows_per_run, r->job->n - row));
+}
+
+ffn_status ffn_cpu_dequantize(const ffn_context *context, const ffn_decoding *job) {
+  const ffn_cpu_entry *entry = ffn_cpu_choose_for(context->max_tier, FFN_CPU_DEQUANTIZE);
+  const int64_t elements = job->experts * job->n * job->k;
+  const int workers = worker_count(context, elements);
+  const int64_t rows = ffn_round_up(ffn_ceil_div(run_length(elements, workers), job->k), 8);
+  decoding_runs r = {entry->dequantize, job, rows, ffn_ceil_div(job->n, rows)};
+  ffn_report_kernel(context, entry->name);
+  ffn_cpu_parallel(context, workers, job->experts * r.runs_per_expert, dequantize_run, &r);
+  return FFN_OK;
+}
+
 // Routing takes whole tokens, and each worker has its scratch in the workspace.
 typedef struct {
   ffn_cpu_route_kernel *kernel;

@@ -9,6 +9,10 @@ FFN_INLINE ffn_operand operand_at(ffn_dtype dtype, ffn_operand matrix, int64_t r
   return matrix;
 }
 
+#ifndef TAKES_PAIRS
+#define TAKES_PAIRS false
+#endif
+
 // See ffn_cpu_widener.
 FFN_INLINE void widen(ffn_dtype dtype, ffn_operand from, int64_t rows, int64_t columns, float *to, int64_t to_stride) {
   SIMD(ffn_cpu_widen)(dtype, from, rows, columns, to, to_stride);
@@ -24,13 +28,14 @@ FFN_INLINE ffn_operand native_weights(ffn_dtype dtype, const ffn_cpu_block *bloc
   return (ffn_operand){ffn_native_address(dtype, weight, at), weight->row_stride, weight->column_stride};
 }
 
-// Some of a block's weights as floats, laid out as `widen` does.
+// Some of a block's weights as floats, laid out as `widen` does. Quantised ones begin at a multiple of FFN_CPU_UNIT
+// columns, and may fill their rows up to the next.
 FFN_INLINE void decode(const ffn_cpu_block *block, int64_t row, int64_t column, int64_t rows, int64_t columns,
                        float *to, int64_t to_stride) {
   const ffn_dtype dtype = native_dtype(block);
-  switch (block->weight->format.code) {
-    case FFN_FORMAT_FLOAT32:
-    case FFN_FORMAT_FLOAT16:
-    case FFN_FORMAT_BFLOAT16: widen(dtype, native_weights(dtype, block, row, column), rows, columns, to, to_stride);
-  }
+  const ffn_place corner = {block->expert, block->first_row + row, column};
+  if (dtype || TAKES_PAIRS)
+    widen(dtype, native_weights(dtype, block, row, column), rows, columns, to, to_stride);
+  else
+    SIMD(ffn_cpu_decode)(block->weight, corner, rows, columns, to, to_stride);
 }

@@ -24,7 +24,7 @@ FFN_INLINE walk walk_to(const ffn_cpu_block *block, walk w, int64_t row, int64_t
 
 // Transposed weights are taken for the whole block at once, so that each of their cache lines is read only once.
 FFN_INLINE walk walk_begin(const ffn_cpu_block *block, int64_t height, int64_t chunk, int64_t span) {
-  const bool by_rows = llabs(block->weight->column_stride) <= llabs(block->weight->row_stride);
+  const bool by_rows = !native_dtype(block) || llabs(block->weight->column_stride) <= llabs(block->weight->row_stride);
   const walk w = {.height = by_rows ? height : ffn_round_up(block->rows, height),
                   .chunk = chunk,
                   .span = ffn_max(span / chunk, 1) * chunk,

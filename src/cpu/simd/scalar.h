@@ -3,35 +3,18 @@
 
 #include <math.h>
 
+#include "formats/numbers.h"
+
 #define SIMD(name) name##_scalar
 typedef float vec;
 enum { LANES = 1, REGISTERS = 16 };
 
-FFN_INLINE uint32_t bits_of(float value) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
-
-FFN_INLINE float float_of(uint32_t bits) {
-  float value = 0;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-FFN_INLINE float widen_float16(uint32_t half) {
-  const uint32_t sign = (half & 0x8000) << 16, magnitude = (half & 0x7fff) << 13;
-  if (magnitude >= 0x0f800000) return float_of(sign | magnitude | 0x7f800000);
-  if (magnitude >= 0x00800000) return float_of(sign | (magnitude + (112 << 23)));
-  return float_of(sign | bits_of((float)(half & 0x3ff) * 0x1p-24F));
-}
-
 FFN_INLINE uint32_t narrow_float16(float value) {
-  const uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(fabsf(value));
+  const uint32_t sign = ffn_bits_of_float(value) >> 16 & 0x8000, magnitude = ffn_bits_of_float(fabsf(value));
   if (isnan(value)) return sign | 0x7e00;
   if (fabsf(value) >= 65520) return sign | 0x7c00;
   // Next to 0.5, floats are spaced like subnormal halves, so the addition does the rounding.
-  if (fabsf(value) < 0x1p-14F) return sign | (bits_of(fabsf(value) + 0.5F) - bits_of(0.5F));
+  if (fabsf(value) < 0x1p-14F) return sign | (ffn_bits_of_float(fabsf(value) + 0.5F) - ffn_bits_of_float(0.5F));
   return sign | (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 
@@ -45,7 +28,7 @@ FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
     return value;
   }
   memcpy(&half, p, sizeof half);
-  return dtype == FFN_FLOAT16 ? widen_float16(half) : float_of((uint32_t)half << 16);
+  return dtype == FFN_FLOAT16 ? ffn_widen_float16(half) : ffn_float_of_bits((uint32_t)half << 16);
 }
 
 FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
@@ -80,7 +63,7 @@ FFN_INLINE vec vec_min(vec limit, vec v) { return limit < v ? limit : v; }
 FFN_INLINE vec vec_max(vec limit, vec v) { return limit > v ? limit : v; }
 FFN_INLINE vec vec_abs(vec v) { return fabsf(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return v < 0 ? a : b; }
-FFN_INLINE vec vec_shift_into_exponent(vec v) { return float_of(bits_of(v) << 23); }
+FFN_INLINE vec vec_shift_into_exponent(vec v) { return ffn_float_of_bits(ffn_bits_of_float(v) << 23); }
 FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) { return odd ? b : a; }
 FFN_INLINE vec vec_swap(vec v, int distance) { return (void)distance, v; }
 FFN_INLINE float vec_sum(vec v) { return v; }
