@@ -7,9 +7,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "harness/quantized.h"
 #include "harness/routing.h"
 
 enum { ELEMENT_COST = 100 };  // of an epilogue in float64, in multiply-adds
+enum { DECODING_COST = 6 };   // of a product with a quantised weight, likewise
 
 const char *complain(const char *format, ...) {
   static _Thread_local char complaint[200];
@@ -35,19 +37,49 @@ typedef struct {
   const problem *p;
   int64_t token, expert;
   interval *x, *hidden;
+  ffn_weight quantized[DOWN + 1];
+  x_forms *inputs[DOWN + 1];  // what each quantised weight meets
+  decoded *row;
 } view;
+
+static view view_new(const problem *p) {
+  const size_t columns = (size_t)(p->spec.k + p->spec.n);
+  view v = {.p = p, .x = allocate_or_die(columns * sizeof *v.x), .row = allocate_or_die(columns * sizeof *v.row)};
+  v.hidden = v.x + p->spec.k;
+  for (role weight = GATE; weight <= DOWN; weight++) {
+    if (!problem_is_quantized(p, weight)) continue;
+    v.quantized[weight] = quantized_for_reference(p, weight);
+    v.inputs[weight] = allocate_or_die(columns * sizeof(x_forms));
+  }
+  return v;
+}
+
+static void view_free(view *v) {
+  for (role weight = GATE; weight <= DOWN; weight++) free(v->inputs[weight]);
+  free(v->row);
+  free(v->x);
+}
+
+static void prepare_input(const view *v, role weight, const interval *x) {
+  if (problem_is_quantized(v->p, weight)) reference_prepare_x(x, &v->quantized[weight], v->expert, v->inputs[weight]);
+}
 
 static interval project(const view *v, role weight, const interval *x, int64_t column) {
   const problem *p = v->p;
   const problem_spec *s = &p->spec;
   const tensor *w = &p->tensors[weight];
   const role addend = weight - GATE + GATE_ADDEND;
+  const bool has_bias = s->addend_dtype && s->op != OP_GEMM;
+  const double bias =
+      has_bias ? read_element(s->addend_dtype, problem_expert_element(p, addend, v->expert, column, 0), 0) : 0;
+  if (problem_is_quantized(p, weight)) {
+    reference_decode_row(&v->quantized[weight], v->expert, column, v->row);
+    return reference_quantized_dot(v->inputs[weight], s->dtype, s->x_rounding, v->row, w->columns, bias);
+  }
   const void *row = problem_expert_element(p, weight, v->expert, column, 0);
   if (s->op == OP_GEMM)
     return reference_dot(x, w->dtype, row, w->column_stride, s->alpha == 0 ? 0 : w->columns, s->alpha, s->beta,
                          s->beta == 0 ? 0 : value_at(p, addend, v->token, column));
-  const double bias =
-      s->addend_dtype ? read_element(s->addend_dtype, problem_expert_element(p, addend, v->expert, column, 0), 0) : 0;
   return reference_dot(x, w->dtype, row, w->column_stride, w->columns, 1, 1, bias);
 }
 
@@ -61,8 +93,14 @@ static interval gated(const view *v, int64_t column) {
                         project(v, UP, v->x, column));
 }
 
+static void prepare_x(const view *v) {
+  prepare_input(v, GATE, v->x);
+  prepare_input(v, UP, v->x);
+}
+
 static void fill_hidden(const view *v) {
   for (int64_t i = 0; i < v->p->spec.n; i++) v->hidden[i] = gated(v, i);
+  prepare_input(v, DOWN, v->hidden);
 }
 
 static const char *check_mixture(view v) {
@@ -72,6 +110,7 @@ static const char *check_mixture(view v) {
   int64_t used = 0;
   for (int64_t choice = 0; choice < s->top_k; choice++) {
     if ((v.expert = routing_expert(v.p, v.token, choice)) < 0) continue;
+    prepare_x(&v);
     fill_hidden(&v);
     for (int64_t i = 0; i < s->down_rows; i++)
       rows[i * s->top_k + used] = interval_rounded(s->dtype, project(&v, DOWN, v.hidden, i));
@@ -93,6 +132,7 @@ static const char *check_token(view v, int64_t first, int64_t step) {
   for (int64_t i = 0; i < s->k; i++) v.x[i] = exactly(value_at(v.p, X, v.token, i));
   if (s->op == OP_MOE) return check_mixture(v);
   if (s->op == OP_GROUPED_LINEAR && (v.expert = routing_expert(v.p, v.token, 0)) < 0) return NULL;
+  prepare_x(&v);
   if (s->op == OP_MLP) fill_hidden(&v);
   const char *fault = NULL;
   for (int64_t column = 0; column < columns && !fault; column++) {
@@ -107,6 +147,7 @@ static const char *check_token(view v, int64_t first, int64_t step) {
 
 static const char *check_products(const problem *p, double budget) {
   const problem_spec *s = &p->spec;
+  if (problem_is_quantized(p, GATE) || problem_is_quantized(p, UP)) budget /= DECODING_COST;
   const bool whole_rows = problem_has_down(s);  // it needs a token's whole hidden row, so it skips only tokens
   const double excess = (double)s->m * (double)s->n * (double)((s->op == OP_ACT_AND_MUL ? 0 : s->k) + ELEMENT_COST) *
                         (whole_rows                 ? 3
@@ -116,11 +157,11 @@ static const char *check_products(const problem *p, double budget) {
   // Odd steps reach every position within a tile.
   const int64_t token_step = (int64_t)fmin(whole_rows ? excess : sqrt(excess), (double)s->m) | 1;
   const int64_t column_step = whole_rows ? 1 : (int64_t)(excess / (double)token_step) | 1;
-  interval *x = allocate_or_die((size_t)(s->k + s->n) * sizeof *x);
+  view v = view_new(p);
   const char *fault = NULL;
-  for (int64_t token = s->m - 1; token >= 0 && !fault; token -= token_step)
-    fault = check_token((view){p, token, 0, x, x + s->k}, token / token_step % column_step, column_step);
-  free(x);
+  for (v.token = s->m - 1; v.token >= 0 && !fault; v.token -= token_step)
+    fault = check_token(v, v.token / token_step % column_step, column_step);
+  view_free(&v);
   return fault;
 }
 

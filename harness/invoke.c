@@ -1,9 +1,12 @@
 // Calls the library on a problem.
 #include "harness/problem.h"
+#include "harness/quantized.h"
 
 static void *device_address(const problem *p, role which) {
   const tensor *t = &p->tensors[which];
-  return t->rows && t->columns ? p->buffers[t->home].data + t->offset * element_bytes(t->dtype) : NULL;
+  return t->rows && t->columns && !problem_is_quantized(p, which)
+             ? p->buffers[t->home].data + t->offset * element_bytes(t->dtype)
+             : NULL;
 }
 
 static ffn_matrix matrix_of(const problem *p, role which, bool transposed) {
@@ -17,16 +20,21 @@ void problem_fill_arguments(const problem *p, problem_arguments *a) {
   const ffn_weight *w[ROLE_COUNT];
   for (role which = X; which < ROLE_COUNT; which++) {
     const tensor *t = &p->tensors[which];
+    w[which] = t->dtype ? &a->weights[which] : NULL;
+    if (problem_is_quantized(p, which)) {
+      a->weights[which] = quantized_for_library(p, which);
+      continue;
+    }
     a->weights[which] = ffn_dense_weight(device_address(p, which), t->dtype, t->rows, t->columns);
     a->weights[which].row_stride = t->row_stride;
     a->weights[which].column_stride = t->column_stride;
     a->weights[which].experts = t->experts;
     a->weights[which].expert_stride = t->expert_stride;
-    w[which] = t->dtype ? &a->weights[which] : NULL;
   }
   const ffn_matrix x = matrix_of(p, X, s->transpose_a), out = matrix_of(p, OUT, false);
   const bool b_is_k_by_n = s->layout == LAYOUT_TRANSPOSED;
   a->op = s->op;
+  a->quantize_x = s->x_rounding != X_KEPT;
   a->linear = (ffn_linear_args){sizeof a->linear, 0, x, w[GATE], w[GATE_ADDEND], out};
   a->gated_linear = (ffn_gated_linear_args){sizeof a->gated_linear, s->rounding,   x,  w[GATE], w[UP], w[GATE_ADDEND],
                                             w[UP_ADDEND],           s->activation, out};
@@ -101,7 +109,10 @@ ffn_status operation_invoke(operation op, const ffn_context *context, const void
 ffn_status problem_invoke(const problem_arguments *a, const ffn_context *context, size_t *bytes) {
   const void *const args[OP_COUNT] = {&a->linear,         &a->gated_linear, &a->mlp,   &a->gemm,    &a->act_and_mul,
                                       &a->grouped_linear, &a->moe,          &a->route, &a->hadamard};
-  return operation_invoke(a->op, context, args[a->op], bytes);
+  ffn_context permitting = {.size = sizeof permitting};
+  if (a->quantize_x && context) permitting = *context;
+  permitting.flags |= FFN_QUANTIZE_X;
+  return operation_invoke(a->op, a->quantize_x ? &permitting : context, args[a->op], bytes);
 }
 
 ffn_status problem_run(const problem *p, const ffn_context *context) {

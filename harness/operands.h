@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/buffer.h"
-#include "reference/operations.h"
+#include "reference/quantized_dot.h"
 
 typedef enum {
   OP_LINEAR,
@@ -37,6 +37,33 @@ typedef enum {
   ROUTING_COUNT
 } routing_pattern;
 
+enum { WHOLE = -1 };  // as a size of a block: all rows, or all columns
+
+typedef enum {
+  UNPERMUTED,
+  PERMUTED,
+  PERMUTED_BY_GATES_ARRAY,  // for up, if gate is PERMUTED
+  PERMUTED_BY_GATES_VALUES  // the same, in an array of its own
+} permutation_kind;
+
+// How one weight is quantised. What the format does not have is ignored, and zero is what its checkpoints usually have.
+// If gate and up have one format and are stacked or interleaved, they are rows of one weight, which gate describes.
+typedef struct {
+  ffn_dtype format;  // 0 for the type of x
+  ffn_dtype scale_dtype, zeros_dtype;
+  int64_t block_rows, block_columns;
+  bool has_order, has_tensor_scale;
+  permutation_kind permutation;
+  int64_t first_row, row_step;
+} weight_spec;
+
+// What quantised weights hold. With `integers`, their scales are small whole numbers in the first two.
+typedef enum {
+  CODES_RANDOM,            // under scales that give outputs of about 1
+  CODES_EXTREME,           // each row has one code throughout, and each token is all 127 or all -127
+  CODES_AND_SCALES_RANDOM  // any bytes at all, so NaN and infinity too
+} code_pattern;
+
 typedef struct {
   operation op;
   ffn_dtype dtype;
@@ -64,6 +91,11 @@ typedef struct {
   ffn_hadamard_family family;
   int64_t order, block;  // the order that the length should get
   bool forces_order;
+
+  // For these the layouts start from the checkpoint's, and `padding` and `misalignment` count bytes of their data.
+  weight_spec quantized[3];  // gate or the lone weight, up and down
+  code_pattern codes;
+  x_rounding x_rounding;  // any but X_KEPT adds FFN_QUANTIZE_X to the call
 } problem_spec;
 
 static inline bool problem_has_down(const problem_spec *s) { return s->op == OP_MLP || s->op == OP_MOE; }
@@ -82,11 +114,32 @@ typedef struct {
   int64_t offset, rows, columns, row_stride, column_stride, experts, expert_stride;
 } tensor;
 
+typedef enum { DATA, SCALES, ZEROS, TENSOR_SCALE, ORDER, PERMUTATION, PART_COUNT } weight_part;
+
+// One of a quantised weight's arrays; absent if its dtype is 0. Here the offset and the strides count bytes.
+typedef struct {
+  role home;
+  ffn_dtype dtype;
+  int64_t element_bytes, offset, rows, columns, row_stride, column_stride, expert_stride;
+} part_layout;
+
+typedef struct {
+  weight_spec spec;  // with its defaults filled in
+  part_layout parts[PART_COUNT];
+  buffer buffers[PART_COUNT];
+} quantized_weight;
+
+// The tensor of a quantised weight has only its format and its logical shape, and no buffer.
 typedef struct {
   problem_spec spec;
   tensor tensors[ROLE_COUNT];
   buffer buffers[ROLE_COUNT];
+  quantized_weight quantized[DOWN + 1];
 } problem;
+
+static inline bool problem_is_quantized(const problem *p, role which) {
+  return which <= DOWN && p->quantized[which].spec.format;
+}
 
 // An element's address in the host's copy.
 static inline void *problem_expert_element(const problem *p, role which, int64_t expert, int64_t row, int64_t column) {

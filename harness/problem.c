@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "harness/quantized.h"
 #include "harness/random.h"
 #include "harness/routing.h"
 
@@ -48,15 +49,27 @@ static void add_tensor(problem *p, ffn_device device, tensor t) {
   p->buffers[t.home] = buffer_new(device, bytes);
 }
 
+static void add_weight(problem *p, ffn_device device, role which, int64_t rows, int64_t columns) {
+  const problem_spec *s = &p->spec;
+  if (s->quantized[which - GATE].format)
+    quantized_add(p, device, which, rows, columns);
+  else
+    add_tensor(p, device, lay_out(s, which, s->dtype, rows, columns, s->layout));
+}
+
 static void add_gate_and_up(problem *p, ffn_device device) {
   const problem_spec *s = &p->spec;
   const bool interleaved = s->layout == LAYOUT_INTERLEAVED || s->layout == LAYOUT_TRANSPOSED_INTERLEAVED;
-  if (!interleaved && s->layout != LAYOUT_STACKED) {
-    add_tensor(p, device, lay_out(s, GATE, s->dtype, s->n, s->k, s->layout));
-    add_tensor(p, device, lay_out(s, UP, s->dtype, s->n, s->k, s->layout));
+  if ((!interleaved && s->layout != LAYOUT_STACKED) || s->quantized[0].format != s->quantized[1].format) {
+    add_weight(p, device, GATE, s->n, s->k);
+    add_weight(p, device, UP, s->n, s->k);
     return;
   }
-  add_tensor(p, device, lay_out(s, GATE, s->dtype, 2 * s->n, s->k, s->layout));
+  add_weight(p, device, GATE, 2 * s->n, s->k);
+  if (problem_is_quantized(p, GATE)) {
+    quantized_split_gate(p, interleaved);
+    return;
+  }
   tensor *gate = &p->tensors[GATE], *up = &p->tensors[UP];
   const int64_t distance = gate->row_stride * (interleaved ? 1 : s->n);
   gate->rows = s->n;
@@ -97,6 +110,23 @@ static void fill(const problem *p, role which, role stream) {
     }
 }
 
+// Gives every run of x a 127 or a -127, so that rounding it to int8 changes nothing. Most of the rest are small, which
+// keeps the sums exact, unless a permutation may take them away from their run.
+static void fill_x_with_int8(const problem *p) {
+  const problem_spec *s = &p->spec;
+  const bool permuted = s->quantized[0].permutation || s->quantized[1].permutation;
+  uint64_t state = s->seed;
+  for (int64_t token = 0; token < s->m; token++)
+    for (int64_t i = 0; i < s->k; i++) {
+      const int64_t limit = random_bits(&state) % 8 ? 2 : 127, sign = random_bits(&state) % 2 ? 1 : -1;
+      int64_t value = random_between(&state, -limit, limit);
+      if (permuted) value = value ? 127 * sign : 0;
+      if (i % X_RUN == (token + i / X_RUN) % X_RUN || i == s->k - 1) value = 127 * sign;
+      if (s->codes == CODES_EXTREME) value = token % 2 ? 127 : -127;
+      write_element(s->dtype, problem_element(p, X, token, i), 0, (double)value);
+    }
+}
+
 static void add_addends(problem *p, ffn_device device) {
   const problem_spec *s = &p->spec;
   if (s->op == OP_GEMM) {
@@ -118,8 +148,8 @@ static void add_weights(problem *p, ffn_device device) {
   if (s->op == OP_GATED_LINEAR || problem_has_down(s))
     add_gate_and_up(p, device);
   else
-    add_tensor(p, device, lay_out(s, GATE, s->dtype, s->n, s->k, s->layout));
-  if (problem_has_down(s)) add_tensor(p, device, lay_out(s, DOWN, s->dtype, s->down_rows, s->n, s->layout));
+    add_weight(p, device, GATE, s->n, s->k);
+  if (problem_has_down(s)) add_weight(p, device, DOWN, s->down_rows, s->n);
   if (s->addend_dtype) add_addends(p, device);
 }
 
@@ -158,7 +188,11 @@ problem problem_new(ffn_device device, problem_spec spec) {
   add_rows(&p, device, OUT, spec.out_dtype, spec.m, problem_has_down(&spec) ? spec.down_rows : spec.n);
 
   for (role which = X; which <= WEIGHTS; which++)
-    if (p.tensors[which].dtype) fill(&p, which, which);
+    if (problem_is_quantized(&p, which))
+      quantized_fill(&p, which);
+    else if (p.tensors[which].dtype)
+      fill(&p, which, which);
+  if (spec.codes == CODES_EXTREME || (spec.integers && spec.x_rounding != X_KEPT)) fill_x_with_int8(&p);
   routing_fill(&p, spec.seed);
   for (role which = X; which < OUT; which++) buffer_upload(&p.buffers[which]);
   if (spec.in_place) problem_reset_output(&p);
@@ -186,6 +220,8 @@ problem problem_window(problem p, int64_t first, int64_t count) {
 
 void problem_free(problem *p) {
   for (role which = X; which < ROLE_COUNT; which++) buffer_free(&p->buffers[which]);
+  for (role which = GATE; which <= DOWN; which++)
+    for (weight_part i = DATA; i < PART_COUNT; i++) buffer_free(&p->quantized[which].buffers[i]);
 }
 
 void problem_describe(const problem_spec *s, char *text, size_t size) {
@@ -196,4 +232,5 @@ void problem_describe(const problem_spec *s, char *text, size_t size) {
            operation_names[s->op], dtype_name(s->dtype), s->m, s->n, s->k, layout_names[s->layout], s->padding,
            s->misalignment, s->out_dtype, s->addend_dtype, s->activation.function, s->rounding, s->transpose_a,
            s->integers, s->experts, s->top_k, s->routing, s->order, s->block);
+  quantized_describe(s, text + strlen(text), size - strlen(text));
 }

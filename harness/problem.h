@@ -16,6 +16,7 @@ problem problem_window(problem p, int64_t first, int64_t count);
 // The arguments of the public functions. They point into this struct, so it cannot be moved.
 typedef struct {
   operation op;
+  bool quantize_x;
   ffn_weight weights[ROLE_COUNT];
   ffn_linear_args linear;
   ffn_gated_linear_args gated_linear;

@@ -4,6 +4,7 @@
 #include "ffnkit.h"
 
 static inline int64_t element_bytes(ffn_dtype dtype) {
+  if (dtype == FFN_E8M0 || dtype == FFN_FP8 || dtype == FFN_INT8) return 1;
   return dtype == FFN_INT64 ? 8 : dtype == FFN_FLOAT32 || dtype == FFN_INT32 ? 4 : 2;
 }
 const char *dtype_name(ffn_dtype dtype);

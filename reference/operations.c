@@ -15,13 +15,17 @@ bool interval_contains(interval expected, double value) {
   return isnan(expected.low) ? isnan(value) : expected.low <= value && value <= expected.high;
 }
 
-static interval widened(interval value, double error) {
+interval interval_widened(interval value, double error) {
   return isfinite(error) ? (interval){value.low - error, value.high + error} : value;
 }
 
 static double magnitude(interval value) { return fmax(fabs(value.low), fabs(value.high)); }
 static interval between(double a, double b) { return a < b ? (interval){a, b} : (interval){b, a}; }
-static bool is_whole(double value) { return fabs(value) < 0x1p24 && value == (double)(int32_t)value; }
+
+// The term in √k is for tensor cores, which truncate their sums instead of rounding them.
+double error_of_sum(int64_t k, double size, bool whole) {
+  return whole && size < 0x1p24 ? 0 : (8 + sqrt((double)k) / 4) * EPSILON * size;
+}
 
 interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, int64_t stride, int64_t k, double alpha,
                        double beta, double addend) {
@@ -35,9 +39,7 @@ interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, i
     whole = whole && is_whole(w) && is_whole(middle);
   }
   size = fabs(alpha) * size + fabs(beta * addend);
-  // The term in √k is for tensor cores, which truncate their sums instead of rounding them.
-  const double error = whole && size < 0x1p24 ? 0 : (8 + sqrt((double)k) / 4) * EPSILON * size;
-  return widened(exactly(alpha * sum + beta * addend), error + fabs(alpha) * spread);
+  return interval_widened(exactly(alpha * sum + beta * addend), error_of_sum(k, size, whole) + fabs(alpha) * spread);
 }
 
 static double sigmoid(double z) { return 1 / (1 + exp(-z)); }
@@ -98,7 +100,7 @@ static interval activated(int32_t function, interval g) {
   const double tail = fmin(low.tail_error, 2e-3 * magnitude(ends));
   // Around its minimum, it dips below the values at the interval's ends.
   const double dip = low.has_minimum && g.low < -0.7 && g.high > -1.3 ? (g.high - g.low) * (g.high - g.low) : 0;
-  return widened(ends, low.relative_error * magnitude(ends) + tail + dip + 0x1p-141);
+  return interval_widened(ends, low.relative_error * magnitude(ends) + tail + dip + 0x1p-141);
 }
 
 static interval product(interval a, interval b) {
@@ -175,6 +177,6 @@ void reference_hadamard(double *x, int64_t length, const double *matrix, int64_t
     for (int64_t i = 0; i < size; i++) sums[i].low = 0;
     for (int64_t b = 0; b < order; b++)
       for (int64_t i = 0; i < size; i++) sums[i].low += matrix[a * order + b] * x[b * size + i];
-    for (int64_t i = 0; i < size; i++) sums[i] = widened(exactly(scale * sums[i].low), error);
+    for (int64_t i = 0; i < size; i++) sums[i] = interval_widened(exactly(scale * sums[i].low), error);
   }
 }

@@ -13,6 +13,14 @@ typedef struct {
 static inline interval exactly(double value) { return (interval){value, value}; }
 interval interval_rounded(ffn_dtype dtype, interval value);
 bool interval_contains(interval expected, double value);  // NaN matches only NaN
+interval interval_widened(interval value, double error);
+
+static inline bool is_whole(double value) {
+  return value > -0x1p24 && value < 0x1p24 && value == (double)(int32_t)value;
+}
+
+// How far off a float32 sum of k products may be, given the sum of their sizes and whether all are whole numbers.
+double error_of_sum(int64_t k, double size, bool whole);
 
 // alpha · Σ x[i] · weight[i · stride] + beta · addend
 interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, int64_t stride, int64_t k, double alpha,

@@ -26,7 +26,7 @@ endfunction()
 set(cpu_tiers scalar neon avx2 avx512 avx512_bf16 amx)
 set(gpu_tiers portable sm80 sm90)
 add_suites("${cpu_tiers};${gpu_tiers}"
-           products experts hadamard invariance numerics arguments abi properties scaling large process)
+           products formats experts hadamard invariance numerics arguments abi properties scaling large process)
 add_suites("${cpu_tiers}" threads)
 add_suites("${gpu_tiers}" streams)
 add_suites(scalar host)

@@ -61,7 +61,7 @@ static void note_kernel(void *user_data, const char *name) {
 bool test_reached(const char *kernel) { return only_case || reached[kernel_index(kernel)]; }
 
 void expect_right(const problem *p) {
-  char description[400];
+  char description[800];
   const char *fault = problem_check(p, test_budget);
   problem_describe(&p->spec, description, sizeof description);
   EXPECT_THAT(!fault, "%s\n  %s", fault ? fault : "", description);

@@ -1,0 +1,64 @@
+// Products with quantised weights against float64, over formats, shapes and strides.
+#include "tests/c/quantized_specs.h"
+
+#define FOR_EACH_X_ROUNDING(item) FOR_EACH (x_rounding, item, X_KEPT, x_rounding_on(test_context.max_tier))
+
+TEST(formats, random_problems, ON_BOTH) {
+  test_budget = test_quick ? 5e4 : 4e5;
+  uint64_t state = 1;
+  for (int round = 0; round < (test_quick ? 4 : 30); round++)
+    FOR_EACH_FORMAT (format) test_problem(random_quantized_spec(&state, format));
+}
+
+// Every count up to past the last change of kernel, then both sides of the edges of tiles and passes.
+TEST(formats, token_counts_of_every_format, ON_BOTH) {
+  test_budget = test_quick ? 3e4 : 2e5;
+  int turn = 0;
+  FOR_EACH_FORMAT (format)
+    FOR_EACH_X_ROUNDING (rounding)
+      FOR_EACH (int64_t, m, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 24, 25, 31, 32, 33, 65, 257, 300) {
+        if (++turn % (test_quick ? 11 : 1)) continue;
+        problem_spec spec = quantized_spec(turn % 5 ? OP_LINEAR : OP_GATED_LINEAR, format, m, 19, 256);
+        spec.dtype = turn % 4 ? FFN_FLOAT32 : FFN_BFLOAT16;
+        spec.activation.function = FFN_RELU;
+        spec.x_rounding = rounding;
+        spec.integers = true;
+        test_problem(spec);
+      }
+}
+
+// Both sides of a unit of 128 columns and a chunk of 1024, and of bands of 4, 8 and 16 rows.
+TEST(formats, widths_of_every_format, ON_BOTH) {
+  static const int64_t rows[] = {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 49, 65};
+  test_budget = test_quick ? 3e4 : 3e5;
+  int turn = 0;
+  FOR_EACH_FORMAT (format)
+    FOR_EACH_X_ROUNDING (rounding)
+      FOR_EACH (int64_t, k, 1, 32, 96, 127, 128, 129, 160, 576, 992, 1024, 1025, 1152, 2048, 2336)
+        FOR_EACH (int64_t, m, 1 + k % 3, 35) {
+          if (++turn % (test_quick ? 17 : 1) || (whole_blocks(format, k) - k >= 32 && k < 1000)) continue;
+          problem_spec spec = quantized_spec(OP_LINEAR, format, m, rows[turn % COUNT(rows)], k);
+          spec.quantized[0].block_columns = (int64_t[]){0, 32, 64, 0, WHOLE}[turn % 5];
+          spec.quantized[0].zeros_dtype = turn % 7 < 3 ? FFN_INT32 : 0;
+          spec.x_rounding = rounding;
+          spec.integers = turn % 3;
+          test_problem(spec);
+        }
+}
+
+// The largest codes against the largest x, which would overflow or saturate a sum of 16 bits.
+TEST(formats, extreme_codes, ON_BOTH) {
+  test_budget = test_quick ? 1e5 : 1e6;
+  FOR_EACH_FORMAT (format)
+    FOR_EACH (int64_t, m, 2, 34)
+      FOR_EACH (int64_t, block, 0, WHOLE) {
+        if (block && (test_quick || !has_scales_apart(format))) continue;
+        problem_spec spec = quantized_spec(OP_LINEAR, format, m, format == FFN_AWQ ? 40 : 10, block ? 1280 : 256);
+        spec.quantized[0].block_columns = block;
+        spec.quantized[0].zeros_dtype = block ? FFN_INT32 : 0;
+        spec.x_rounding = x_rounding_on(test_context.max_tier);
+        spec.codes = CODES_EXTREME;
+        spec.integers = true;
+        test_problem(spec);
+      }
+}
