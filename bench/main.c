@@ -6,6 +6,7 @@
 #include "bench/limits.h"
 #include "bench/options.h"
 #include "bench/timing.h"
+#include "harness/quantized.h"
 
 enum { KERNELS_BYTES = 96 };
 static const double CHECK_BUDGET = 1e8;
@@ -50,6 +51,14 @@ static measurement measure(const problem_spec *spec, ffn_context context, double
   return result;
 }
 
+static void print_json_format(const char *prefix, weight_spec weight, int64_t rows, int64_t columns) {
+  weight = quantized_defaults(weight, rows, columns);
+  printf("\"%sformat\": \"%s\", ", prefix, ffn_dtype_name(weight.format, NULL));
+  if (has_scales_apart(weight.format))
+    printf("\"%sblock\": [%lld, %lld], \"%szeros\": %s, ", prefix, (long long)weight.block_rows,
+           (long long)weight.block_columns, prefix, weight.zeros_dtype ? "true" : "false");
+}
+
 static void print_json_settings(const options *o, const device *d, const problem_spec *spec) {
   printf("\"version\": \"%s\", \"device\": \"%s\", \"device_name\": \"%s\", \"tier\": \"%s\", \"cores\": %lld, ",
          ffn_version(), d->label, d->info.name, ffn_tier_name(d->info.tier), (long long)d->info.cores);
@@ -59,6 +68,10 @@ static void print_json_settings(const options *o, const device *d, const problem
   if (spec->op == OP_GATED_LINEAR || spec->op == OP_ACT_AND_MUL || problem_has_down(spec))
     printf("\"activation\": \"%s\", ", ffn_activation_name(spec->activation.function, NULL));
   if (spec->experts) printf("\"experts\": %lld, \"top_k\": %lld, ", (long long)spec->experts, (long long)spec->top_k);
+  if (spec->quantized[0].format) print_json_format("", spec->quantized[0], spec->n, spec->k);
+  if (spec->quantized[2].format && problem_has_down(spec))
+    print_json_format("down_", spec->quantized[2], spec->k, spec->n);
+  if (spec->quantized[2].format) printf("\"quantize_x\": %s, ", o->quantize_x ? "true" : "false");
   if (spec->order) printf("\"order\": %lld, ", (long long)spec->order);
   printf("\"batch_invariant\": %s, \"constant_weights\": true, \"seconds\": %g, ",
          o->batch_invariant ? "true" : "false", o->seconds);
@@ -74,10 +87,11 @@ static void print_row(const options *o, const device *d, const problem_spec *spe
     printf("%s\n  {", rows_printed ? "," : "[");
     print_json_settings(o, d, spec);
     printf(
-        "\"kernel\": \"%s\", \"correct\": %s, \"microseconds\": %.3f, \"gb_per_s\": %.2f, \"gflop_per_s\": %.2f, "
+        "\"kernel\": \"%s\", \"correct\": %s, \"bytes\": %.0f, \"microseconds\": %.3f, \"gb_per_s\": %.2f, "
+        "\"gflop_per_s\": %.2f, "
         "\"limit_gb_per_s\": %.2f, \"limit_gflop_per_s\": %.2f, \"bound\": \"%s\", \"share_of_limit\": %.4f}",
-        m->kernels, m->fault ? "false" : "true", m->microseconds, bytes / 1e9, operations / 1e9, d->read_limit / 1e9,
-        d->arithmetic_limit / 1e9, bound, fmax(of_memory, of_arithmetic));
+        m->kernels, m->fault ? "false" : "true", m->bytes, m->microseconds, bytes / 1e9, operations / 1e9,
+        d->read_limit / 1e9, d->arithmetic_limit / 1e9, bound, fmax(of_memory, of_arithmetic));
   } else {
     printf("%8lld  %-40s %12.1f %9.1f %10.1f %5.0f%% of %-11s %s\n", (long long)spec->m, m->kernels, m->microseconds,
            bytes / 1e9, operations / 1e9, 100 * fmax(of_memory, of_arithmetic), bound, m->fault ? "WRONG" : "ok");
@@ -124,17 +138,27 @@ static bool run_on(const options *o, ffn_device kind, int index, int threads) {
   for (int i = 0; i < o->tokens.count; i++) {
     problem_spec spec = o->spec;
     spec.m = o->tokens.values[i];
+    if (o->quantize_x) spec.x_rounding = x_rounding_on(d.info.tier);
     const measurement result = measure(&spec, context, o->seconds);
     print_row(o, &d, &spec, &result);
   }
   return true;
 }
 
+static void print_title(const options *o) {
+  const problem_spec *s = &o->spec;
+  printf("ffnkit %s: %s, %s, %s, %s ", ffn_version(), operation_names[s->op], o->shape_name, dtype_name(s->dtype),
+         layout_names[s->layout]);
+  if (s->quantized[0].format) printf("%s ", ffn_dtype_name(s->quantized[0].format, NULL));
+  printf("weights");
+  if (s->quantized[2].format != s->quantized[0].format)
+    printf(", %s down", ffn_dtype_name(s->quantized[2].format, NULL));
+  puts(o->quantize_x ? ", x may be quantised" : "");
+}
+
 int main(int argc, char **argv) {
   const options o = parse_options(argc, argv);
-  if (!o.json)
-    printf("ffnkit %s: %s, %s, %s, %s weights\n", ffn_version(), operation_names[o.spec.op], o.shape_name,
-           dtype_name(o.spec.dtype), layout_names[o.spec.layout]);
+  if (!o.json) print_title(&o);
   for (int i = 0; o.device != FFN_DEVICE_GPU && i < o.threads.count; i++)
     run_on(&o, FFN_DEVICE_CPU, 0, (int)o.threads.values[i]);
   int gpus = 0;

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "harness/quantized.h"
+
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
 static const struct {
@@ -40,6 +42,13 @@ static name_list dtypes(void) {
   return list;
 }
 
+static name_list formats(void) {
+  name_list list = {0};
+  for (ffn_dtype format = FFN_INT4; format < FFN_DTYPE_LIMIT; format++)
+    add_name(&list, ffn_dtype_name(format, NULL), format);
+  return list;
+}
+
 static name_list activations(void) {
   name_list list = {0};
   for (int32_t function = 0; function < MAX_LIST; function++)
@@ -73,6 +82,12 @@ static _Noreturn void print_help(void) {
       "  --experts ExT      E experts, of which each token chooses T at random\n"
       "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"
       "  --dtype NAME       one of the types below (default bfloat16)\n"
+      "  --format NAME      quantise the weights to one of the formats below\n"
+      "  --down-format NAME give down another, as q6_k is in a Q4_K_M file\n"
+      "  --block SIZE       what one scale covers, in a format that has them apart: columns, ROWSxCOLUMNS, row or\n"
+      "                     tensor (default 128; 128x128 for fp8, 64 for nf4, 32 for mxfp4, 16 for nvfp4)\n"
+      "  --zeros            give int4 and int8 zero points\n"
+      "  --quantize-x       set FFN_QUANTIZE_X\n"
       "  --activation NAME  one of the activations below\n"
       "  --layout NAME      of the weights: separate (default), stacked, interleaved, transposed (gemm's default),\n"
       "                     transposed-interleaved, scattered or reversed\n"
@@ -84,6 +99,7 @@ static _Noreturn void print_help(void) {
       "  --json             print a JSON array instead of a table\n"
       "  --help, --version\n");
   print_names("Types", dtypes());
+  print_names("Formats", formats());
   print_names("Activations", activations());
   print_names("Tiers", tiers());
   puts("\nModels (intermediate x hidden):");
@@ -165,10 +181,25 @@ static double parse_seconds(const char *value) {
   return seconds;
 }
 
+static void set_block(weight_spec *weight, const char *value) {
+  if (strcmp(value, "row") == 0 || strcmp(value, "tensor") == 0) {
+    weight->block_rows = strcmp(value, "row") == 0 ? 1 : WHOLE;
+    weight->block_columns = WHOLE;
+    return;
+  }
+  const char *expected = "columns, rows and columns such as 128x128, row or tensor";
+  const number_list sizes = parse_numbers("--block", value, 'x', 1 << 24, expected);
+  if (sizes.count > 2) reject("--block", expected, value);
+  weight->block_rows = sizes.count == 2 ? sizes.values[0] : 1;
+  weight->block_columns = sizes.values[sizes.count - 1];
+}
+
 // What other options only supply a default for.
 typedef struct {
   int activation, layout;
   number_list shape, experts;
+  weight_spec weight;
+  ffn_dtype down_format;
 } overrides;
 
 static void set_option(options *o, overrides *chosen, const char *name, const char *value) {
@@ -184,6 +215,12 @@ static void set_option(options *o, overrides *chosen, const char *name, const ch
     o->threads = parse_numbers(name, value, ',', 1024, "counts from 1 to 1024, such as 1,2");
   else if (strcmp(name, "--dtype") == 0)
     o->spec.dtype = choose_value(name, value, dtypes());
+  else if (strcmp(name, "--format") == 0)
+    chosen->weight.format = choose_value(name, value, formats());
+  else if (strcmp(name, "--down-format") == 0)
+    chosen->down_format = choose_value(name, value, formats());
+  else if (strcmp(name, "--block") == 0)
+    set_block(&chosen->weight, value);
   else if (strcmp(name, "--activation") == 0)
     chosen->activation = choose_value(name, value, activations());
   else if (strcmp(name, "--layout") == 0)
@@ -209,7 +246,26 @@ static void settle_order(problem_spec *spec) {
   spec->order = args.order;
 }
 
+static void settle_formats(options *o, overrides chosen) {
+  const operation op = o->spec.op;
+  weight_spec *weights = o->spec.quantized;
+  weights[0] = weights[1] = weights[2] = chosen.weight;
+  if (chosen.down_format) weights[2].format = chosen.down_format;
+  const bool takes_formats = op == OP_LINEAR || op == OP_GATED_LINEAR || op == OP_GROUPED_LINEAR;
+  if (chosen.down_format && !problem_has_down(&o->spec)) reject("--down-format", "mlp or moe", operation_names[op]);
+  if (weights[0].format && !takes_formats && !problem_has_down(&o->spec))
+    reject("--format", "an operation that takes quantised weights", operation_names[op]);
+
+  const char *name = ffn_dtype_name(weights[0].format ? weights[0].format : o->spec.dtype, NULL);
+  if (chosen.weight.block_columns && !has_scales_apart(weights[0].format) && !has_scales_apart(weights[2].format))
+    reject("--block", "a --format whose scales are an array of their own", name);
+  if (chosen.weight.zeros_dtype && !takes_zeros(weights[0].format) && !takes_zeros(weights[2].format))
+    reject("--zeros", "a --format that has zero points", name);
+  if (o->quantize_x && !weights[2].format) reject("--quantize-x", "a --format", name);
+}
+
 static void settle(options *o, overrides chosen) {
+  settle_formats(o, chosen);
   const bool has_experts = o->spec.op == OP_GROUPED_LINEAR || o->spec.op == OP_MOE || o->spec.op == OP_ROUTE;
   if (chosen.shape.count) set_shape(o, chosen.shape);
   if (!o->shape_name[0]) set_model(o, has_experts ? "granite-3.0-1b-a400m" : "llama-3.2-1b");
@@ -236,7 +292,7 @@ options parse_options(int argc, char **argv) {
                .threads = {1, {0}},
                .device = ANY_DEVICE,
                .seconds = 1};
-  overrides chosen = {.activation = -1, .layout = -1};
+  overrides chosen = {.activation = -1, .layout = -1, .weight.has_tensor_scale = true};
   for (int i = 1; i < argc; i++) {
     char *word = argv[i], *equals = strchr(word, '=');
     if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) print_help();
@@ -245,6 +301,10 @@ options parse_options(int argc, char **argv) {
       o.json = true;
     } else if (strcmp(word, "--batch-invariant") == 0) {
       o.batch_invariant = true;
+    } else if (strcmp(word, "--quantize-x") == 0) {
+      o.quantize_x = true;
+    } else if (strcmp(word, "--zeros") == 0) {
+      chosen.weight.zeros_dtype = FFN_INT32;
     } else if (word[0] != '-') {
       o.spec.op = (operation)choose("operation", word, operation_names, OP_COUNT);
     } else {

@@ -17,7 +17,7 @@ typedef struct {
   ffn_device device;  // or ANY_DEVICE
   ffn_tier tier;
   double seconds;
-  bool json, batch_invariant;
+  bool json, batch_invariant, quantize_x;
 } options;
 
 // Ends the program after --help or a mistake.

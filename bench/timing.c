@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "harness/quantized.h"
 #include "harness/routing.h"
 
 enum { MAX_COPIES = 256, ROUTINGS = 16, MAX_SAMPLES = 8192 };
@@ -33,20 +34,35 @@ double streamed_bytes(const rotation *r) {
   if (!is_product(&p->spec)) return (double)(p->buffers[X].bytes + p->buffers[OUT].bytes);
   double experts = 0;
   for (int i = 0; i < r->count; i++) experts += p->spec.experts ? (double)routing_experts_used(&r->copies[i]) : 1;
-  return experts / r->count * weight_count(&p->spec) * (double)element_bytes(p->spec.dtype);
+  double bytes = 0;
+  for (role weight = GATE; weight <= DOWN; weight++) {
+    const tensor *t = &p->tensors[weight];
+    bytes += problem_is_quantized(p, weight) ? quantized_bytes(p, weight)
+                                             : (double)(t->rows * t->columns * element_bytes(t->dtype));
+  }
+  return experts / r->count * bytes;
+}
+
+enum { WEIGHT_BUFFERS = 3 * (PART_COUNT + 1) };
+
+// Numbers every buffer that may hold a weight or a part of one.
+static buffer *weight_buffer(problem *p, int index) {
+  const role weight = GATE + index % 3;
+  return index / 3 == PART_COUNT ? &p->buffers[weight] : &p->quantized[weight].buffers[index / 3];
 }
 
 rotation rotation_new(const problem *p) {
   double bytes = 0;
-  for (role weight = GATE; weight <= DOWN; weight++) bytes += (double)p->buffers[weight].bytes;
+  problem original = *p;
+  for (int i = 0; i < WEIGHT_BUFFERS; i++) bytes += (double)weight_buffer(&original, i)->bytes;
   rotation r = {.weight_sets = is_product(&p->spec) ? (int)fmin(COLD_BYTES / bytes + 1, MAX_COPIES) : 1};
   r.count = p->spec.op == OP_MOE ? (ROUTINGS + r.weight_sets - 1) / r.weight_sets * r.weight_sets : r.weight_sets;
   r.copies = allocate_or_die((size_t)r.count * sizeof *r.copies);
   for (int i = 0; i < r.count; i++) {
     problem *copy = &r.copies[i];
     *copy = i < r.weight_sets ? *p : r.copies[i % r.weight_sets];
-    for (role weight = GATE; i > 0 && i < r.weight_sets && weight <= DOWN; weight++)
-      if (p->buffers[weight].data) copy->buffers[weight] = buffer_clone(&p->buffers[weight]);
+    for (int j = 0; i > 0 && i < r.weight_sets && j < WEIGHT_BUFFERS; j++)
+      if (weight_buffer(copy, j)->data) *weight_buffer(copy, j) = buffer_clone(weight_buffer(copy, j));
     if (p->spec.op != OP_MOE) continue;
     copy->buffers[IDS] = buffer_new(p->buffers[IDS].device, p->buffers[IDS].bytes);
     routing_fill(copy, (uint64_t)i);
@@ -57,7 +73,7 @@ rotation rotation_new(const problem *p) {
 
 void rotation_free(rotation *r) {
   for (int i = 1; i < r->weight_sets; i++)
-    for (role weight = GATE; weight <= DOWN; weight++) buffer_free(&r->copies[i].buffers[weight]);
+    for (int j = 0; j < WEIGHT_BUFFERS; j++) buffer_free(weight_buffer(&r->copies[i], j));
   for (int i = 0; i < r->count && r->copies->spec.op == OP_MOE; i++) buffer_free(&r->copies[i].buffers[IDS]);
   free(r->copies);
 }

@@ -15,7 +15,7 @@ void rotation_free(rotation *r);
 // The median time of one call: on a GPU from replays of a graph of calls, on a CPU from about `seconds` of them.
 double rotation_microseconds(const rotation *r, const ffn_context *context, double seconds);
 
-// The weights that a call uses, on average; for an operation without any, its input and output.
+// The weights that a call uses, on average and with their scales; for an operation without any, its input and output.
 double streamed_bytes(const rotation *r);
 double operation_count(const problem_spec *spec);
 double seconds_now(void);
