@@ -424,6 +424,20 @@ typedef struct ffn_dequantize_args {
 FFN_API ffn_status ffn_dequantize(const ffn_context *context, const ffn_dequantize_args *args);
 FFN_API ffn_status ffn_dequantize_workspace(const ffn_context *context, const ffn_dequantize_args *args, size_t *bytes);
 
+/* Rounds a weight to nearest, on a CPU. `out` describes the result as any other call will take it, and its `data` and
+ * `scales` are written. Both lie as a checkpoint has them, and it has no other array. Its format is FFN_INT4, FFN_INT8,
+ * FFN_FP8, FFN_MXFP4, FFN_Q8_0 or FFN_Q4_0. A value that is not finite, or too large for a float16 scale, is refused.
+ */
+typedef struct ffn_quantize_args {
+  uint32_t size;
+  uint32_t reserved;        /* zero */
+  const ffn_weight *weight; /* of any type */
+  const ffn_weight *out;    /* of the same shape */
+} ffn_quantize_args;
+
+FFN_API ffn_status ffn_quantize(const ffn_context *context, const ffn_quantize_args *args);
+FFN_API ffn_status ffn_quantize_workspace(const ffn_context *context, const ffn_quantize_args *args, size_t *bytes);
+
 /* ---- The Hadamard transform ---- */
 
 enum { FFN_MAX_HADAMARD_LENGTH = 1 << 20 };

@@ -11,6 +11,7 @@ from ffnkit._info import Device, Info, info
 from ffnkit._native import version as __version__
 from ffnkit._operations import act_and_mul, gated_linear, gemm, linear, mlp
 from ffnkit._patch import patch, unpatch
+from ffnkit._quantized import Quantized, quantize
 from ffnkit._report import PatchReport
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Device",
     "Info",
     "PatchReport",
+    "Quantized",
     "__version__",
     "act_and_mul",
     "compat",
@@ -30,6 +32,7 @@ __all__ = [
     "mlp",
     "moe",
     "patch",
+    "quantize",
     "route",
     "unpatch",
 ]

@@ -3,17 +3,19 @@
 from ffnkit._activation import Activation, encode
 from ffnkit._calls import Tensor, call, number
 from ffnkit._options import choice, flags, positive
+from ffnkit._quantized import Quantized
 
 
 def grouped_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Quantized,
     offsets: Tensor,
     counts: Tensor | None = None,
     *,
     bias: Tensor | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`linear` with ``weight[e]`` and ``bias[e]`` on each group e, which is ``counts[e]`` rows from ``offsets[e]``.
@@ -22,7 +24,7 @@ def grouped_linear(
     clamped to the rows that exist, and may not overlap, which a CPU checks. Rows in no group are zero, or are left
     alone in ``out``.
     """
-    options = flags(constant_weights, batch_invariant)
+    options = flags(constant_weights, batch_invariant, quantize_x)
     result: Tensor = call("grouped_linear", x, weight, offsets, counts, bias, options, out)
     return result
 
@@ -62,9 +64,9 @@ def route(
 
 def moe(
     x: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
+    gate: Tensor | Quantized,
+    up: Tensor | Quantized,
+    down: Tensor | Quantized,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -75,6 +77,7 @@ def moe(
     rounding: str = "once",
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """For each token, the sum over j of ``weights[..., j]`` times the `mlp` of expert ``ids[..., j]``.
@@ -82,6 +85,6 @@ def moe(
     The weight matrices are ``[E, N, K]`` with any strides, and the biases ``[E, N]``. An id outside ``[0, E)`` is
     skipped, and a repeated one counts twice. ``weights`` is float32 or has the dtype of ``x``.
     """
-    gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant)
+    gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant, quantize_x)
     result: Tensor = call("moe", x, gate, up, down, ids, weights, gate_bias, up_bias, down_bias, gating, options, out)
     return result

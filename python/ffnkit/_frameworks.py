@@ -6,21 +6,38 @@ from typing import Any
 
 from ffnkit import _native
 
-DTYPE_NAMES = ("uint8", *_native.dtypes)  # by their numbers in ffnkit.h; 0 is a workspace's
-DTYPE_CODES = {name: code for code, name in enumerate(DTYPE_NAMES) if "float" in name}
+# By their numbers in ffnkit.h; 0 is a workspace's.
+DTYPE_NAMES = ("uint8", "float32", "float16", "bfloat16", "int32", "int64")
+DTYPE_CODES = {name: _native.dtypes[name][0] for name in DTYPE_NAMES if "float" in name}
+_SMALL_FLOAT_CODES = {"float8_e4m3fn": _native.dtypes["fp8"][0], "float8_e8m0fnu": _native.dtypes["e8m0"][0]}
+_PART_CODES = DTYPE_CODES | _SMALL_FLOAT_CODES
+
+
+def _label(dtype: Any) -> str:
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 
 def dtype_code(dtype: Any, name: str) -> int:
     """The number of a torch dtype, a NumPy dtype or scalar type, or a dtype's name."""
-    label = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    label = _label(dtype)
     if label not in DTYPE_CODES:
         raise TypeError(f"{name}: expected dtype float32, float16 or bfloat16, got {label}")
     return DTYPE_CODES[label]
 
 
 class _Adapter:
+    def _dtype(self, tensor: Any) -> Any:
+        return tensor.dtype
+
     def dtype_of(self, tensor: Any, name: str) -> int:
-        return dtype_code(tensor.dtype, name)
+        return dtype_code(self._dtype(tensor), name)
+
+    def part_dtype_of(self, tensor: Any, name: str) -> int:
+        """The extension knows the valid integers itself."""
+        label = _label(self._dtype(tensor))
+        if label not in _PART_CODES:
+            raise TypeError(f"{name}: expected a dtype that quantised formats have, got {label}")
+        return _PART_CODES[label]
 
     def index_dtype_of(self, tensor: Any, name: str) -> int:
         """The extension knows the valid ones itself."""
@@ -31,9 +48,9 @@ class _NumPyAdapter(_Adapter):
     def __init__(self) -> None:
         self.numpy = sys.modules["numpy"]
 
-    def dtype_of(self, tensor: Any, name: str) -> int:
+    def _dtype(self, tensor: Any) -> Any:
         # Printing a dtype takes microseconds, but only that shows a foreign byte order.
-        return dtype_code(tensor.dtype.type if tensor.dtype.isnative else tensor.dtype, name)
+        return tensor.dtype.type if tensor.dtype.isnative else tensor.dtype
 
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
         if code != DTYPE_CODES["bfloat16"]:

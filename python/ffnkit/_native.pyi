@@ -7,7 +7,7 @@ FFN_MAX_EXPERTS: int
 
 # The library's tables, in the order of its constants.
 activations: list[tuple[str, tuple[int, float, float, float, float, float]]]  # a name, and the ffn_activation it means
-dtypes: list[str]  # from 1
+dtypes: dict[str, tuple[int, int, int, int]]  # the constant, and the rows, columns and bytes of a pack
 
 arguments: dict[str, list[tuple[str, str]]]  # of each operation: the type in its torch schema, and the name
 
@@ -17,4 +17,6 @@ arguments: dict[str, list[tuple[str, str]]]  # of each operation: the type in it
 direct: dict[str, Callable[..., Any]]
 kernels: dict[str, Callable[..., Any]]
 
+def set_packed_type(cls: type, /) -> None: ...
+def quantize(weight: Any, out: Any, /) -> Any: ...  # fills a Packed, as a kernel would
 def describe_device(device: int, index: int, /) -> tuple[str, str, int]: ...

@@ -6,33 +6,37 @@ from ffnkit._activation import Activation, encode
 from ffnkit._calls import Tensor, call, number
 from ffnkit._frameworks import dtype_code
 from ffnkit._options import flags
+from ffnkit._quantized import Quantized
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     out_dtype: Any = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``x @ weight.T + bias``, for ``x`` of ``[..., K]`` and ``weight`` of ``[N, K]`` with any strides.
 
     ``out_dtype`` defaults to the dtype of ``x``. ``constant_weights`` promises that no work still in the CUDA stream
     writes the weights, so that they may be read early. With ``batch_invariant``, a token's result has the same bits
-    whatever else is in the batch. ``out`` may not overlap an input.
+    whatever else is in the batch. ``quantize_x`` permits rounding ``x`` to 8 bits where it meets a `Quantized` weight.
+    ``out`` may not overlap an input.
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
-    result: Tensor = call("linear", x, weight, bias, code, flags(constant_weights, batch_invariant), out)
+    options = flags(constant_weights, batch_invariant, quantize_x)
+    result: Tensor = call("linear", x, weight, bias, code, options, out)
     return result
 
 
 def gated_linear(
     x: Tensor,
-    gate: Tensor,
-    up: Tensor,
+    gate: Tensor | Quantized,
+    up: Tensor | Quantized,
     *,
     activation: str | Activation = "silu",
     gate_bias: Tensor | None = None,
@@ -40,6 +44,7 @@ def gated_linear(
     rounding: str = "once",
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias)``, in one pass over both weights.
@@ -48,18 +53,16 @@ def gated_linear(
     "stepwise" to round each projection, the activation and the product, as eager PyTorch does.
     See `linear` for the rest.
     """
-    gating = encode(activation, rounding)
-    result: Tensor = call(
-        "gated_linear", x, gate, up, gate_bias, up_bias, gating, flags(constant_weights, batch_invariant), out
-    )
+    gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant, quantize_x)
+    result: Tensor = call("gated_linear", x, gate, up, gate_bias, up_bias, gating, options, out)
     return result
 
 
 def mlp(
     x: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
+    gate: Tensor | Quantized,
+    up: Tensor | Quantized,
+    down: Tensor | Quantized,
     *,
     activation: str | Activation = "silu",
     gate_bias: Tensor | None = None,
@@ -68,13 +71,12 @@ def mlp(
     rounding: str = "once",
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """``linear(gated_linear(x, gate, up, ...), down, down_bias)``."""
-    gating = encode(activation, rounding)
-    result: Tensor = call(
-        "mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, flags(constant_weights, batch_invariant), out
-    )
+    gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant, quantize_x)
+    result: Tensor = call("mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, options, out)
     return result
 
 

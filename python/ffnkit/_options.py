@@ -1,9 +1,9 @@
 """Checks the options that are not tensors, and encodes them for the extension."""
 
 
-def flags(constant_weights: bool, batch_invariant: bool) -> int:
+def flags(constant_weights: bool, batch_invariant: bool, quantize_x: bool = False) -> int:
     """As in ffnkit.h."""
-    return (1 if constant_weights else 0) + (2 if batch_invariant else 0)
+    return (1 if constant_weights else 0) + (2 if batch_invariant else 0) + (4 if quantize_x else 0)
 
 
 def choice(name: str, value: object, choices: tuple[str, ...]) -> int:

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "packed.h"
+
 static double number(call *c, const char *name, PyObject *object) {
   const double value = c->state ? 0 : PyFloat_AsDouble(object);
   if (value != -1 || !PyErr_Occurred()) return value;
@@ -52,6 +54,10 @@ static void rows_like(call *c, const tensor *t, const tensor *x, ffn_matrix *mat
   call_rows(c, t, matrix);
 }
 
+static const ffn_weight *any_weight(call *c, const char *name, PyObject *object, int dimensions) {
+  return (is_packed(object) ? call_packed : call_weight)(c, name, object, dimensions);
+}
+
 void read_argument(call *c, const argument *described, PyObject *object, values *into) {
   const char *name = described->name;
   void *field = (char *)into + described->offset;
@@ -69,10 +75,11 @@ void read_argument(call *c, const argument *described, PyObject *object, values 
       break;
     case TENSOR: *view = call_tensor(c, name, object, 0); break;
     case MAYBE_TENSOR: *view = given ? call_tensor(c, name, object, 0) : NULL; break;
-    case WEIGHT: *weight = call_weight(c, name, object); break;
-    case MAYBE_WEIGHT: *weight = given ? call_weight(c, name, object) : NULL; break;
+    case WEIGHT: *weight = any_weight(c, name, object, 2); break;
+    case PACKED: *weight = call_packed(c, name, object, 0); break;
+    case MAYBE_MATRIX: *weight = given ? call_weight(c, name, object, 2) : NULL; break;
     case BIAS: *weight = call_bias(c, name, object); break;
-    case EXPERT_WEIGHT: *weight = call_expert_weight(c, name, object); break;
+    case EXPERT_WEIGHT: *weight = any_weight(c, name, object, 3); break;
     case EXPERT_BIAS: *weight = call_expert_bias(c, name, object); break;
     case GATE: read_gate(c, object, field, &into->rounding); break;
     case NUMBER: *(float *)field = (float)number(c, name, object); break;

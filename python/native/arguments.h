@@ -3,7 +3,7 @@
 
 #include "call.h"
 
-// X(NAME, its type in a schema)
+// X(NAME, its type in a schema). A Weight is a Tensor in one operator, and the parts of a Packed in another.
 #define ARGUMENT_KINDS(X)                                                                      \
   X(ROWS, "Tensor")          /* an ffn_matrix, whose leading dimensions become its rows */     \
   X(TOKEN_ROWS, "Tensor")    /* the same, with the leading dimensions of the first argument */ \
@@ -12,10 +12,11 @@
   X(MAYBE_INDICES, "Tensor?")                                                                  \
   X(TENSOR, "Tensor") /* a pointer to the view, for the operation to make something of */      \
   X(MAYBE_TENSOR, "Tensor?")                                                                   \
-  X(WEIGHT, "Tensor") /* this and the next four: a pointer to an ffn_weight */                 \
-  X(MAYBE_WEIGHT, "Tensor?")                                                                   \
+  X(WEIGHT, "Weight") /* this and the next five: a pointer to an ffn_weight */                 \
+  X(PACKED, "Weight") /* with or without experts */                                            \
+  X(MAYBE_MATRIX, "Tensor?")                                                                   \
   X(BIAS, "Tensor?")                                                                           \
-  X(EXPERT_WEIGHT, "Tensor")                                                                   \
+  X(EXPERT_WEIGHT, "Weight")                                                                   \
   X(EXPERT_BIAS, "Tensor?")                                                                    \
   X(GATE, "float[]") /* an ffn_activation; its rounding has a field of its own */              \
   X(NUMBER, "float")                                                                           \
@@ -47,6 +48,7 @@ typedef struct {
     ffn_route_args route;
     ffn_moe_args moe;
     ffn_hadamard_args hadamard;
+    ffn_dequantize_args dequantize;
   };
   int32_t flags, out_dtype, top_k;
   ffn_rounding rounding;

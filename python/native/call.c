@@ -21,6 +21,14 @@ void call_fail(call *c, PyObject *exception, const char *format, ...) {
   c->state = FAILED;
 }
 
+PyObject *call_keep(call *c, PyObject *object) {
+  if (object)
+    c->owned[c->owned_count++] = object;
+  else
+    c->state = FAILED;
+  return object;
+}
+
 static const char *framework_name(const tensor *t) {
   return t->framework.is_torch ? "a torch tensor" : "a NumPy array";
 }
@@ -54,14 +62,14 @@ void call_expect_dimensions(call *c, const tensor *t, int dimensions) {
             dimensions ? dimensions : 1, dimensions > 1 ? "s" : "", t->dimensions);
 }
 
-static const tensor *view(call *c, const char *name, PyObject *object, bool holds_indices, int dimensions) {
+static const tensor *view(call *c, const char *name, PyObject *object, contents holds, int dimensions) {
   if (c->state) return NULL;
   const tensor *first = &c->tensors[0];
   c->awaits_copy[c->count] = NULL;
   tensor *t = &c->tensors[c->count++];
   t->object = object;
   t->name = name;
-  t->holds_indices = holds_indices;
+  t->holds = holds;
   if (!framework_of(object, name, &t->framework)) c->state = FAILED;
   if (!c->state && t->framework.is_torch != first->framework.is_torch)
     call_fail(c, PyExc_TypeError, "%s: expected %s, like %s, got %s", name, framework_name(first), first->name,
@@ -79,11 +87,17 @@ static const tensor *view(call *c, const char *name, PyObject *object, bool hold
 }
 
 const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions) {
-  return view(c, name, object, false, dimensions);
+  return view(c, name, object, HOLDS_FLOATS, dimensions);
 }
 
 const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions) {
-  return view(c, name, object, true, dimensions);
+  return view(c, name, object, HOLDS_INDICES, dimensions);
+}
+
+const tensor *call_part(call *c, const char *name, const char *suffix, PyObject *object, int dimensions) {
+  char *whole_name = c->part_names[c->count];
+  stpcpy(stpcpy(whole_name, name), suffix);  // both are our own; printing them would take longer than the view
+  return view(c, whole_name, object, HOLDS_PART, dimensions);
 }
 
 void call_rows(call *c, const tensor *t, ffn_matrix *matrix) {
@@ -107,16 +121,12 @@ static const ffn_weight *weight_from(call *c, const tensor *t, int first) {
   return weight;
 }
 
-const ffn_weight *call_weight(call *c, const char *name, PyObject *object) {
-  return weight_from(c, call_tensor(c, name, object, 2), 0);
+const ffn_weight *call_weight(call *c, const char *name, PyObject *object, int dimensions) {
+  return weight_from(c, call_tensor(c, name, object, dimensions), dimensions - 2);
 }
 
 const ffn_weight *call_bias(call *c, const char *name, PyObject *object) {
   return object == Py_None ? NULL : weight_from(c, call_tensor(c, name, object, 1), 0);
-}
-
-const ffn_weight *call_expert_weight(call *c, const char *name, PyObject *object) {
-  return weight_from(c, call_tensor(c, name, object, 3), 1);
 }
 
 const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object) {

@@ -4,8 +4,10 @@
 
 #include "tensor.h"
 
-// The table of operations does not compile with more arguments. Each is a tensor at most, and `out` is one more.
-enum { MAX_ARGUMENTS = 11, MAX_TENSORS = MAX_ARGUMENTS + 1, MAX_OUTPUTS = 2 };
+// The table of operations does not compile with more arguments. Each is a tensor at most, but for quantised weights,
+// and `out` is one more.
+enum { MAX_ARGUMENTS = 11, MAX_WEIGHTS = 3, PACKED_PARTS = 6, MAX_OUTPUTS = 2 };
+enum { MAX_TENSORS = MAX_ARGUMENTS + MAX_WEIGHTS * (PACKED_PARTS - 1) + 1 };
 
 typedef struct {
   ffn_matrix *matrix;
@@ -23,31 +25,35 @@ typedef struct {
   int count;
   tensor tensors[MAX_TENSORS];  // the first fixes the framework and device
   ffn_weight weights[MAX_TENSORS];
+  char part_names[MAX_TENSORS][32];
   ffn_matrix *awaits_copy[MAX_TENSORS];  // set for a tensor whose strides make no matrix
   bool has_copies;
 
   int output_count;
   output outputs[MAX_OUTPUTS];
   int owned_count;
-  PyObject *owned[MAX_TENSORS + MAX_OUTPUTS + 2];  // copies, outputs, the workspace and a tuple
+  PyObject *owned[MAX_TENSORS + MAX_OUTPUTS + 2];  // copies, outputs, the workspace and tuples
 } call;
 
 void call_begin(call *c, bool dispatched);
 void call_fail(call *c, PyObject *exception, const char *format, ...);
 
+// Keeps a new reference until the call ends, or takes NULL for a failure.
+PyObject *call_keep(call *c, PyObject *object);
+
 // NULL after a failure. `dimensions` is the number required, or 0 for at least one.
 const tensor *call_tensor(call *c, const char *name, PyObject *object, int dimensions);
 
 const tensor *call_indices(call *c, const char *name, PyObject *object, int dimensions);
+const tensor *call_part(call *c, const char *name, const char *suffix, PyObject *object, int dimensions);
 void call_expect_dimensions(call *c, const tensor *t, int dimensions);
 
 // An input as rows. If its strides require a copy, call_finish fills in the matrix's data.
 void call_rows(call *c, const tensor *t, ffn_matrix *matrix);
 
-// Weights are never copied. A bias may be None, which gives NULL.
-const ffn_weight *call_weight(call *c, const char *name, PyObject *object);
+// Weights are never copied. They have 2 dimensions, or 3 with experts. A bias may be None, which gives NULL.
+const ffn_weight *call_weight(call *c, const char *name, PyObject *object, int dimensions);
 const ffn_weight *call_bias(call *c, const char *name, PyObject *object);
-const ffn_weight *call_expert_weight(call *c, const char *name, PyObject *object);
 const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object);
 
 // Checks an output, or has call_finish allocate it. Its shape is that of `like` with `columns` last. `dtype` is a
@@ -58,5 +64,6 @@ void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ff
 // Runs the operation or, given `workspace_bytes`, asks for the size of its workspace.
 typedef ffn_status runner(const ffn_context *context, const void *args, size_t *workspace_bytes);
 
-// Ends the call. Returns the output or a tuple of them, NotImplemented if it is opaque, or NULL with an exception.
+// Ends the call. Returns None, the output or a tuple of them, NotImplemented if it is opaque, or NULL with an
+// exception.
 PyObject *call_finish(call *c, runner *run, const void *args, uint32_t flags);

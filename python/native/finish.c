@@ -5,15 +5,7 @@
 
 static const framework *framework_in(const call *c) { return &c->tensors[0].framework; }
 
-// Both take a new reference, or a failure, from a call into Python.
-static PyObject *keep(call *c, PyObject *object) {
-  if (object)
-    c->owned[c->owned_count++] = object;
-  else
-    c->state = FAILED;
-  return object;
-}
-
+// Takes a new reference, or a failure, from a call into Python.
 static void discard(call *c, PyObject *object) {
   if (!object) c->state = FAILED;
   Py_XDECREF(object);
@@ -31,7 +23,7 @@ static void check_status(call *c, ffn_status status) {
 
 // Keeps a dense tensor that the adapter has just made, and finds its memory.
 static PyObject *adopt(call *c, PyObject *object, void **data) {
-  if (keep(c, object)) c->state = tensor_address(framework_in(c), object, data);
+  if (call_keep(c, object)) c->state = tensor_address(framework_in(c), object, data);
   return object;
 }
 
@@ -77,6 +69,7 @@ static ffn_context context_for(call *c, uint32_t flags) {
 
 static bool needs_much_memory(const call *c) {
   enum { FEW_ELEMENTS = 1 << 16 };
+  if (c->output_count == 0) return false;
   const ffn_matrix *out = c->outputs[0].matrix;
   return c->has_copies || (!c->outputs[0].written && (double)out->rows * (double)out->columns > FEW_ELEMENTS);
 }
@@ -106,11 +99,12 @@ static void run_without_gil(call *c, runner *run, const void *args, uint32_t fla
 
 static PyObject *deliver(call *c) {
   const output *o = c->outputs;
+  if (c->output_count == 0) return Py_NewRef(Py_None);
   if (c->output_count == 2) return PyTuple_Pack(2, o[0].written, o[1].written);
   if (!o->given) return Py_NewRef(o->written);
   if (o->written != o->given)
     copy(c, o->given, o->written);
-  else if (framework_in(c)->is_torch && keep(c, PyTuple_Pack(1, o->given)))
+  else if (framework_in(c)->is_torch && call_keep(c, PyTuple_Pack(1, o->given)))
     discard(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.mark_written, c->owned[c->owned_count - 1],
                                           NULL));
   return c->state ? NULL : Py_NewRef(o->given);

@@ -13,7 +13,9 @@ typedef struct {
 // Interned attribute names.
 #define FOR_EACH_NAME(X) \
   X(__array_struct__)    \
-  X(contiguous) X(copy) X(dtype_of) X(empty) X(index_dtype_of) X(mark_written) X(requires_grad) X(zeros)
+  X(contiguous)          \
+  X(copy)                \
+  X(dtype_of) X(empty) X(index_dtype_of) X(layout) X(mark_written) X(part_dtype_of) X(parts) X(requires_grad) X(zeros)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct names { FOR_EACH_NAME(DECLARE_NAME) } names;
 

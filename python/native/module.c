@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "operations.h"
+#include "packed.h"
 
 static int count_arguments(const operation *described) {
   int count = 0;
@@ -31,6 +32,21 @@ static PyObject *run_directly(PyObject *capsule, PyObject *const *given, Py_ssiz
 
 static PyObject *run_as_kernel(PyObject *capsule, PyObject *const *given, Py_ssize_t count) {
   return run(capsule, true, given, count);
+}
+
+static ffn_status run_quantize(const ffn_context *context, const void *args, size_t *bytes) {
+  return bytes ? ffn_quantize_workspace(context, args, bytes) : ffn_quantize(context, args);
+}
+
+// It is not in the table of operations, because it has no matrix for a result.
+static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  PyObject *weight = NULL, *out = NULL;
+  if (!PyArg_ParseTuple(arguments, "OO", &weight, &out)) return NULL;
+  call c;
+  call_begin(&c, true);
+  ffn_quantize_args args = {.size = sizeof args, .out = call_packed(&c, "out", out, 0)};
+  if (args.out) args.weight = call_weight(&c, "weight", weight, args.out->experts ? 3 : 2);
+  return call_finish(&c, run_quantize, &args, 0);
 }
 
 static PyObject *describe_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -93,10 +109,13 @@ static PyObject *list_activations(void) {
 }
 
 static PyObject *list_dtypes(void) {
-  PyObject *list = PyList_New(0);
-  for (ffn_dtype code = 1; list && ffn_dtype_name(code, NULL); code++)
-    append(&list, PyUnicode_FromString(ffn_dtype_name(code, NULL)));
-  return list;
+  PyObject *table = PyDict_New();
+  for (ffn_dtype code = 1; table && code < FFN_DTYPE_LIMIT; code++) {
+    ffn_pack pack;
+    const char *name = ffn_dtype_name(code, &pack);
+    if (name) insert(&table, name, Py_BuildValue("iiii", code, pack.rows, pack.columns, pack.bytes));
+  }
+  return table;
 }
 
 static bool add(PyObject *module, const char *name, PyObject *value) {
@@ -115,7 +134,10 @@ static bool fill(PyObject *module) {
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
-  static PyMethodDef methods[] = {{"describe_device", describe_device, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+  static PyMethodDef methods[] = {{"describe_device", describe_device, METH_VARARGS, NULL},
+                                  {"quantize", quantize, METH_VARARGS, NULL},
+                                  {"set_packed_type", set_packed_type, METH_O, NULL},
+                                  {NULL, NULL, 0, NULL}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ffnkit._native", .m_size = -1,
                                    .m_methods = methods};
   PyObject *module = frameworks_init() ? PyModule_Create(&definition) : NULL;

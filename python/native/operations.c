@@ -80,6 +80,15 @@ static void complete_hadamard(call *c, values *read, PyObject *out) {
   call_output(c, out, c->tensors, read->hadamard.x.columns, 0, c->tensors, &read->hadamard.out);
 }
 
+static void complete_dequantize(call *c, values *read, PyObject *out) {
+  const ffn_weight *weight = read->dequantize.weight;
+  tensor *logical = &c->tensors[MAX_TENSORS - 1];  // a spare one, which only lends its shape
+  *logical = c->tensors[0];
+  logical->shape[logical->dimensions - 2] = weight->rows;
+  if (weight->experts) logical->shape[0] = weight->experts;
+  call_output(c, out, logical, weight->columns, read->out_dtype, NULL, &read->dequantize.out);
+}
+
 #define DEFINE_RUNNER(name)                                                                   \
   static ffn_status run_##name(const ffn_context *context, const void *args, size_t *bytes) { \
     return bytes ? ffn_##name##_workspace(context, args, bytes) : ffn_##name(context, args);  \
@@ -93,6 +102,7 @@ DEFINE_RUNNER(grouped_linear)
 DEFINE_RUNNER(route)
 DEFINE_RUNNER(moe)
 DEFINE_RUNNER(hadamard)
+DEFINE_RUNNER(dequantize)
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define OPERATION(name) #name, sizeof(ffn_##name##_args), run_##name, complete_##name
@@ -182,9 +192,13 @@ static const operation operations[] = {
         FIELD(hadamard, scale, FACTOR),
         FIELD(hadamard, family, CODE),
         FIELD(hadamard, order, LENGTH),
-        FIELD(hadamard, matrix, MAYBE_WEIGHT),
+        FIELD(hadamard, matrix, MAYBE_MATRIX),
         FIELD(hadamard, block, LENGTH),
         FIELD(hadamard, transpose, TRUTH),
+    }},
+    {OPERATION(dequantize), .takes_out = true, .arguments = {
+        FIELD(dequantize, weight, PACKED),
+        EXTRA(out_dtype, CODE),
     }},
 };
 // clang-format on

@@ -11,7 +11,7 @@ typedef struct {
 enum { NUMPY_ALIGNED = 0x100, NUMPY_NATIVE_ORDER = 0x200, NUMPY_WRITABLE = 0x400 };
 
 int64_t element_bytes(ffn_dtype dtype) {
-  ffn_pack pack = {0};
+  ffn_pack pack = {.bytes = 1};
   ffn_dtype_name(dtype, &pack);
   return pack.bytes;
 }
@@ -38,30 +38,51 @@ static bool set_dimensions(tensor *t, int dimensions) {
   return dimensions <= MAX_DIMENSIONS;
 }
 
-// 0 if it is not one that the tensor may have.
-static ffn_dtype dtype_for(const tensor *t, DLDataTypeCode code, int bits) {
-  if (t->holds_indices) return code != kDLInt ? 0 : bits == 32 ? FFN_INT32 : bits == 64 ? FFN_INT64 : 0;
+enum { NOT_KNOWN = -1 };
+
+static ffn_dtype float_dtype(DLDataTypeCode code, int bits) {
   if (code == kDLBfloat && bits == 16) return FFN_BFLOAT16;
-  return code != kDLFloat ? 0 : bits == 32 ? FFN_FLOAT32 : bits == 16 ? FFN_FLOAT16 : 0;
+  return code != kDLFloat ? NOT_KNOWN : bits == 32 ? FFN_FLOAT32 : bits == 16 ? FFN_FLOAT16 : NOT_KNOWN;
+}
+
+static ffn_dtype part_dtype(DLDataTypeCode code, int bits) {
+  switch (code) {
+    case kDLInt: return bits == 32 ? FFN_INT32 : bits == 8 ? FFN_INT8 : NOT_KNOWN;
+    case kDLUInt: return bits == 8 ? BYTES : NOT_KNOWN;
+    case kDLFloat8_e4m3fn: return FFN_FP8;
+    case kDLFloat8_e8m0fnu: return FFN_E8M0;
+    default: return float_dtype(code, bits);
+  }
+}
+
+// NOT_KNOWN if it is not one that the tensor may have.
+static ffn_dtype dtype_for(const tensor *t, DLDataTypeCode code, int bits) {
+  if (t->holds == HOLDS_FLOATS) return float_dtype(code, bits);
+  if (t->holds == HOLDS_PART) return part_dtype(code, bits);
+  return code != kDLInt ? NOT_KNOWN : bits == 32 ? FFN_INT32 : bits == 64 ? FFN_INT64 : NOT_KNOWN;
 }
 
 // The adapter knows the types that the exchange formats do not, and raises for those that ffnkit does not have.
 static bool ask_for_dtype(tensor *t) {
   PyObject *label = PyUnicode_FromString(t->name);
+  PyObject *const methods[] = {
+      [HOLDS_FLOATS] = names.dtype_of, [HOLDS_INDICES] = names.index_dtype_of, [HOLDS_PART] = names.part_dtype_of};
   PyObject *code =
-      label ? PyObject_CallMethodObjArgs(t->framework.adapter, t->holds_indices ? names.index_dtype_of : names.dtype_of,
-                                         t->object, label, NULL)
-            : NULL;
+      label ? PyObject_CallMethodObjArgs(t->framework.adapter, methods[t->holds], t->object, label, NULL) : NULL;
   if (code) t->dtype = (ffn_dtype)PyLong_AsLong(code);
   Py_XDECREF(label);
   Py_XDECREF(code);
   return code != NULL;
 }
 
+static DLDataTypeCode numpy_code(const numpy_interface *array) {
+  return array->kind == 'f' ? kDLFloat : array->kind == 'i' ? kDLInt : array->kind == 'u' ? kDLUInt : kDLOpaqueHandle;
+}
+
 static view_result view_numpy(tensor *t, const numpy_interface *array) {
-  const DLDataTypeCode code = array->kind == 'f' ? kDLFloat : array->kind == 'i' ? kDLInt : kDLOpaqueHandle;
-  t->dtype = array->flags & NUMPY_NATIVE_ORDER ? dtype_for(t, code, 8 * array->item_bytes) : 0;
-  if (!t->dtype && !ask_for_dtype(t)) return FAILED;
+  const DLDataTypeCode code = numpy_code(array);
+  t->dtype = array->flags & NUMPY_NATIVE_ORDER ? dtype_for(t, code, 8 * array->item_bytes) : NOT_KNOWN;
+  if (t->dtype == NOT_KNOWN && !ask_for_dtype(t)) return FAILED;
   if (!set_dimensions(t, array->dimensions)) return FAILED;
   if (!(array->flags & NUMPY_ALIGNED)) {
     PyErr_Format(PyExc_ValueError, "%s: expected an array whose elements are aligned, got one that is not", t->name);
@@ -78,7 +99,7 @@ static view_result view_numpy(tensor *t, const numpy_interface *array) {
 
 static view_result view_dlpack(tensor *t, const DLTensor *source) {
   t->dtype = dtype_for(t, (DLDataTypeCode)source->dtype.code, source->dtype.bits);
-  if (!t->dtype && !ask_for_dtype(t)) return FAILED;
+  if (t->dtype == NOT_KNOWN && !ask_for_dtype(t)) return FAILED;
   if (!set_dimensions(t, source->ndim)) return FAILED;
 
   const DLDeviceType device = source->device.device_type;

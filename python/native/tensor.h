@@ -5,13 +5,16 @@
 #include "framework.h"
 #include "torch.h"
 
-enum { MAX_DIMENSIONS = 16, BYTES = 0 };  // BYTES is the dtype of a workspace
+enum { MAX_DIMENSIONS = 16, BYTES = 0 };  // BYTES is uint8, the dtype of a workspace
+
+// Which dtypes a tensor may have. A part is one of the arrays of a quantised weight.
+typedef enum { HOLDS_FLOATS, HOLDS_INDICES, HOLDS_PART } contents;
 
 typedef struct {
   PyObject *object;  // borrowed
   const char *name;
   framework framework;
-  bool holds_indices;  // int32 or int64 is expected, not a floating-point type
+  contents holds;
 
   // tensor_view fills in the rest.
   void *data;

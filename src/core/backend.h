@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/decoding.h"
+#include "core/encoding.h"
 #include "core/experts.h"
 #include "core/gating.h"
 #include "core/product.h"
@@ -36,6 +37,7 @@ typedef struct {
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
   ffn_status (*gating)(const ffn_context *context, const ffn_gating *gating);
   ffn_status (*decode)(const ffn_context *context, const ffn_decoding *decoding);
+  ffn_status (*encode)(const ffn_context *context, const ffn_encoding *encoding);  // optional
 
   int32_t unsorted_slots;  // the most that a grouped product sorts by itself
   ffn_status (*sort)(const ffn_context *context, const ffn_sorting *sorting);

@@ -8,6 +8,7 @@
 #include "cpu/features.h"
 #include "cpu/float_mode.h"
 #include "cpu/product.h"
+#include "cpu/quantize.h"
 #include "cpu/rows.h"
 #include "cpu/sort.h"
 #include "cpu/thread_count.h"
@@ -75,6 +76,7 @@ const ffn_backend ffn_cpu_backend = {
     .product = ffn_cpu_product,
     .gating = ffn_cpu_gating,
     .decode = ffn_cpu_dequantize,
+    .encode = ffn_cpu_quantize,
     .sort = ffn_cpu_sort,
     .mix = ffn_cpu_mix,
     .route_workspace = ffn_cpu_route_workspace,

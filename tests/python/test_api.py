@@ -8,7 +8,7 @@ import ffnkit
 import pytest
 import torch
 from ffnkit import _cli
-from ffnkit._torch.operators import OPERATORS
+from ffnkit._torch.operators import OPERATORS, QUANTIZED_OPERATORS
 
 
 def signature(name, function):
@@ -21,7 +21,8 @@ def public_names():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield signature(path, value) if callable(value) else path
-    for name in OPERATORS:
+    quantized = [operator.name for operator in QUANTIZED_OPERATORS.values()]
+    for name in (*OPERATORS, *quantized, "quantized_linear_backward", "quantize"):
         yield str(getattr(torch.ops.ffnkit, name).default._schema)
 
 

@@ -53,7 +53,8 @@ def check_readable(name: str, tensor: Tensor, in_kernel: bool = False) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         raise TypeError(f"{name}: expected an ordinary dense tensor, got a {kind} one")
-    if tensor.dtype not in ((torch.int32, torch.int64) if name in _INDEX_ARGUMENTS else _FLOATS):
+    is_part = "." in name  # of a quantised weight, whose dtypes the extension checks
+    if not is_part and tensor.dtype not in ((torch.int32, torch.int64) if name in _INDEX_ARGUMENTS else _FLOATS):
         expected = "int32 or int64" if name in _INDEX_ARGUMENTS else "float32, float16 or bfloat16"
         raise TypeError(f"{name}: expected dtype {expected}, got {str(tensor.dtype).removeprefix('torch.')}")
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):

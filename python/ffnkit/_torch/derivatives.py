@@ -1,6 +1,7 @@
 """What each operator does when a derivative is wanted of it, as when an exported program runs with gradients on.
 
-All but `hadamard` run as torch's own operations then, as a patched layer goes back to its original forward.
+All but `hadamard` run as torch's own operations then, as a patched layer goes back to its original forward. Only
+their products with quantised weights stay ffnkit's.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +13,13 @@ from torch.nn import functional
 
 from ffnkit._activation import decode
 from ffnkit._frameworks import DTYPE_CODES
+from ffnkit._packed import Packed
+from ffnkit._torch import quantized_product
 from ffnkit._torch.checks import check_no_derivative, has_own_dispatch, has_tangent
 
 DTYPES = (None, *(getattr(torch, name) for name in DTYPE_CODES))  # by their numbers in ffnkit.h
 _Bias = Tensor | None
+_Weight = Tensor | Packed
 
 
 def is_wanted(value: object) -> bool:
@@ -42,7 +46,9 @@ def _gate(gate: Tensor, up: Tensor, encoded: Sequence[float]) -> Tensor:
     return _at_most(activated, activation.activated_limit) * (up + activation.up_offset)
 
 
-def linear(x: Tensor, weight: Tensor, bias: _Bias, out_dtype: int = 0, flags: int = 0) -> Tensor:
+def linear(x: Tensor, weight: _Weight, bias: _Bias, out_dtype: int, flags: int) -> Tensor:
+    if isinstance(weight, Packed):
+        return quantized_product.linear(x, weight, bias, out_dtype, flags)
     dtype = DTYPES[out_dtype] or x.dtype
     if dtype == x.dtype and (bias is None or bias.dtype == dtype):
         return functional.linear(x, weight, bias)
@@ -50,14 +56,14 @@ def linear(x: Tensor, weight: Tensor, bias: _Bias, out_dtype: int = 0, flags: in
 
 
 def gated_linear(
-    x: Tensor, gate: Tensor, up: Tensor, gate_bias: _Bias, up_bias: _Bias, activation: Sequence[float], flags: int = 0
+    x: Tensor, gate: _Weight, up: _Weight, gate_bias: _Bias, up_bias: _Bias, activation: Sequence[float], flags: int
 ) -> Tensor:
-    return _gate(linear(x, gate, gate_bias), linear(x, up, up_bias), activation)
+    return _gate(linear(x, gate, gate_bias, 0, flags), linear(x, up, up_bias, 0, flags), activation)
 
 
-def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Tensor:
-    gate_bias, up_bias, down_bias, activation, _ = rest
-    return linear(gated_linear(x, gate, up, gate_bias, up_bias, activation), down, down_bias)
+def mlp(x: Tensor, gate: _Weight, up: _Weight, down: _Weight, *rest: Any) -> Tensor:
+    gate_bias, up_bias, down_bias, activation, flags = rest
+    return linear(gated_linear(x, gate, up, gate_bias, up_bias, activation, flags), down, down_bias, 0, flags)
 
 
 def gemm(a: Tensor, b: Tensor, c: _Bias, alpha: float, beta: float, out_dtype: int, flags: int) -> Tensor:
@@ -74,7 +80,7 @@ def act_and_mul(x: Tensor, activation: Sequence[float], interleaved: bool) -> Te
     return _gate(gate, up, activation)
 
 
-def moe(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+def moe(x: Tensor, gate: _Weight, up: _Weight, down: _Weight, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
     *biases, activation, flags = rest
     tokens = x.shape[:-1].numel()
     rows, ids, weights = (tensor.reshape(tokens, tensor.shape[-1]) for tensor in (x, ids, weights))
@@ -91,7 +97,7 @@ def moe(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, ids: Tensor, weights:
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor, offsets: Tensor, counts: Tensor | None, bias: _Bias, flags: int, out: Tensor | None
+    x: Tensor, weight: _Weight, offsets: Tensor, counts: Tensor | None, bias: _Bias, flags: int, out: Tensor | None
 ) -> Tensor:
     shape = (*x.shape[:-1], weight.shape[1])
     result = x.new_zeros(shape) if out is None else out.clone(memory_format=torch.contiguous_format)
@@ -100,9 +106,13 @@ def grouped_linear(
     ends = starts[1:] if counts is None else [sum(pair) for pair in zip(starts, counts.tolist(), strict=True)]
     for expert, end in enumerate(ends):
         group = slice(max(starts[expert], 0), max(end, 0))
-        product = linear(rows[group], weight[expert], None if bias is None else bias[expert])
+        product = linear(rows[group], weight[expert], None if bias is None else bias[expert], 0, flags)
         result.view(len(rows), shape[-1])[group] = product
     return result
+
+
+def dequantize(weight: Packed, out_dtype: int) -> None:
+    quantized_product.check_constant("weight", weight)
 
 
 def route(

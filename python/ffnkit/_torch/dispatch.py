@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.utils._device import DeviceContext
 
 from ffnkit import _native
+from ffnkit._packed import Packed, Parts
 from ffnkit._torch.checks import check_no_derivative, check_readable, has_own_dispatch
-from ffnkit._torch.operators import OPERATORS, Operator
+from ffnkit._torch.operators import OPERATORS, QUANTIZED_OPERATORS, Operator
+from ffnkit._torch.weights import named_tensors
 
 _CONSTANT_WEIGHTS = 1  # as in ffnkit.h
 
@@ -33,7 +35,12 @@ def _checked_tensor(operator: Operator, name: str, value: object, first: Tensor)
 
 def _checked(operator: Operator, name: str, kind: str, value: Any, first: Tensor) -> Any:
     """The argument as the schema wants it."""
-    if kind == "Tensor" or (kind == "Tensor?" and value is not None):
+    if kind == "Weight" and isinstance(value, Packed):
+        for label, part in zip(Parts._fields, value.parts, strict=True):
+            if part is not None:
+                _checked_tensor(operator, f"{name}.{label}", part, first)
+        return value
+    if kind in ("Tensor", "Weight") or (kind == "Tensor?" and value is not None):
         return _checked_tensor(operator, name, value, first)
     if kind == "int" and not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):
@@ -42,15 +49,19 @@ def _checked(operator: Operator, name: str, kind: str, value: Any, first: Tensor
     return bool(value) if kind == "bool" else value
 
 
+def _run(operator: Operator, arguments: dict[str, Any]) -> Any:
+    return getattr(torch.ops.ffnkit, operator.name)(*operator.spread(list(arguments.values())))
+
+
 def _run_eagerly(operator: Operator, arguments: dict[str, Any]) -> Any:
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    tensors = dict(named_tensors(arguments.items()))
     subclasses = [name for name, tensor in tensors.items() if has_own_dispatch(tensor)]
     if "flags" in arguments and (subclasses or any(tensor.is_neg() for tensor in tensors.values())):
         arguments["flags"] &= ~_CONSTANT_WEIGHTS  # the dispatcher may be about to write the weights that are read
     try:
-        return getattr(torch.ops.ffnkit, operator.name)(*arguments.values())
+        return _run(operator, arguments)
     except (TypeError, RuntimeError) as error:
-        if not subclasses or str(error).partition(":")[0] in arguments:
+        if not subclasses or str(error).partition(":")[0].partition(".")[0] in arguments:
             raise
         name, cause = subclasses[0], str(error).partition("\n")[0]
         kind = type(tensors[name]).__name__
@@ -87,11 +98,13 @@ def dispatch(name: str, *given: Any) -> Any:
         if result is not NotImplemented:
             return result
 
-    operator, first = OPERATORS[name], given[0]
+    is_quantized = name in QUANTIZED_OPERATORS and any(isinstance(value, Packed) for value in given)
+    operator = (QUANTIZED_OPERATORS if is_quantized else OPERATORS)[name]
+    first = given[0].parts.data if name == "dequantize" else given[0]
     arguments = {
         label: _checked(operator, label, kind, value, first)
         for label, kind, value in zip(operator.names, operator.kinds, given, strict=False)
     }
     out = _checked(operator, "out", "Tensor?", given[-1], first) if operator.takes_out else None
-    result = getattr(torch.ops.ffnkit, name)(*arguments.values()) if compiling else _run_eagerly(operator, arguments)
+    result = _run(operator, arguments) if compiling else _run_eagerly(operator, arguments)
     return result if out is None else _copy_into(out, result)

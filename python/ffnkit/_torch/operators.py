@@ -1,7 +1,9 @@
 """The operations as torch.ops.ffnkit, for compilers, tracers, transforms, the profiler and tensor subclasses."""
 
+import copy
 import sys
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from ffnkit import _native
 from ffnkit._imports import when_imported
-from ffnkit._torch import derivatives
+from ffnkit._packed import Packed
+from ffnkit._torch import derivatives, quantized_product, quantizing, weights
 from ffnkit._torch.checks import check_readable
 
 _library = torch.library.Library("ffnkit", "DEF")  # type: ignore[no-untyped-call]
@@ -35,38 +38,74 @@ class Operator:
         keeps_out: bool = False,
         differentiable: tuple[str, ...] = (),
     ) -> None:
-        self.name, self.fake, self.multiply_adds = name, fake, multiply_adds
+        self.name = self.operation = name
+        self.fake, self.multiply_adds = fake, multiply_adds
         self.keeps_out, self.differentiable = keeps_out, differentiable
         arguments = _native.arguments[name] + [("Tensor?", "out")] * keeps_out
         self.kinds, self.names = zip(*arguments, strict=True)
-        schema = ", ".join(map(" ".join, arguments))
-        self.takes_out = results == "Tensor"
+        self.results, self.takes_out = results, results == "Tensor"
         self.with_derivative = getattr(derivatives, name)
+        self.spreads_weights = False
+
+    def for_quantized_weights(self, name: str) -> "Operator":
+        """The same operation, where each weight is spread over several arguments. All else has a backward."""
+        twin = copy.copy(self)
+        twin.name, twin.spreads_weights, twin.differentiable = name, True, (*self.names, "out")
+        return twin
+
+    def _schema_of(self, kind: str, name: str) -> str:
+        if kind != "Weight":
+            return f"{kind} {name}"
+        return weights.schema_of(name) if self.spreads_weights else f"Tensor {name}"
+
+    def spread(self, arguments: list[Any]) -> list[Any]:
+        """From the extension's arguments to the schema's."""
+        if not self.spreads_weights:
+            return arguments
+        result: list[Any] = []
+        for kind, value in zip(self.kinds, arguments, strict=True):
+            result += weights.spread(value) if kind == "Weight" else [value]
+        return result
+
+    def gathered(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """And back."""
+        if not self.spreads_weights:
+            return arguments
+        result = list(arguments)
+        for place, kind in enumerate(self.kinds):
+            if kind == "Weight":
+                result[place : place + weights.WIDTH] = [weights.gathered(result[place : place + weights.WIDTH])]
+        return tuple(result)
+
+    def define(self) -> None:
+        name, schema = self.name, ", ".join(map(self._schema_of, self.kinds, self.names))
         library: Any = _library
-        library.define(f"{name}({schema}) -> {results}")
+        library.define(f"{name}({schema}) -> {self.results}")
         library.impl(name, self.run, "CompositeExplicitAutograd")
         library.impl(name, self.run_under_autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(f"ffnkit::{name}", self.run_on_shapes, lib=_library)
 
     def _check_shapes(self, arguments: tuple[Any, ...]) -> None:
         """Has the library refuse what it would, by running it on no tokens and on weights that take no memory."""
+        if isinstance(arguments[0], Packed):  # with no other operand to disagree with
+            return
         shapes = {
             name: (0, value.shape[-1]) if name in (self.names[0], *_PER_TOKEN) and value.ndim else tuple(value.shape)
             for name, value in zip(self.names, arguments, strict=True)
-            if isinstance(value, Tensor)
+            if isinstance(value, (Tensor, Packed))
         }
         sizes = [size for shape in shapes.values() for size in shape]
         if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in tree_leaves([sizes, arguments])):
             return
         with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
-            self.run(
-                *(
-                    torch.empty((), dtype=value.dtype, device="cpu").expand(shapes[name]) if name in shapes else value
-                    for name, value in zip(self.names, arguments, strict=True)
-                )
-            )
+            stand_ins = dict(zip(self.names, arguments, strict=True))
+            for name, shape in shapes.items():
+                like = arguments[0] if isinstance(stand_ins[name], Packed) else stand_ins[name]
+                stand_ins[name] = torch.empty((), dtype=like.dtype, device="cpu").expand(shape)
+            self._run_kernel(tuple(stand_ins.values()))
 
-    def run_on_shapes(self, *arguments: Any) -> Any:
+    def run_on_shapes(self, *given: Any) -> Any:
+        arguments = self.gathered(given)
         self._check_shapes(arguments)
         return self.fake(*arguments)
 
@@ -77,29 +116,32 @@ class Operator:
         *others, out = arguments
         return (*others, None if out is None else out.clone(memory_format=torch.contiguous_format))
 
-    def run(self, *arguments: Any) -> Any:
+    def run(self, *given: Any) -> Any:
+        return self._run_kernel(self.gathered(given))
+
+    def _run_kernel(self, arguments: tuple[Any, ...]) -> Any:
         with torch._C.DisableTorchFunction():  # they have had their turn
-            result = _native.kernels[self.name](*self._with_out(arguments))
+            result = _native.kernels[self.operation](*self._with_out(arguments))
             if result is not NotImplemented:
                 return result
-            for name, value in zip(self.names, arguments, strict=True):
-                if isinstance(value, Tensor):
-                    check_readable(name, value, in_kernel=True)
+            for name, tensor in weights.named_tensors(zip(self.names, arguments, strict=True)):
+                check_readable(name, tensor, in_kernel=True)
         raise TypeError(f"{', '.join(self.names[:2])} or a later argument: expected tensors that DLPack can describe")
 
-    def run_under_autograd(self, keys: Any, *arguments: Any) -> Any:
+    def run_under_autograd(self, keys: Any, *given: Any) -> Any:
+        arguments = self.gathered(given)
         # A second pass through Python would double the host's time.
         if not self.keeps_out or arguments[-1] is None:
-            result = _native.direct[self.name](*self._with_out(arguments))
+            result = _native.direct[self.operation](*self._with_out(arguments))
             if result is not NotImplemented:
                 return result
-        if any(derivatives.is_wanted(value) for value in arguments):
+        if any(derivatives.is_wanted(value) for value in given):
             self._check_shapes(arguments)
             return self.with_derivative(*arguments)
         internals: Any = torch._C
         with internals._AutoDispatchBelowAutograd():
             operator = getattr(torch.ops.ffnkit, self.name).default
-            return operator.redispatch(keys & internals._after_autograd_keyset, *arguments)
+            return operator.redispatch(keys & internals._after_autograd_keyset, *given)
 
 
 def _rows_like(x: Tensor, columns: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -111,21 +153,21 @@ def _rows(x: Tensor) -> int:
 
 
 _DTYPES = derivatives.DTYPES
-_ALL = (
+_PLAIN = (
     Operator(
         "linear",
         lambda x, weight, bias, out_dtype, _: _rows_like(x, weight.shape[0], _DTYPES[out_dtype]),
-        lambda x, weight, *_: _rows(x) * weight.numel(),
+        lambda x, weight, *_: _rows(x) * prod(weight.shape),
     ),
     Operator(
         "gated_linear",
         lambda x, gate, *_: _rows_like(x, gate.shape[0]),
-        lambda x, gate, *_: _rows(x) * 2 * gate.numel(),
+        lambda x, gate, *_: _rows(x) * 2 * prod(gate.shape),
     ),
     Operator(
         "mlp",
         lambda x, gate, up, down, *_: _rows_like(x, down.shape[0]),
-        lambda x, gate, up, down, *_: _rows(x) * (2 * gate.numel() + down.numel()),
+        lambda x, gate, up, down, *_: _rows(x) * (2 * prod(gate.shape) + prod(down.shape)),
     ),
     Operator(
         "gemm",
@@ -139,7 +181,7 @@ _ALL = (
     Operator(
         "moe",
         lambda x, gate, up, down, *_: _rows_like(x, down.shape[1]),
-        lambda x, gate, up, down, ids, *_: ids.numel() * (2 * gate.shape[1:].numel() + down.shape[1:].numel()),
+        lambda x, gate, up, down, ids, *_: ids.numel() * (2 * prod(gate.shape[1:]) + prod(down.shape[1:])),
     ),
     Operator(
         "hadamard",
@@ -149,7 +191,7 @@ _ALL = (
     Operator(
         "grouped_linear",
         lambda x, weight, *_: _rows_like(x, weight.shape[1]),
-        lambda x, weight, *_: _rows(x) * weight.shape[1:].numel(),
+        lambda x, weight, *_: _rows(x) * prod(weight.shape[1:]),
         keeps_out=True,
     ),
     Operator(
@@ -158,11 +200,27 @@ _ALL = (
         results="(Tensor, Tensor)",
     ),
 )
-OPERATORS = {operator.name: operator for operator in _ALL}
+_DEQUANTIZE = Operator(
+    "dequantize", lambda weight, out_dtype: weight.parts.data.new_empty(weight.shape, dtype=_DTYPES[out_dtype])
+)
+
+# Both are by the name of the operation.
+OPERATORS = {operator.name: operator for operator in _PLAIN}
+QUANTIZED_OPERATORS = {
+    operator.name: operator.for_quantized_weights(f"quantized_{operator.name}")
+    for operator in _PLAIN
+    if "Weight" in operator.kinds
+} | {"dequantize": _DEQUANTIZE.for_quantized_weights("dequantize")}
+
+_ALL = (*OPERATORS.values(), *QUANTIZED_OPERATORS.values())
+for _operator in _ALL:
+    _operator.define()
+quantized_product.define(_library)
+quantizing.define(_library)
 
 
-def _flop_formula(multiply_adds: Callable[..., int]) -> Callable[..., int]:
-    return lambda *arguments, **_: 2 * multiply_adds(*arguments)
+def _flop_formula(operator: Operator, multiply_adds: Callable[..., int]) -> Callable[..., int]:
+    return lambda *given, **_: 2 * multiply_adds(*operator.gathered(given))
 
 
 def _register_with_flop_counter() -> None:
@@ -170,7 +228,8 @@ def _register_with_flop_counter() -> None:
     register = sys.modules["torch.utils.flop_counter"].register_flop_formula
     for operator in _ALL:
         if operator.multiply_adds:
-            register(getattr(torch.ops.ffnkit, operator.name), get_raw=True)(_flop_formula(operator.multiply_adds))
+            formula = _flop_formula(operator, operator.multiply_adds)
+            register(getattr(torch.ops.ffnkit, operator.name), get_raw=True)(formula)
 
 
 when_imported("torch.utils.flop_counter", _register_with_flop_counter)

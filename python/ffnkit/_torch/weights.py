@@ -1,0 +1,35 @@
+"""A weight that may be quantised, among an operator's arguments: one for each of its parts, and one for its layout."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ffnkit._packed import Layout, Packed, Parts
+
+WIDTH = len(Parts._fields) + 1
+
+
+def schema_of(name: str) -> str:
+    return ", ".join(
+        [f"Tensor {name}", *(f"Tensor? {name}_{part}" for part in Parts._fields[1:]), f"SymInt[] {name}_layout"]
+    )
+
+
+def spread(weight: Tensor | Packed) -> tuple[Any, ...]:
+    """An ordinary tensor has an empty layout."""
+    return (*weight.parts, list(weight.layout)) if isinstance(weight, Packed) else (*Parts(weight), [])
+
+
+def gathered(arguments: Sequence[Any]) -> Any:
+    *parts, layout = arguments
+    return Packed(Parts(*parts), Layout(*layout)) if layout else parts[0]
+
+
+def named_tensors(arguments: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:
+    """The parts of a quantised weight are named as in ``gate.scales``."""
+    for name, value in arguments:
+        if isinstance(value, Packed):
+            yield from named_tensors(zip([f"{name}.{part}" for part in Parts._fields], value.parts, strict=True))
+        elif isinstance(value, Tensor):
+            yield name, value
