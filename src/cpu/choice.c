@@ -1,6 +1,7 @@
 #include "cpu/choice.h"
 
 #include "cpu/features.h"
+#include "cpu/unpackers.h"
 
 #define PRODUCT(name, isa, epilogue, features, need, tokens)                            \
   {                                                                                     \
@@ -24,6 +25,10 @@ static const ffn_cpu_entry entries[] = {
     // AMX pads the tokens to 16, and at 5 already takes no longer than dot at 4.
     PRODUCT(columns, amx, avx512, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
     PRODUCT(rows, amx, avx512, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5)),
+    PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(13)),
+    PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(20)),
     // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
     PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
     PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
@@ -32,12 +37,16 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(32)),
     PRODUCT(panel, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_PRODUCT, FROM(1)),
     OTHERS(avx512, FFN_HAS_AVX512),
+    PRODUCT(integers, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED, UP_TO(13)),
     PRODUCT(dot, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
     PRODUCT(axpy, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_COLUMNS, UP_TO(12)),
     PRODUCT(panel, avx2, avx2, FFN_HAS_AVX2, FFN_ANY_PRODUCT, FROM(1)),
     OTHERS(avx2, FFN_HAS_AVX2),
 #elif defined(__aarch64__)
     // These thresholds are estimates: NEON has run only under emulation.
+    PRODUCT(integers, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, neon, neon, FFN_HAS_NEON, FFN_UNPACKED, UP_TO(15)),
     PRODUCT(dot, neon, neon, FFN_HAS_NEON, FFN_DENSE_ROWS, UP_TO(15)),
     PRODUCT(axpy, neon, neon, FFN_HAS_NEON, FFN_DENSE_COLUMNS, UP_TO(11)),
     PRODUCT(panel, neon, neon, FFN_HAS_NEON, FFN_ANY_PRODUCT, FROM(1)),
@@ -64,6 +73,13 @@ static bool has_pairs(const ffn_weight_view *w) {
   return w->column_stride == 1 && (w->row_stride | w->expert_stride) % 2 == 0;
 }
 
+static bool unpacks(const ffn_weight_view *weight) { return ffn_unpacking_of(weight).exists; }
+
+static bool unpacks_to_integers(const ffn_weight_view *weight) {
+  const ffn_unpacking unpacking = ffn_unpacking_of(weight);
+  return unpacking.exists && (unpacking.codes == FFN_NARROW_CODES || unpacking.codes == FFN_WIDE_CODES);
+}
+
 static bool meets(const ffn_product *p, ffn_cpu_need need) {
   const ffn_weight_view *first = &p->weight[0], *last = ffn_last_weight(p);
   // Gate and up share one packed x, whose order may follow their type.
@@ -76,6 +92,10 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
     case FFN_DENSE_COLUMNS: return native && dense_columns;
     case FFN_BFLOAT16_COLUMNS: return bfloat16 && dense_columns;
     case FFN_ANY_BFLOAT16: return bfloat16;
+    case FFN_UNPACKED: return unpacks(first) && unpacks(last);
+    case FFN_UNPACKED_INTEGERS: return p->may_quantize_x && unpacks_to_integers(first) && unpacks_to_integers(last);
+    case FFN_UNPACKED_TO_BFLOAT16:
+      return (p->x_dtype == FFN_BFLOAT16 || p->may_quantize_x) && unpacks(first) && unpacks(last);
     case FFN_BFLOAT16_PAIRS:  // which depends on how x lies, and so cannot be batch invariant
       return bfloat16 && !p->batch_invariant && p->x.column_stride == 1 && (p->k | p->x.row_stride) % 2 == 0 &&
              has_pairs(first) && has_pairs(last);
@@ -83,9 +103,11 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
   return false;
 }
 
-// For batch invariance, every count takes the kernel for this one: dot for dense rows, unless there is AMX, and else
-// panel.
-static int64_t invariant_tokens(const ffn_product *product) { return meets(product, FFN_DENSE_ROWS) ? 8 : INT64_MAX; }
+// For batch invariance, every count takes the kernel for this one: dot for dense rows, unless there is AMX; integers or
+// floats for what unpacks; and else panel.
+static int64_t invariant_tokens(const ffn_product *product) {
+  return meets(product, FFN_DENSE_ROWS) || meets(product, FFN_UNPACKED) ? 8 : INT64_MAX;
+}
 
 static bool fits(const ffn_cpu_entry *entry, const ffn_product *product, int64_t tokens) {
   if (tokens < entry->fewest_tokens || tokens > entry->most_tokens || !meets(product, entry->need)) return false;

@@ -11,6 +11,9 @@ typedef enum {
   FFN_DENSE_COLUMNS,     // likewise
   FFN_BFLOAT16_COLUMNS,  // the same, with x and the weights of that type
   FFN_ANY_BFLOAT16,
+  FFN_UNPACKED,              // both weights have an unpacker that suits their layout
+  FFN_UNPACKED_INTEGERS,     // with integer codes, and x may be rounded
+  FFN_UNPACKED_TO_BFLOAT16,  // x has that type, or may be rounded
   FFN_BFLOAT16_PAIRS,  // x and the weights can be read as float32 matrices of half the width, and are passed as such
 } ffn_cpu_need;
 

@@ -28,7 +28,7 @@ static void detect(void) {
   hardware |= FFN_HAS_AVX2;
   if (!has_all(saved_state, ZMM_STATE) || !has_all(ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL))
     return;
-  hardware |= FFN_HAS_AVX512;
+  hardware |= FFN_HAS_AVX512 | (has_all(ecx, bit_AVX512VNNI) ? FFN_HAS_AVX512_VNNI : 0);
   const bool has_tiles = has_all(saved_state, TILE_STATE) && has_all(edx, AMX_BF16 | AMX_TILE);
   if (eax < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || !has_all(eax, bit_AVX512BF16)) return;
   hardware |= FFN_HAS_AVX512_BF16 | (has_tiles ? FFN_HAS_AMX : 0);
@@ -66,8 +66,20 @@ void ffn_cpu_name(char *name, size_t size) {
 }
 
 #elif defined(__aarch64__)
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 
-static ffn_features hardware_features(void) { return FFN_HAS_NEON; }
+static ffn_features hardware_features(void) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return FFN_HAS_NEON | FFN_HAS_NEON_DOT;
+#elif defined(HWCAP_ASIMDDP)
+  return FFN_HAS_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? FFN_HAS_NEON_DOT : 0);
+#else
+  return FFN_HAS_NEON;
+#endif
+}
+
 bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "AArch64"); }
 
@@ -84,7 +96,7 @@ ffn_tier ffn_cpu_tier(ffn_tier ceiling) {
   ffn_tier best = FFN_TIER_SCALAR;
   const ffn_tier_row *row = NULL;
   for (int i = 0; (row = ffn_tier_at(i))->device == FFN_DEVICE_CPU && (!ceiling || row->tier <= ceiling); i++)
-    if ((row->features & ~present) == 0) best = row->tier;
+    if ((row->features & ~(present | FFN_OPTIONAL_FEATURES)) == 0) best = row->tier;
   return best;
 }
 

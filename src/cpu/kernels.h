@@ -7,6 +7,7 @@
 // rows. That is why results do not depend on the thread count.
 typedef struct {
   int64_t tokens, rows, k;
+  int64_t n;  // the rows of the whole weight
   const void *packed_x;
   const ffn_weight_view *weight;
   int32_t expert;
@@ -14,6 +15,7 @@ typedef struct {
   float *sums;  // the result, [tokens, rows], with room for both to be padded
   int64_t sums_stride;
   void *scratch;
+  void *units;           // more of it, to unpack quantised weights into
   bool batch_invariant;  // the order may not depend on the number of tokens either
 } ffn_cpu_block;
 
@@ -34,6 +36,8 @@ enum {
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_UNIT = 128,           // columns of a quantised weight that are unpacked together
+  FFN_CPU_UNIT_BYTES = 3584,    // that a band of them is unpacked into
+  FFN_CPU_MOST_UNITS = 8,       // at a time
   FFN_CPU_PACKED_UNIT = 160,    // floats that a token's x for them may be packed into
   FFN_CPU_SCRATCH_ROW = 480,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
   FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most
@@ -98,20 +102,25 @@ typedef void ffn_cpu_hadamard_kernel(const ffn_transform *job, const ffn_cpu_fac
 typedef void ffn_cpu_widener(ffn_dtype dtype, ffn_operand from, int64_t rows, int64_t columns, float *to,
                              int64_t to_stride);
 
-// The same for a quantised weight, from `corner` on.
-typedef void ffn_cpu_decoder(const ffn_weight_view *weight, ffn_place corner, int64_t rows, int64_t columns, float *to,
-                             int64_t to_stride);
+// Part of a block's weights, counted from its first row.
+typedef struct {
+  int64_t row, column, rows, columns;
+} ffn_cpu_area;
+
+// The same for quantised weights. The area starts at a multiple of 256 columns. Its rows may be padded to a whole unit,
+// and with finite values other than zero.
+typedef void ffn_cpu_decoder(const ffn_cpu_block *block, ffn_cpu_area area, float *to, int64_t to_stride);
 
 typedef void ffn_cpu_dequantizer(const ffn_decoding *job, int32_t expert, int64_t first_row, int64_t rows);
 
-#define FFN_CPU_DECLARE_KERNELS(isa)                                                      \
-  extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_panel_##isa; \
-  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa;                        \
-  ffn_cpu_route_kernel ffn_cpu_route_##isa;                                               \
-  ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                         \
-  ffn_cpu_decoder ffn_cpu_decode_##isa;                                                   \
-  ffn_cpu_dequantizer ffn_cpu_dequantize_##isa;                                           \
-  ffn_cpu_widener ffn_cpu_widen_##isa;                                                    \
+#define FFN_CPU_DECLARE_KERNELS(isa)                                                                            \
+  extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_panel_##isa, ffn_cpu_floats_##isa; \
+  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa;                                              \
+  ffn_cpu_route_kernel ffn_cpu_route_##isa;                                                                     \
+  ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                                               \
+  ffn_cpu_decoder ffn_cpu_decode_##isa;                                                                         \
+  ffn_cpu_dequantizer ffn_cpu_dequantize_##isa;                                                                 \
+  ffn_cpu_widener ffn_cpu_widen_##isa;                                                                          \
   ffn_cpu_epilogue ffn_cpu_epilogue_##isa
 
 FFN_CPU_DECLARE_KERNELS(scalar);
@@ -119,5 +128,7 @@ FFN_CPU_DECLARE_KERNELS(neon);
 FFN_CPU_DECLARE_KERNELS(avx2);
 FFN_CPU_DECLARE_KERNELS(avx512);
 extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_panel_avx512_bf16, ffn_cpu_rows_amx, ffn_cpu_columns_amx;
+extern const ffn_cpu_kernel ffn_cpu_integers_avx2, ffn_cpu_integers_avx512, ffn_cpu_integers_avx512_vnni,
+    ffn_cpu_integers_neon_dot, ffn_cpu_decoded_amx;
 ffn_cpu_widener ffn_cpu_widen_avx512_bf16;
 ffn_cpu_decoder ffn_cpu_decode_avx512_bf16;  // never called, since pairs are native

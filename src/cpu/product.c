@@ -63,9 +63,13 @@ static int64_t sums_floats(const ffn_product *product) {
   return ffn_max(padded(ffn_min(product->m, FFN_CPU_MAX_TOKENS)) * columns, 2 * (int64_t)DENSE_COLUMNS_SUMS);
 }
 
+static int64_t units_floats(const ffn_product *product) {
+  return ffn_has_quantized_weight(product) ? FFN_CPU_MOST_UNITS * (FFN_CPU_UNIT_BYTES / (int64_t)sizeof(float)) : 0;
+}
+
 static int64_t worker_floats(const ffn_product *product) {
   const int64_t scratch_row = FFN_CPU_SCRATCH_ROW + padded(ffn_min(product->m, FFN_CPU_MAX_TOKENS));
-  return 2 * sums_floats(product) + FFN_CPU_MAX_ROWS * scratch_row;
+  return 2 * sums_floats(product) + units_floats(product) + FFN_CPU_MAX_ROWS * scratch_row;
 }
 
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
@@ -197,13 +201,15 @@ static void multiply_block(void *job, int64_t item, int worker) {
     const ffn_cpu_block block = {.tokens = result.tokens,
                                  .rows = result.columns * result.sums_step,
                                  .k = inputs_of(p, s),
+                                 .n = product->n,
                                  .packed_x = packed_for(p, s, slot),
                                  .weight = &weight,
                                  .expert = s->expert,
                                  .first_row = result.first_column * result.sums_step,
                                  .sums = memory + slot * sums_floats(product),
                                  .sums_stride = result.sums_stride,
-                                 .scratch = memory + 2 * sums_floats(product),
+                                 .units = memory + 2 * sums_floats(product),
+                                 .scratch = memory + 2 * sums_floats(product) + units_floats(product),
                                  .batch_invariant = product->batch_invariant};
     if (block.k == 0)
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));

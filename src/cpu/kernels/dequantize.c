@@ -16,12 +16,13 @@ FFN_INLINE void store_row(ffn_dtype dtype, const ffn_decoding *job, ffn_place at
 }
 
 void SIMD(ffn_cpu_dequantize)(const ffn_decoding *job, int32_t expert, int64_t first_row, int64_t rows) {
-  const ffn_cpu_block block = {.weight = &job->weight, .expert = expert};
+  _Alignas(CACHE_LINE) char units[DEPTH / FFN_CPU_UNIT * FFN_CPU_UNIT_BYTES];
+  const ffn_cpu_block block = {.n = job->n, .weight = &job->weight, .expert = expert, .units = units};
   float values[HEIGHT][DEPTH];
   for (int64_t row = first_row; row < first_row + rows; row += HEIGHT)
     for (int64_t column = 0; column < job->k; column += DEPTH) {
       const int64_t height = ffn_min(HEIGHT, first_row + rows - row), depth = ffn_min(DEPTH, job->k - column);
-      decode(&block, row, column, height, depth, values[0], DEPTH);
+      decode(&block, (ffn_cpu_area){row, column, height, depth}, values[0], DEPTH);
       for (int64_t i = 0; i < height; i++)
         WITH_DTYPE(store_row, job->out_dtype, job, (ffn_place){expert, row + i, column}, values[i], depth);
     }

@@ -28,14 +28,11 @@ FFN_INLINE ffn_operand native_weights(ffn_dtype dtype, const ffn_cpu_block *bloc
   return (ffn_operand){ffn_native_address(dtype, weight, at), weight->row_stride, weight->column_stride};
 }
 
-// Some of a block's weights as floats, laid out as `widen` does. Quantised ones begin at a multiple of FFN_CPU_UNIT
-// columns, and may fill their rows up to the next.
-FFN_INLINE void decode(const ffn_cpu_block *block, int64_t row, int64_t column, int64_t rows, int64_t columns,
-                       float *to, int64_t to_stride) {
+// Some of a block's weights as floats. See ffn_cpu_decoder.
+FFN_INLINE void decode(const ffn_cpu_block *block, ffn_cpu_area area, float *to, int64_t to_stride) {
   const ffn_dtype dtype = native_dtype(block);
-  const ffn_place corner = {block->expert, block->first_row + row, column};
   if (dtype || TAKES_PAIRS)
-    widen(dtype, native_weights(dtype, block, row, column), rows, columns, to, to_stride);
+    widen(dtype, native_weights(dtype, block, area.row, area.column), area.rows, area.columns, to, to_stride);
   else
-    SIMD(ffn_cpu_decode)(block->weight, corner, rows, columns, to, to_stride);
+    SIMD(ffn_cpu_decode)(block, area, to, to_stride);
 }

@@ -161,7 +161,7 @@ static void multiply(const ffn_cpu_block *block) {
   for (walk w = walk_begin(block, HEIGHT, CHUNK, X_SPAN_BYTES / (4 * tokens.room)), next; w.column < block->k;
        w = next) {
     const int64_t padded_depth = ffn_round_up(w.depth, LANES);
-    decode(block, w.row, w.column, w.rows, w.depth, widened, ROW_STRIDE);
+    decode(block, area_of(w), widened, ROW_STRIDE);
     for (int64_t row = w.rows; row < w.height; row++)
       memset(widened + row * ROW_STRIDE, 0, (size_t)padded_depth * sizeof(float));
 

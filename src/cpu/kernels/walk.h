@@ -39,6 +39,8 @@ FFN_INLINE walk walk_next(const ffn_cpu_block *block, walk w) {
   return walk_to(block, w, 0, span_begin + w.span);
 }
 
+FFN_INLINE ffn_cpu_area area_of(walk w) { return (ffn_cpu_area){w.row, w.column, w.rows, w.depth}; }
+
 // Steps through the cache lines of one piece.
 typedef struct {
   const char *run;

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define SIMD(name) name##_avx2
+#define QUADS_HEADER "cpu/simd/avx2_quads.h"
 typedef __m256 vec;
 enum { LANES = 8, REGISTERS = 16 };
 

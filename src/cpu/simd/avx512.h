@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#define QUADS_HEADER "cpu/simd/avx512_quads.h"
 typedef __m512 vec;
 enum { LANES = 16, REGISTERS = 32 };
 

@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #define SIMD(name) name##_neon
+#define QUADS_HEADER "cpu/simd/neon_quads.h"
 typedef float32x4_t vec;
 enum { LANES = 4, REGISTERS = 32 };
 

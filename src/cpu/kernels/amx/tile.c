@@ -9,8 +9,11 @@
 // within the first-level cache takes 2.1 to 2.5 times as long on eight tiles as on four. In the faster, it takes the
 // same.
 //
+// Quantised weights are decoded to bfloat16 tiles, a piece at a time. Their scales change too often for the integer
+// instruction, whose sums would have to leave their tile each time.
+//
 // Each sum adds its products in order of k. The instruction treats subnormal numbers as zero.
-#include "cpu/kernels/amx/copy.h"
+#include "cpu/kernels/amx/decode.h"
 #include "cpu/kernels/walk.h"
 
 enum {
@@ -30,6 +33,14 @@ static void pack(const ffn_cpu_piece *p, bool pairs_first) {
 static void pack_for_rows(const ffn_cpu_piece *piece) { pack(piece, true); }
 static void pack_for_columns(const ffn_cpu_piece *piece) { pack(piece, false); }
 
+static void pack_for_decoded(const ffn_cpu_piece *p) {
+  if (p->x_dtype == FFN_BFLOAT16)
+    pack(p, true);
+  else
+    round_tiles(p->x_dtype, p->x, p->tokens, p->end - p->begin, p->packed + p->begin / STEP * TILE_FLOATS,
+                ffn_ceil_div(p->k, STEP));
+}
+
 // Prefetches a piece of 16 dense rows, one line of each in turn: memory serves several streams faster than one.
 typedef struct {
   const char *corner;
@@ -38,7 +49,8 @@ typedef struct {
 } row_prefetcher;
 
 FFN_INLINE row_prefetcher row_prefetcher_for(const ffn_cpu_block *block, walk w) {
-  if (w.column >= block->k || w.rows < SIDE || block->weight->column_stride != 1) return (row_prefetcher){0};
+  if (w.column >= block->k || w.rows < SIDE || block->weight->column_stride != 1 || !native_dtype(block))
+    return (row_prefetcher){0};
   return (row_prefetcher){.corner = native_weights(FFN_BFLOAT16, block, w.row, w.column).data,
                           .pitch = 2 * block->weight->row_stride,
                           .lines = (uint32_t)ffn_ceil_div(w.depth, STEP) * SIDE};
@@ -103,7 +115,7 @@ FFN_INLINE void multiply_piece(bool weights_left, const ffn_cpu_block *block, wa
                                row_prefetcher ahead) {
   const int64_t steps = ffn_ceil_div(w.depth, STEP), x_panel = ffn_ceil_div(block->k, STEP) * TILE_FLOATS;
   const int64_t passes = ffn_ceil_div(block->tokens, 2 * (int64_t)SIDE);
-  const char *weights = native_weights(FFN_BFLOAT16, block, w.row, w.column).data;
+  const char *weights = in_place ? native_weights(FFN_BFLOAT16, block, w.row, w.column).data : NULL;
   patch p = {.pitch = 2 * block->weight->row_stride,
              .x_panel = x_panel,
              .steps = steps,
@@ -137,6 +149,22 @@ static void transpose_sums(const ffn_cpu_block *block, walk w) {
     }
 }
 
+// Says whether a piece can be read where it lies, and else makes tiles of it in the scratch.
+FFN_INLINE bool prepare_piece(bool weights_left, const ffn_cpu_block *block, walk w) {
+  if (weights_left && !native_dtype(block)) {
+    decode_tiles(block, area_of(w), block->scratch);
+    return false;
+  }
+  const ffn_operand piece = native_weights(FFN_BFLOAT16, block, w.row, w.column);
+  const int64_t steps = ffn_ceil_div(w.depth, STEP);
+  if (weights_left && piece.column_stride == 1 && w.rows % SIDE == 0 && w.depth % STEP == 0) return true;
+  if (!weights_left && w.rows % HEIGHT == 0 && w.depth % STEP == 0)
+    interleave_columns(piece, w.rows, w.depth, block->scratch, steps);
+  else
+    copy_tiles(piece, w.rows, w.depth, !weights_left, block->scratch, steps);
+  return false;
+}
+
 FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   static const struct {
     uint8_t palette, reserved[15];
@@ -150,13 +178,7 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
   _tile_loadconfig(&four_tiles);
 
   for (walk next; w.column < block->k; w = next) {
-    const ffn_operand piece = native_weights(FFN_BFLOAT16, block, w.row, w.column);
-    const int64_t steps = ffn_ceil_div(w.depth, STEP);
-    const bool in_place = weights_left && piece.column_stride == 1 && w.rows % SIDE == 0 && w.depth % STEP == 0;
-    if (!weights_left && w.rows % HEIGHT == 0 && w.depth % STEP == 0)
-      interleave_columns(piece, w.rows, w.depth, block->scratch, steps);
-    else if (!in_place)
-      copy_tiles(piece, w.rows, w.depth, !weights_left, block->scratch, steps);
+    const bool in_place = prepare_piece(weights_left, block, w);
     next = walk_next(block, w);
     compiler_barrier();
     multiply_piece(weights_left, block, w, in_place, row_prefetcher_for(block, next));
@@ -173,3 +195,5 @@ const ffn_cpu_kernel ffn_cpu_rows_amx = {
     .row_multiple = HEIGHT, .token_multiple = SIDE, .pack = pack_for_rows, .multiply = multiply_rows};
 const ffn_cpu_kernel ffn_cpu_columns_amx = {
     .row_multiple = HEIGHT, .token_multiple = SIDE, .pack = pack_for_columns, .multiply = multiply_columns};
+const ffn_cpu_kernel ffn_cpu_decoded_amx = {
+    .row_multiple = HEIGHT, .token_multiple = SIDE, .pack = pack_for_decoded, .multiply = multiply_rows};

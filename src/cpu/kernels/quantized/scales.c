@@ -1,0 +1,176 @@
+// Gives a band's units the scales and zero points that lie in arrays of their own.
+//
+// Usually 16 bytes of each row hold all that a unit needs, and one shuffle takes them to their lanes. Whatever cannot
+// be read so is looked up one by one.
+#include "core/decode.h"
+#include "cpu/kernels/quantized/unit.h"
+
+// How an array is read by quads.
+typedef struct {
+  const ffn_array *array;
+  int64_t sharing;      // stored rows that have one row of it
+  int64_t first, step;  // elements: the band's first, and from one unit to the next
+  words elements[2];    // which of a quad's goes to each lane, for either half
+} reading;
+
+// False if a quad would not hold a unit's elements, or would reach outside the array.
+FFN_INLINE bool plan_reading(const band *b, const ffn_array *array, int64_t sharing, reading *r) {
+  const ffn_weight_view *weight = b->weight;
+  const int64_t block = weight->groups > 1 ? weight->block_columns : UNIT, bytes = ffn_element_bytes(array->dtype);
+  if (array->column_stride != 1 || block > UNIT || (block & (block - 1)) || block < 8 * bytes) return false;
+  const int shift = __builtin_ctzll((uint64_t)block);
+  *r = (reading){.array = array, .sharing = sharing};
+  if (weight->groups > 1) {
+    r->first = b->corner.column >> shift;
+    r->step = UNIT >> shift;
+    r->elements[0] = lane_numbers() * 32 >> shift;
+    r->elements[1] = (lane_numbers() * 32 + 16) >> shift;
+  }
+
+  const int64_t excess = r->first + (b->columns - 1) / UNIT * r->step + (16 >> bytes / 2) - weight->groups;
+  const int64_t later_rows = (b->n - b->corner.row - b->rows) * weight->row_step;  // stored ones
+  return excess <= 0 || (array->row_stride == weight->groups && later_rows >= excess * sharing);
+}
+
+FFN_INLINE void find_rows(const band *b, const reading *r, int vector, const uint8_t *rows[QUADS]) {
+  UNROLL
+  for (int q = 0; q < QUADS; q++) {
+    const int64_t row = stored_row_in_band(b, vector, q);
+    const bool shifts = (r->sharing & (r->sharing - 1)) == 0;
+    const int64_t own = shifts ? row >> __builtin_ctzll((uint64_t)r->sharing) : row / r->sharing;
+    rows[q] = ffn_array_element(r->array, b->corner.expert, own, r->first);
+    if (r->step) prefetch_to_l2(ffn_array_element(r->array, b->corner.expert, own + 2 * LANES, r->first));
+  }
+}
+
+// The shuffle that puts each lane's element where widen_scales wants it.
+FFN_INLINE words control_for(ffn_dtype dtype, words elements) {
+  const words pairs = (elements * 0x0202U + 0x0100U) & 0xffffU, high_bytes = elements << 8 | 0x80U;
+  const words to_front = quad_of(0x05040100, 0x0d0c0908, 0x80808080, 0x80808080);
+  switch (dtype) {
+    case FFN_BFLOAT16: return pairs << 16 | 0x8080U;
+    case FFN_FLOAT16: return quad_shuffle(pairs, to_front);
+    case FFN_FP8: return quad_shuffle(high_bytes, to_front);
+    case FFN_E8M0:
+    case FFN_INT8: return elements | 0x80808000U;
+    default: return elements * 0x04040404U + 0x03020100U;
+  }
+}
+
+// As ffn_scale_at.
+FFN_INLINE vec widen_scales(ffn_dtype dtype, words placed, float tensor_scale) {
+  if (dtype == FFN_FLOAT16) return quad_float16s(placed, false);
+  if (dtype == FFN_E8M0) return half_of_e8m0(placed);
+  if (dtype != FFN_FP8) return (vec)placed;
+  return quad_float16s(float16s_of_e4m3(placed), false) * vec_splat(256) * vec_splat(tensor_scale) * vec_splat(0.5F);
+}
+
+FFN_INLINE void read_scales_as(ffn_dtype dtype, const band *b, const reading *r) {
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), step = r->step * ffn_element_bytes(dtype);
+  const float tensor_scale = ffn_tensor_scale(b->weight, b->corner.expert);
+  for (int half = 0; half <= b->unpacking.fine; half++) {
+    const words control = control_for(dtype, r->elements[half]);
+    for (int vector = 0; vector < b->vectors; vector++) {
+      const uint8_t *rows[QUADS];
+      find_rows(b, r, vector, rows);
+      unit *out = b->units + vector;
+      for (int64_t u = 0; u < units; u++, out += BAND_VECTORS)
+        out->scale[half] = widen_scales(dtype, quad_shuffle(quad_load(rows, u * step), control), tensor_scale);
+    }
+  }
+}
+
+static bool read_scales(const band *b) {
+  reading r;
+  const ffn_dtype dtype = b->weight->scales.dtype;
+  if (dtype == FFN_E8M0 && b->weight->format.code != FFN_FORMAT_MXFP4) return false;
+  if (!plan_reading(b, &b->weight->scales, b->weight->block_rows, &r)) return false;
+  if (dtype == FFN_E8M0)
+    read_scales_as(FFN_E8M0, b, &r);
+  else if (dtype == FFN_FP8)
+    read_scales_as(FFN_FP8, b, &r);
+  else
+    WITH_DTYPE(read_scales_as, dtype, b, &r);
+  return true;
+}
+
+FFN_INLINE void set_zero(unit *out, int half, words code, uint32_t centre) {
+  out->zero[half] = quad_shuffle(code, lane_numbers() * 0x04040404U);
+  out->offset[half] = floats_of(code - centre) * out->scale[half];
+}
+
+static bool read_zeros(const band *b) {
+  reading r;
+  const ffn_array *zeros = &b->weight->zeros;
+  const int sharing = ffn_zeros_in_an_element(b->weight->format, zeros->dtype);
+  if (!plan_reading(b, zeros, sharing, &r)) return false;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), step = r.step * ffn_element_bytes(zeros->dtype);
+  const uint32_t centre = b->unpacking.centre, mask = 2 * centre - 1, flip = sharing == 1 ? 128 : 0;
+  const uint32_t bits = sharing == 8 ? 4 : 8;
+
+  for (int vector = 0; vector < b->vectors; vector++) {
+    const uint8_t *rows[QUADS];
+    find_rows(b, &r, vector, rows);
+    words shifts = {0};
+    UNROLL
+    for (int i = 0; i < LANES; i++) shifts[i] = (uint32_t)(stored_row_in_band(b, vector, i / 4) & (sharing - 1)) * bits;
+    for (int half = 0; half <= b->unpacking.fine; half++) {
+      const words control = control_for(zeros->dtype, r.elements[half]);
+      unit *out = b->units + vector;
+      for (int64_t u = 0; u < units; u++, out += BAND_VECTORS)
+        set_zero(out, half, (quad_shuffle(quad_load(rows, u * step), control) >> shifts & mask) ^ flip, centre);
+    }
+  }
+  return true;
+}
+
+// A row's scales or zero points, as [unit][half][lane]. Columns beyond the last take its value.
+static void look_up_row(const band *b, bool zeros, int64_t stored_row, float *values) {
+  const ffn_weight_view *weight = b->weight;
+  int64_t group = b->corner.column / weight->block_columns, end = 0;
+  float value = 0;
+  for (int64_t column = 0; column < ffn_round_up(b->columns, UNIT); column += 16) {
+    if (column >= end && column < b->columns) {
+      value = zeros ? ffn_zero_at(weight, b->corner.expert, stored_row, group)
+                    : ffn_scale_at(weight, b->corner.expert, stored_row, group);
+      end = ++group * weight->block_columns - b->corner.column;
+    }
+    values[column / UNIT * 8 + column / 16 % 2 * 4 + column / 32 % 4] = value;
+  }
+}
+
+static void look_up(const band *b, bool zeros) {
+  float values[QUADS][MOST_COLUMNS / 16];
+  const uint8_t *rows[QUADS];
+  for (int vector = 0; vector < b->vectors; vector++) {
+    for (int q = 0; q < QUADS; q++) {
+      look_up_row(b, zeros, stored_row_in_band(b, vector, q), values[q]);
+      rows[q] = (const uint8_t *)values[q];
+    }
+    for (int64_t i = 0; i < 2 * ffn_ceil_div(b->columns, UNIT); i++) {
+      unit *out = b->units + i / 2 * BAND_VECTORS + vector;
+      const vec value = (vec)quad_load(rows, 16 * i);
+      if (zeros)
+        set_zero(out, (int)i % 2, (words) __builtin_convertvector(value, signed_words) + b->unpacking.centre,
+                 b->unpacking.centre);
+      else
+        out->scale[i % 2] = value;
+    }
+  }
+}
+
+// Lanes beyond the last column may have read another row's scale, which could be NaN.
+static void clear_spare_scales(const band *b) {
+  unit *last = b->units + b->columns / UNIT * BAND_VECTORS;
+  for (int half = 0; half <= b->unpacking.fine; half++) {
+    const words used = (words)(lane_numbers() * 32 + 16 * (uint32_t)half < (uint32_t)(b->columns % UNIT));
+    for (int vector = 0; vector < b->vectors; vector++)
+      last[vector].scale[half] = (vec)((words)last[vector].scale[half] & used);
+  }
+}
+
+void SIMD(ffn_cpu_unpack_scales)(const band *b) {
+  if (!read_scales(b)) look_up(b, false);
+  if (b->columns % UNIT) clear_spare_scales(b);
+  if (b->unpacking.has_zeros && !read_zeros(b)) look_up(b, true);
+}

@@ -1,0 +1,90 @@
+// The one form that every format is unpacked to, in the first-level cache, and that the main loops read.
+//
+// A unit is 128 columns of QUADS rows, one row in each quad. Lane j of a quad has columns 32j to 32j + 31, and so one
+// scale, or one for each half. Sums therefore stay in their lanes until they have been scaled, and x is arranged to
+// suit.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/quads.h"
+#include "cpu/unpackers.h"
+#include "formats/floats.h"
+
+enum {
+  UNIT = FFN_CPU_UNIT,
+  MOST_COLUMNS = FFN_CPU_MOST_UNITS * UNIT,  // of a band
+  BAND_VECTORS = 4,                          // of rows, at most, so that a band has LANES rows
+};
+
+// The second of each pair is for the last 16 columns of a lane, and is written only if the weight is fine.
+typedef struct {
+  words codes[8];  // byte b of codes[v] is a lane's column 4v + b, unless the format alternates
+  vec scale[2], offset[2];
+  words zero[2];  // as a code, in every byte
+} unit;
+
+_Static_assert(sizeof(unit) * BAND_VECTORS <= FFN_CPU_UNIT_BYTES, "a band fits");
+
+// Some rows and columns of a weight. Quad q of vector r has row q · vectors + r, or the last if there are not so many.
+typedef struct {
+  const ffn_weight_view *weight;
+  ffn_unpacking unpacking;
+  int64_t n;         // of the whole weight
+  ffn_place corner;  // its column is a multiple of 256
+  int64_t rows, columns;
+  int vectors;
+  unit *units;  // [unit][BAND_VECTORS]
+} band;
+
+// Its place and size are still to be set.
+FFN_INLINE band band_of(const ffn_cpu_block *block) {
+  return (band){.weight = block->weight,
+                .unpacking = ffn_unpacking_of(block->weight),
+                .n = block->n,
+                .corner.expert = block->expert,
+                .vectors = BAND_VECTORS,
+                .units = block->units};
+}
+
+FFN_INLINE void move_band(band *b, const ffn_cpu_block *block, ffn_cpu_area area) {
+  b->corner.row = block->first_row + area.row;
+  b->corner.column = area.column;
+  b->rows = area.rows;
+  b->columns = area.columns;
+}
+
+FFN_INLINE int64_t row_in_band(const band *b, int vector, int quad) {
+  return ffn_min(quad * b->vectors + vector, b->rows - 1);
+}
+
+FFN_INLINE int64_t stored_row_in_band(const band *b, int vector, int quad) {
+  return ffn_stored_row(b->weight, b->corner.row + row_in_band(b, vector, quad));
+}
+
+// Fills b->units, and prefetches the same columns of the rows that follow.
+void SIMD(ffn_cpu_unpack)(const band *b);
+
+// The part of that for scales and zero points that lie in arrays of their own.
+void SIMD(ffn_cpu_unpack_scales)(const band *b);
+
+// Which of a lane's 32 columns is byte b of codes[v].
+FFN_INLINE int column_in_lane(bool alternates, int v, int b) {
+  return alternates ? v / 2 * 8 + 2 * b + v % 2 : 4 * v + b;
+}
+
+// out[b] is what byte b of each lane stands for, before any centre or scale. E4M3 comes out 256 times too small.
+FFN_INLINE void widen_codes(ffn_codes kind, words codes, vec out[4]) {
+  static const float nf4[16] = FFN_NF4_VALUES;
+  if (kind == FFN_NF4_CODES) {
+    quad_look_up(nf4, codes, out);
+  } else if (kind == FFN_E4M3_CODES) {
+    UNROLL
+    for (uint32_t b = 0; b < 4; b++) {
+      const words pair = quad_of(0x04800080, 0x0c800880, 0x05800180, 0x0d800980) + b / 2 * 0x02000200U;
+      out[b] = quad_float16s(float16s_of_e4m3(quad_shuffle(codes, pair)), b % 2);
+    }
+  } else {
+    UNROLL
+    for (uint32_t b = 0; b < 4; b++) out[b] = floats_of(quad_bytes(codes, b, 4));
+  }
+}

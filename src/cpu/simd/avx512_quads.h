@@ -1,0 +1,71 @@
+// The vocabulary of quads.h for AVX-512, with or without VNNI.
+#pragma once
+
+FFN_INLINE words quad_load(const uint8_t *const rows[QUADS], int64_t offset) {
+  __m512i v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)(rows[0] + offset)));
+  v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(rows[1] + offset)), 1);
+  v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(rows[2] + offset)), 2);
+  return (words)_mm512_inserti32x4(v, _mm_loadu_si128((const void *)(rows[3] + offset)), 3);
+}
+
+FFN_INLINE words quad_broadcast(const void *p) { return (words)_mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
+
+FFN_INLINE void quad_store(void *p, words v, int q) {
+  if (q == 0) _mm_storeu_si128(p, _mm512_castsi512_si128((__m512i)v));
+  if (q == 1) _mm_storeu_si128(p, _mm512_extracti32x4_epi32((__m512i)v, 1));
+  if (q == 2) _mm_storeu_si128(p, _mm512_extracti32x4_epi32((__m512i)v, 2));
+  if (q == 3) _mm_storeu_si128(p, _mm512_extracti32x4_epi32((__m512i)v, 3));
+}
+
+FFN_INLINE words quad_shuffle(words v, words control) {
+  return (words)_mm512_shuffle_epi8((__m512i)v, (__m512i)control);
+}
+
+FFN_INLINE words quad_zip(words a, words b, bool high) {
+  return (words)(high ? _mm512_unpackhi_epi32((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi32((__m512i)a, (__m512i)b));
+}
+
+FFN_INLINE words quad_zip_pairs(words a, words b, bool high) {
+  return (words)(high ? _mm512_unpackhi_epi64((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi64((__m512i)a, (__m512i)b));
+}
+
+FFN_INLINE vec quad_float16s(words v, bool high) {
+  const __m512i sorted = _mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), (__m512i)v);
+  return _mm512_cvtph_ps(high ? _mm512_extracti64x4_epi64(sorted, 1) : _mm512_castsi512_si256(sorted));
+}
+
+// The permutation ignores all but the lowest four bits.
+FFN_INLINE void quad_look_up(const float table[16], words codes, vec out[4]) {
+  UNROLL
+  for (int b = 0; b < 4; b++) out[b] = _mm512_permutexvar_ps((__m512i)(codes >> 8 * b), _mm512_loadu_ps(table));
+}
+
+#ifdef __AVX512VNNI__
+#define DOT_SIMD(name) name##_avx512_vnni
+enum { DOT_TAKES_WIDE_CODES = true };
+
+// From the intrinsic, GCC copies the sums before and after.
+FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
+  (void)wide;
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+  return sums;
+}
+
+FFN_INLINE words dot_join(words a, words b) { return a + b; }
+FFN_INLINE words dot_negate(words sums) { return -sums; }
+FFN_INLINE words dot_total(words sums) { return sums; }
+
+#else  // as for AVX2
+#define DOT_SIMD(name) name##_avx512
+enum { DOT_TAKES_WIDE_CODES = false };
+
+FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
+  (void)wide;
+  __asm__("vpaddw %1, %0, %0" : "+v"(sums) : "v"(_mm512_maddubs_epi16((__m512i)codes, (__m512i)x)));
+  return sums;
+}
+
+FFN_INLINE words dot_join(words a, words b) { return (words)_mm512_add_epi16((__m512i)a, (__m512i)b); }
+FFN_INLINE words dot_negate(words sums) { return (words)_mm512_sub_epi16(_mm512_setzero_si512(), (__m512i)sums); }
+FFN_INLINE words dot_total(words sums) { return (words)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+#endif
