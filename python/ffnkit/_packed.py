@@ -1,6 +1,5 @@
 """A quantised weight as the extension and the operators take it: six arrays, eight integers, and views of both."""
 
-import math
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -147,7 +146,7 @@ class Packed:
             if not count:
                 raise ValueError("index: expected at least 1 expert, got 0")
             index = slice(first, first + count * step, step)
-        elif isinstance(index, bool) or not hasattr(index, "__index__") or getattr(index, "ndim", 0):
+        elif isinstance(index, bool) or not hasattr(index, "__index__") or getattr(index, "ndim", 0) > 0:
             raise TypeError(f"index: expected an integer or a slice of experts, got {type(index).__name__}")
         else:
             index, count = operator.index(index), 0
@@ -168,7 +167,7 @@ class Packed:
             sharing["scales"] = layout.block_rows
         if parts.zeros is not None and (dtype_name(parts.zeros) == "int32" or "scales" in sharing):
             sharing["zeros"] = rows_under_a_zero(layout, parts.zeros)
-        unit = math.lcm(*(int(rows) for rows in sharing.values()))
+        unit = max(sharing.values())  # the others are 1 or the same
         start, array_step = first - first % unit, step if unit == 1 else 1
         cut = {
             name: getattr(parts, name)[..., start // rows : ceil_div(end, rows) : array_step, :]

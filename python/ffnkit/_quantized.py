@@ -9,6 +9,7 @@ from ffnkit._calls import call
 from ffnkit._checkpoint import TRANSPOSED, check_array, describe
 from ffnkit._encoding import encode, layout_for
 from ffnkit._frameworks import DTYPE_CODES, dtype_code
+from ffnkit._imports import when_imported
 from ffnkit._packed import Layout, Packed, Parts
 from ffnkit._repacking import tuned_layout
 
@@ -130,3 +131,12 @@ def quantize(weight: Any, format: str, *, block: tuple[int, int] | None = None) 
     from ffnkit._torch import quantizing
 
     return Quantized.of(Parts(*quantizing.quantize(weight, layout)), layout)
+
+
+def _register_with_torch() -> None:
+    from ffnkit._torch import weights
+
+    weights.register_as_a_tree(Quantized)
+
+
+when_imported("torch", _register_with_torch)

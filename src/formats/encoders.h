@@ -24,9 +24,11 @@ FFN_INLINE uint32_t ffn_narrow_e4m3(float value) {
   return ffn_bits_of_float(value) >> 31 << 7 | ffn_narrow_magnitude(magnitude, 3, 0x1p-6F);
 }
 
+// Counts the midpoints below the value, which takes no branch. A tie goes to the even code.
 FFN_INLINE uint32_t ffn_narrow_e2m1(float value) {
-  const float magnitude = fabsf(value) < 6 ? fabsf(value) : 6;
-  return ffn_bits_of_float(value) >> 31 << 3 | ffn_narrow_magnitude(magnitude, 1, 1);
+  const float m = fabsf(value);
+  const int code = (m > 0.25F) + (m >= 0.75F) + (m > 1.25F) + (m >= 1.75F) + (m > 2.5F) + (m >= 3.5F) + (m > 5);
+  return ffn_bits_of_float(value) >> 31 << 3 | (uint32_t)code;
 }
 
 // ---- Formats whose scales lie elsewhere. They divide, since the reciprocal of a tiny scale is infinite. ----

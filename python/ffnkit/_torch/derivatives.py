@@ -102,6 +102,18 @@ def grouped_linear(
     shape = (*x.shape[:-1], weight.shape[1])
     result = x.new_zeros(shape) if out is None else out.clone(memory_format=torch.contiguous_format)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    if has_own_dispatch(
+        offsets
+    ):  # a graph that is being traced cannot know the groups, and computes every row for each
+        row = torch.arange(len(rows), device=x.device).reshape(*x.shape[:-1], 1)
+        limits = offsets[1:] if counts is None else offsets.long() + counts
+        for expert in range(len(weight)):
+            is_taken = (row >= offsets[expert]) & (row < limits[expert])
+            product = linear(
+                torch.where(is_taken, x, 0), weight[expert], None if bias is None else bias[expert], 0, flags
+            )
+            result = torch.where(is_taken, product, result)
+        return result
     starts = offsets.tolist()
     ends = starts[1:] if counts is None else [sum(pair) for pair in zip(starts, counts.tolist(), strict=True)]
     for expert, end in enumerate(ends):

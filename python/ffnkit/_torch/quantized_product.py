@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ffnkit import _native
 from ffnkit._frameworks import DTYPE_CODES
 from ffnkit._packed import Packed
 from ffnkit._torch import weights
@@ -26,7 +25,7 @@ def _input_gradient(gradient: Tensor, *arguments: Any) -> Tensor:
     height = max(_PIECE // max(columns, 1), 1)
     for row in range(0, rows if total.numel() else 0, height):
         piece = torch.ops.ffnkit.dequantize(*weights.spread(weight[row : row + height]), DTYPE_CODES[name])
-        _native.kernels["gemm"](wide[..., row : row + height], piece, total, 1.0, 1.0, _FLOAT32, 0, total)
+        total = torch.ops.ffnkit.gemm(wide[..., row : row + height], piece, total, 1.0, 1.0, _FLOAT32, 0)
     return total.to(gradient.dtype)
 
 
@@ -76,7 +75,7 @@ def check_constant(name: str, weight: Packed) -> None:
         check_no_derivative(label, part)
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, out_dtype: int, flags: int) -> Any:
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, out_dtype: int, flags: int) -> Tensor:
     check_constant("weight", weight)
     for name, tensor in weights.named_tensors([("x", x), ("bias", bias)]):
         check_no_derivative(name, tensor, has_backward=True)
@@ -84,4 +83,5 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, out_dtype: int, flags
         raise RuntimeError(
             "x requires a gradient, which a quantised weight gives through torch.autograd but not torch.func"
         )
-    return _Product.apply(x, bias, out_dtype, flags, *weights.spread(weight))
+    result: Tensor = _Product.apply(x, bias, out_dtype, flags, *weights.spread(weight))
+    return result

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils import _pytree
 
 from ffnkit._packed import Layout, Packed, Parts
 
@@ -33,3 +34,14 @@ def named_tensors(arguments: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, T
             yield from named_tensors(zip([f"{name}.{part}" for part in Parts._fields], value.parts, strict=True))
         elif isinstance(value, Tensor):
             yield name, value
+
+
+def register_as_a_tree(cls: type[Packed]) -> None:
+    """So that torch.export takes a weight as an input."""
+    _pytree.register_pytree_node(
+        cls,
+        lambda weight: ([tuple(weight.parts)], list(weight.layout)),
+        lambda children, layout: cls.of(Parts(*next(iter(children))), Layout(*layout)),
+        serialized_type_name=f"ffnkit.{cls.__name__}",
+        flatten_with_keys_fn=lambda weight: ([(_pytree.GetAttrKey("parts"), tuple(weight.parts))], list(weight.layout)),
+    )
