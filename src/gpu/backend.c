@@ -53,6 +53,7 @@ const ffn_backend ffn_gpu_backend = {
     .tidy = ffn_gpu_tidy,
     .product = ffn_gpu_product,
     .gating = ffn_gpu_gating,
+    .decode = ffn_gpu_decode,
     .unsorted_slots = FFN_TABLE_ENTRIES,
     .sort = ffn_gpu_sort,
     .mix = ffn_gpu_mix,

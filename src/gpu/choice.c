@@ -22,9 +22,10 @@ static bool accepts_few_tokens(const ffn_product *product) {
 }
 static bool accepts_all(const ffn_product *product) { return product != NULL; }
 
-enum { GATING, SORT, MIX, ROUTE, HADAMARD, HADAMARD_SM80, TIDY, PRODUCTS };
+enum { GATING, DECODE, SORT, MIX, ROUTE, HADAMARD, HADAMARD_SM80, TIDY, PRODUCTS };
 static const entry kernels[] = {
     [GATING] = {.name = "portable_act_and_mul", .tier = FFN_TIER_PORTABLE},
+    [DECODE] = {.name = "portable_dequantize", .tier = FFN_TIER_PORTABLE},
     [SORT] = {.name = "portable_sort", .tier = FFN_TIER_PORTABLE},
     [MIX] = {.name = "portable_mix", .tier = FFN_TIER_PORTABLE},
     [ROUTE] = {.name = "portable_route", .tier = FFN_TIER_PORTABLE},
@@ -63,6 +64,10 @@ ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *produc
 
 ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *job) {
   return ffn_run_act_and_mul(context, kernels[GATING].name, job);
+}
+
+ffn_status ffn_gpu_decode(const ffn_context *context, const ffn_decoding *job) {
+  return ffn_run_dequantize(context, kernels[DECODE].name, job);
 }
 
 ffn_status ffn_gpu_sort(const ffn_context *context, const ffn_sorting *job) {

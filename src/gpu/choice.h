@@ -7,6 +7,7 @@ bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job);
 ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace);
 ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *job);
+ffn_status ffn_gpu_decode(const ffn_context *context, const ffn_decoding *job);
 ffn_status ffn_gpu_sort(const ffn_context *context, const ffn_sorting *job);
 ffn_status ffn_gpu_mix(const ffn_context *context, const ffn_mixing *job);
 ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job, void *workspace);

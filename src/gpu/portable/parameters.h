@@ -1,6 +1,7 @@
 // The portable kernels, as the host sees them.
 #pragma once
 
+#include "core/decoding.h"
 #include "core/gating.h"
 #include "core/product.h"
 #include "core/tidying.h"
@@ -20,4 +21,5 @@ FFN_EXTERN_C const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, b
 FFN_EXTERN_C const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped);
 FFN_EXTERN_C const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped);
 
-FFN_EXTERN_C const void *ffn_tidy_kernel(void);  // takes an ffn_tidying of a 16-bit type
+FFN_EXTERN_C const void *ffn_dequantize_kernel(void);  // takes an ffn_decoding, in any number of blocks
+FFN_EXTERN_C const void *ffn_tidy_kernel(void);        // takes an ffn_tidying of a 16-bit type

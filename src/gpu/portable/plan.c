@@ -23,6 +23,16 @@ ffn_status ffn_run_portable_tile(const ffn_context *context, const char *name, c
   return ffn_gpu_start(context, &launch, (const void *[]){product});
 }
 
+ffn_status ffn_run_dequantize(const ffn_context *context, const char *name, const ffn_decoding *job) {
+  enum { MAX_BLOCKS = 1 << 12 };  // enough to fill any GPU; a whole layer of experts would be too many to launch
+  const int64_t blocks = ffn_ceil_div(job->experts * job->n * job->k, FFN_PORTABLE_THREADS);
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_dequantize_kernel(),
+                                 .blocks = ffn_min(blocks, MAX_BLOCKS),
+                                 .threads = FFN_PORTABLE_THREADS};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
 ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_tidying *job) {
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_tidy_kernel(),

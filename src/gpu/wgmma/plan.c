@@ -165,7 +165,8 @@ ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const 
                          .band = BAND_TILES / shape.pair};
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
-  const int64_t next_bytes = product->next.n * ffn_format_bytes(product->next.weight.format, product->n);
+  const int64_t next_rows = product->next.n;  // without any, there is no format to ask about
+  const int64_t next_bytes = next_rows ? next_rows * ffn_format_bytes(product->next.weight.format, product->n) : 0;
   if (shape.unit_rows == 1 && !product->groups.experts && next_bytes >= 4 * NEXT_BYTES)
     plan.next = ffn_plan_next_rows(product, NEXT_BYTES);
   if (!map_operands(product, shape.tall, &plan))
