@@ -8,6 +8,8 @@ extern const char *const layout_names[LAYOUT_COUNT];
 
 problem problem_new(ffn_device device, problem_spec spec);
 void problem_free(problem *p);
+
+enum { DESCRIPTION_BYTES = 800 };
 void problem_describe(const problem_spec *spec, char *text, size_t size);
 
 // Some of the problem's tokens as a batch of their own, in the same memory. Groups are not moved.
@@ -43,3 +45,6 @@ void problem_reset_output(const problem *p);
 // Checks that all of the output and nothing around it was written, and compares it with float64: all of it, or a spread
 // of about `budget` multiply-adds if it is larger. Returns NULL, or what is wrong.
 const char *problem_check(const problem *p, double budget);
+
+// Compares a matrix in the host's memory with the values of the problem's first weight, one expert after another.
+const char *problem_check_dequantized(const problem *p, const ffn_matrix *out);

@@ -23,6 +23,9 @@ void quantized_split_gate(problem *p, bool interleaved);  // gives half of its r
 void quantized_fill(const problem *p, role which);        // and uploads
 void quantized_upload(const problem *p, role which);
 
+// Replaces the scale of one element of the first expert, in the host's copy. In E4M3, any number becomes 448.
+void quantized_set_scale(const problem *p, role which, int64_t stored_row, int64_t column, double value);
+
 // An element's address in the host's copy. Rows and columns are the array's own.
 uint8_t *quantized_element(const problem *p, role which, weight_part array, int64_t expert, int64_t row,
                            int64_t column);

@@ -52,19 +52,22 @@ static double random_scale(filler *f) {
   return bits & 1 ? -size : size;
 }
 
-// Whole numbers need a scale of 2 or 4 where the codes have halves.
-static void write_scale(filler *f, ffn_dtype dtype, uint8_t *to) {
-  const bool integers = f->spec->integers;
+static ffn_dtype inner_scale_dtype(ffn_dtype format) { return format == FFN_GGUF_MXFP4 ? FFN_E8M0 : FFN_FLOAT16; }
+
+static void write_scale(ffn_dtype dtype, uint8_t *to, double value) {
   if (dtype == FFN_E8M0) {
-    *to = (uint8_t)(128 + ilogb(random_scale(f)));
-  } else if (dtype == FFN_FP8) {
-    const uint8_t byte = (uint8_t)random_bits(&f->state);
-    *to = integers ? 0x40 | (byte & 0x88) : f->weight->has_tensor_scale ? finite_e4m3(byte) : byte & 0x8f;
-  } else {
-    float element = 0;  // since a block may lie at any address
-    write_element(dtype, &element, 0, random_scale(f));
-    memcpy(to, &element, (size_t)element_bytes(dtype));
+    *to = (uint8_t)(128 + ilogb(value));  // the next power of two, so that E2M1's halves become whole
+    return;
   }
+  float element = 0;  // since a block may lie at any address
+  write_element(dtype, &element, 0, value);
+  memcpy(to, &element, (size_t)element_bytes(dtype));
+}
+
+// ±2 or ±4 for whole numbers, and else small unless a tensor scale makes it so.
+static uint8_t random_e4m3_scale(filler *f) {
+  const uint8_t byte = (uint8_t)random_bits(&f->state);
+  return f->spec->integers ? 0x40 | (byte & 0x88) : f->weight->has_tensor_scale ? finite_e4m3(byte) : byte & 0x8f;
 }
 
 static void settle_pack(filler *f, uint8_t *pack, int64_t bytes, int64_t row) {
@@ -79,12 +82,13 @@ static void settle_pack(filler *f, uint8_t *pack, int64_t bytes, int64_t row) {
     while (f->spec->integers && !is_whole(e4m3_value(*pack))) *pack = (uint8_t)random_bits(&f->state);
   }
   for (int i = 0; i < a->scale_count; i++)
-    write_scale(f, a->format == FFN_GGUF_MXFP4 ? FFN_E8M0 : FFN_FLOAT16, pack + a->first_scale + 2 * i);
+    write_scale(inner_scale_dtype(a->format), pack + a->first_scale + 2 * i, random_scale(f));
 }
 
 static void settle_element(filler *f, weight_part array, const part_layout *a, uint8_t *element, int64_t row) {
   if (array == DATA) settle_pack(f, element, a->element_bytes, row);
-  if (array == SCALES) write_scale(f, a->dtype, element);
+  if (array == SCALES && a->dtype == FFN_FP8) *element = random_e4m3_scale(f);
+  if (array == SCALES && a->dtype != FFN_FP8) write_scale(a->dtype, element, random_scale(f));
   if (array == TENSOR_SCALE) write_element(FFN_FLOAT32, element, 0, random_scale(f) / (f->spec->integers ? 1 : 100));
 }
 
@@ -130,4 +134,20 @@ void quantized_fill(const problem *p, role which) {
                     (p->spec.seed * FFN_MAX_EXPERTS + (uint64_t)expert) * 4 + permutes_like);
   }
   quantized_upload(p, which);
+}
+
+void quantized_set_scale(const problem *p, role which, int64_t stored_row, int64_t column, double value) {
+  const weight_spec *w = &p->quantized[which].spec;
+  if (!has_scales_apart(w->format)) {
+    ffn_pack block;
+    ffn_dtype_name(w->format, &block);
+    uint8_t *pack = quantized_element(p, which, DATA, 0, stored_row, column / block.columns);
+    write_scale(inner_scale_dtype(w->format), pack + anatomy_of(w->format)->first_scale, value);
+    return;
+  }
+  uint8_t *scale = quantized_element(p, which, SCALES, 0, stored_row / w->block_rows, column / w->block_columns);
+  if (w->scale_dtype == FFN_FP8)
+    *scale = isnan(value) ? 0x7f : 0x7e;
+  else
+    write_scale(w->scale_dtype, scale, value);
 }

@@ -44,6 +44,11 @@ if(FFN_BENCH)
                                                  --batch-invariant --tokens 3 --seconds 0.01 --device cpu --json)
   set_tests_properties(bench.shape_before_model PROPERTIES PASS_REGULAR_EXPRESSION
     "n\": 96, \"k\": 64, \"activation\": \"swiglu_oai\", \"experts\": 4, \"top_k\": 2, \"batch_invariant\": true")
+  add_test(NAME bench.format COMMAND ffnkit-bench linear --shape 96x256 --format int4 --block 64 --quantize-x --tokens 3
+                                     --seconds 0.01 --device cpu --json)
+  # Half a byte for each weight, and two bytes for each 64.
+  set_tests_properties(bench.format PROPERTIES PASS_REGULAR_EXPRESSION
+    "format\": \"int4\", \"block\": .1, 64.*quantize_x\": true.*correct\": true, \"bytes\": 13056,")
   add_test(NAME bench.bad_option COMMAND ffnkit-bench --tokens 0)
   set_tests_properties(bench.bad_option PROPERTIES PASS_REGULAR_EXPRESSION "--tokens: expected counts")
 endif()

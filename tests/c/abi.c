@@ -36,9 +36,13 @@ TEST(abi, layouts_are_pinned_and_have_no_padding, ONCE) {
          FIELD(workspace_bytes, 40, 8), FIELD(parallel_for, 48, 8), FIELD(on_kernel, 56, 8), FIELD(user_data, 64, 8));
   LAYOUT(ffn_matrix, 40, FIELD(data, 0, 8), FIELD(dtype, 8, 4), FIELD(reserved, 12, 4), FIELD(rows, 16, 8),
          FIELD(columns, 24, 8), FIELD(row_stride, 32, 8));
-  LAYOUT(ffn_weight, 64, FIELD(size, 0, 4), FIELD(dtype, 4, 4), FIELD(data, 8, 8), FIELD(experts, 16, 8),
+  LAYOUT(ffn_array, 40, FIELD(data, 0, 8), FIELD(dtype, 8, 4), FIELD(reserved, 12, 4), FIELD(expert_stride, 16, 8),
+         FIELD(row_stride, 24, 8), FIELD(column_stride, 32, 8));
+  LAYOUT(ffn_weight, 304, FIELD(size, 0, 4), FIELD(dtype, 4, 4), FIELD(data, 8, 8), FIELD(experts, 16, 8),
          FIELD(rows, 24, 8), FIELD(columns, 32, 8), FIELD(expert_stride, 40, 8), FIELD(row_stride, 48, 8),
-         FIELD(column_stride, 56, 8));
+         FIELD(column_stride, 56, 8), FIELD(scales, 64, 40), FIELD(zeros, 104, 40), FIELD(block_rows, 144, 8),
+         FIELD(block_columns, 152, 8), FIELD(tensor_scale, 160, 40), FIELD(order, 200, 40), FIELD(permutation, 240, 40),
+         FIELD(groups, 280, 8), FIELD(first_row, 288, 8), FIELD(row_step, 296, 8));
   LAYOUT(ffn_activation, 24, FIELD(function, 0, 4), FIELD(alpha, 4, 4), FIELD(gate_limit, 8, 4),
          FIELD(activated_limit, 12, 4), FIELD(up_limit, 16, 4), FIELD(up_offset, 20, 4));
   LAYOUT(ffn_linear_args, 104, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(x, 8, 40), FIELD(weight, 48, 8),
@@ -63,6 +67,9 @@ TEST(abi, layouts_are_pinned_and_have_no_padding, ONCE) {
          FIELD(activation, 96, 24), FIELD(ids, 120, 40), FIELD(weights, 160, 40), FIELD(out, 200, 40));
   LAYOUT(ffn_hadamard_args, 120, FIELD(size, 0, 4), FIELD(family, 4, 4), FIELD(x, 8, 40), FIELD(scale, 48, 4),
          FIELD(transpose, 52, 4), FIELD(block, 56, 8), FIELD(order, 64, 8), FIELD(matrix, 72, 8), FIELD(out, 80, 40));
+  LAYOUT(ffn_dequantize_args, 56, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(weight, 8, 8), FIELD(out, 16, 40));
+  LAYOUT(ffn_quantize_args, 24, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(weight, 8, 8), FIELD(out, 16, 8));
+  LAYOUT(ffn_pack, 12, FIELD(rows, 0, 4), FIELD(columns, 4, 4), FIELD(bytes, 8, 4));
   LAYOUT(ffn_device_info, 144, FIELD(size, 0, 4), FIELD(tier, 4, 4), FIELD(cores, 8, 8), FIELD(name, 16, 128));
 }
 // NOLINTEND(bugprone-sizeof-expression)
@@ -74,8 +81,13 @@ TEST(abi, constants_are_pinned, ONCE) {
   EXPECT(FFN_TIER_BEST == 0 && FFN_TIER_SCALAR == 100 && FFN_TIER_NEON == 200 && FFN_TIER_AVX2 == 300);
   EXPECT(FFN_TIER_AVX512 == 400 && FFN_TIER_AVX512_BF16 == 410 && FFN_TIER_AMX == 500);
   EXPECT(FFN_TIER_PORTABLE == 1000 && FFN_TIER_SM80 == 1080 && FFN_TIER_SM90 == 1090);
-  EXPECT(FFN_CONSTANT_WEIGHTS == 1 && FFN_BATCH_INVARIANT == 2);
+  EXPECT(FFN_CONSTANT_WEIGHTS == 1 && FFN_BATCH_INVARIANT == 2 && FFN_QUANTIZE_X == 4);
   EXPECT(FFN_FLOAT32 == 1 && FFN_FLOAT16 == 2 && FFN_BFLOAT16 == 3 && FFN_INT32 == 4 && FFN_INT64 == 5);
+  EXPECT(FFN_E8M0 == 6 && FFN_INT4 == 16 && FFN_INT8 == 17 && FFN_INT8_PACKED == 18 && FFN_GPTQ == 19);
+  EXPECT(FFN_GPTQ_V2 == 20 && FFN_AWQ == 21 && FFN_FP8 == 22 && FFN_MXFP4 == 23 && FFN_NVFP4 == 24 && FFN_NF4 == 25);
+  EXPECT(FFN_Q4_0 == 258 && FFN_Q4_1 == 259 && FFN_Q5_0 == 262 && FFN_Q5_1 == 263 && FFN_Q8_0 == 264);
+  EXPECT(FFN_Q2_K == 266 && FFN_Q3_K == 267 && FFN_Q4_K == 268 && FFN_Q5_K == 269 && FFN_Q6_K == 270);
+  EXPECT(FFN_IQ4_NL == 276 && FFN_IQ4_XS == 279 && FFN_GGUF_MXFP4 == 295 && FFN_DTYPE_LIMIT == 512);
   EXPECT(FFN_SILU == 0 && FFN_GELU == 1 && FFN_GELU_TANH == 2 && FFN_RELU == 3 && FFN_SWIGLU_OAI == 4);
   EXPECT(FFN_RELU2 == 5 && FFN_GELU_QUICK == 6);
   EXPECT(FFN_ROUND_ONCE == 0 && FFN_ROUND_STEPWISE == 1);

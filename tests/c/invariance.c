@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "harness/routing.h"
-#include "tests/c/test.h"
+#include "tests/c/quantized_specs.h"
 
 // The groups move with the window, and are clamped to it.
 static void shift_groups(const problem *p, int64_t by) {
@@ -64,6 +64,22 @@ TEST(invariance, every_operation_type_and_layout, ON_BOTH) {
         problem_spec spec = batch(op, dtype);
         spec.layout = layout;
         if (dtype == FFN_BFLOAT16 || !test_quick) expect_invariant(spec);
+      }
+}
+
+TEST(invariance, quantised_weights, ON_BOTH) {
+  test_budget = 1e5;
+  int turn = 0;
+  FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_Q4_K, FFN_Q8_0)
+    FOR_EACH_X_ROUNDING (rounding)
+      FOR_EACH (operation, op, OP_LINEAR, OP_GROUPED_LINEAR, OP_MOE) {
+        if (is_left_out(++turn, test_quick ? 11 : 2)) continue;
+        const bool is_dense = op == OP_LINEAR;
+        problem_spec spec = quantized_spec(op, format, is_dense && !test_quick ? 270 : 40, 21, is_dense ? 1152 : 128);
+        spec.dtype = is_dense && turn % 4 == 0 ? FFN_BFLOAT16 : FFN_FLOAT32;
+        spec.out_dtype = FFN_FLOAT32;
+        spec.x_rounding = rounding;
+        expect_invariant(spec);
       }
 }
 

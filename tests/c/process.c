@@ -13,7 +13,7 @@
 
 #include "common.h"
 #include "cpu/float_mode.h"
-#include "tests/c/test.h"
+#include "tests/c/quantized_specs.h"
 
 static const problem_spec LAYER = {.op = OP_MLP, .dtype = FFN_FLOAT32, .m = 5, .n = 1000, .k = 300};
 
@@ -210,6 +210,17 @@ TEST(process, every_operation_fits_the_stated_stack, ON_BOTH | NATIVE) {
         problem p = problem_new(test_context.device, spec);
         const int64_t taken = stack_taken_by(&p, stack);
         EXPECT_THAT(taken <= limit, "%s takes %lld bytes of stack", operation_names[op], (long long)taken);
+        most = ffn_max(most, taken);
+        problem_free(&p);
+      }
+  FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_NF4, FFN_Q4_K, FFN_Q6_K)
+    FOR_EACH_X_ROUNDING (rounding)
+      FOR_EACH (int64_t, m, 1, 60) {
+        problem_spec spec = quantized_spec(OP_MOE, format, m, 128, 128);
+        spec.x_rounding = rounding;
+        problem p = problem_new(test_context.device, spec);
+        const int64_t taken = stack_taken_by(&p, stack);
+        EXPECT_THAT(taken <= limit, "%s takes %lld bytes of stack", ffn_dtype_name(format, NULL), (long long)taken);
         most = ffn_max(most, taken);
         problem_free(&p);
       }

@@ -1,14 +1,5 @@
 // The matrix operations against float64, over shapes, strides and alignments.
-#include "tests/c/random_specs.h"
-
-TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
-  uint64_t state = 1;
-  for (int i = 0; i < (test_quick ? 360 : 1800); i++) test_problem(random_spec(&state, (operation)(i % OP_COUNT)));
-  ffn_tier tier = 0;
-  for (int i = 0; ffn_kernel_name(i, &tier); i++)
-    if (tier == test_context.max_tier)
-      EXPECT_THAT(test_reached(ffn_kernel_name(i, NULL)), "%s was never reached", ffn_kernel_name(i, NULL));
-}
+#include "tests/c/test.h"
 
 // Every count up to past the last change of kernel, then both sides of each edge of a tile, block or pass.
 TEST(products, token_counts, ON_BOTH) {

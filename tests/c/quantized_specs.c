@@ -76,3 +76,34 @@ problem_spec random_quantized_spec(uint64_t *state, ffn_dtype format) {
   }
   return in_whole_blocks(s);
 }
+
+static bool gaps_are_poisoned(const buffer *b, const ffn_matrix *m) {
+  const int64_t bytes = element_bytes(m->dtype);
+  for (int64_t row = 0; row < m->rows; row++)
+    for (int64_t i = (row * m->row_stride + m->columns) * bytes; i < (row + 1) * m->row_stride * bytes; i++)
+      if ((unsigned char)b->host[i] != POISON) return false;
+  return buffer_guards_intact(b);
+}
+
+void test_dequantize(problem_spec spec) {
+  if (!test_next_case()) return;
+  spec.seed += test_case_number();
+  problem p = problem_new(test_context.device, spec);
+  problem_arguments arguments;
+  problem_fill_arguments(&p, &arguments);
+  const ffn_weight *weight = &arguments.weights[GATE];
+  ffn_matrix out = {NULL, p.spec.out_dtype, 0, weight->experts * spec.n, spec.k, spec.k + spec.padding};
+  buffer memory = buffer_new(test_context.device, (size_t)(out.rows * out.row_stride * element_bytes(out.dtype)));
+  out.data = memory.data;
+  EXPECT_OK(ffn_dequantize(&test_context, &(ffn_dequantize_args){sizeof(ffn_dequantize_args), 0, weight, out}));
+
+  buffer_download(&memory);
+  out.data = memory.host;
+  char description[DESCRIPTION_BYTES];
+  problem_describe(&p.spec, description, sizeof description);
+  const char *fault = problem_check_dequantized(&p, &out);
+  EXPECT_THAT(!fault, "%s\n  %s", fault ? fault : "", description);
+  EXPECT(gaps_are_poisoned(&memory, &out));
+  buffer_free(&memory);
+  problem_free(&p);
+}

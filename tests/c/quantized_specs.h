@@ -7,6 +7,12 @@
 // The format after this one, or 0 after the last. The first comes after 0.
 ffn_dtype next_format(ffn_dtype format);
 #define FOR_EACH_FORMAT(item) for (ffn_dtype item = next_format(0); item; (item) = next_format(item))
+#define FOR_EACH_X_ROUNDING(item) FOR_EACH (x_rounding, item, X_KEPT, x_rounding_on(test_context.max_tier))
+
+// Thins out a long list of cases for --quick, and for a GPU, where one kernel serves them all.
+static inline bool is_left_out(int turn, int keep_one_in) {
+  return (test_quick || test_context.device == FFN_DEVICE_GPU) && turn % keep_one_in;
+}
 
 // The nearest number of columns, upwards, that a format can have.
 int64_t whole_blocks(ffn_dtype format, int64_t columns);
@@ -19,3 +25,6 @@ weight_spec random_weight_spec(uint64_t *state, ffn_dtype format);
 
 // Any of the operations that take a quantised weight, with gate in this format and the others in any.
 problem_spec random_quantized_spec(uint64_t *state, ffn_dtype format);
+
+// Dequantizes a problem's first weight to its out_dtype, and checks that. One case.
+void test_dequantize(problem_spec spec);

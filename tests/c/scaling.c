@@ -5,6 +5,7 @@
 #include <time.h>
 
 #include "tests/c/argument_map.h"
+#include "tests/c/quantized_specs.h"
 
 // A small problem's sizes. All differ, so a size in its arguments tells which dimension it is.
 enum { M = 5, N = 48, K = 14, DOWN_ROWS = 10, EXPERTS = 7, TOP_K = 3 };
@@ -166,6 +167,41 @@ TEST(scaling, the_workspace_of_an_mlp_stays_under_a_gibibyte, ON_BOTH) {
       EXPECT_OK(ffn_mlp_workspace(&context, &args, &bytes));
       EXPECT(bytes > 0 && bytes < 1 << 30);
     }
+}
+
+static size_t quantized_workspace(const ffn_context *context, ffn_dtype format, int64_t m, int64_t n, int64_t k) {
+  ffn_weight weight = ffn_packed_weight(NULL, format, 1, n, k);
+  if (has_scales_apart(format)) weight.scales.dtype = FFN_FLOAT16, weight.block_columns = 128;
+  if (is_stored_transposed(format)) weight.zeros.dtype = FFN_INT32;
+  const ffn_gated_linear_args args = {.size = sizeof args,
+                                      .x = ffn_dense_matrix(NULL, FFN_BFLOAT16, m, k),
+                                      .gate = &weight,
+                                      .up = &weight,
+                                      .out = ffn_dense_matrix(NULL, FFN_BFLOAT16, m, n)};
+  size_t bytes = 0;
+  EXPECT_OK(ffn_gated_linear_workspace(context, &args, &bytes));
+  return bytes;
+}
+
+// The limit is less than one of the two weights takes in four bits.
+TEST(scaling, a_quantised_workspace_serves_fewer_tokens_and_holds_no_weight, ON_BOTH) {
+  enum { ROWS = 28672, COLUMNS = 8192 };
+  ffn_context context = test_context;
+  FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_Q4_K)
+    FOR_EACH (uint32_t, flags, 0, FFN_QUANTIZE_X, FFN_QUANTIZE_X | FFN_BATCH_INVARIANT)
+      FOR_EACH (int, threads, 1, 7) {
+        context.flags = flags;
+        context.threads = threads;
+        size_t for_fewer = 0;
+        for (int64_t m = 1; m < 100000; m += m < (test_quick ? 40 : 300) ? 1 : m / 2) {
+          const size_t bytes = quantized_workspace(&context, format, m, ROWS, COLUMNS);
+          if (!EXPECT_THAT(for_fewer <= bytes && (m > 512 || bytes < ROWS * COLUMNS / 2),
+                           "%s with flags %u: %zu bytes for %" PRId64 " tokens, and %zu for fewer",
+                           ffn_dtype_name(format, NULL), flags, bytes, m, for_fewer))
+            break;
+          for_fewer = bytes;
+        }
+      }
 }
 
 // The better of two passes over the problem's tokens, in so many calls.

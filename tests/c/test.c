@@ -8,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { MAX_TESTS = 256, MAX_KERNELS = 64, MAX_REPORTS = 8, SKIPPED = 77 };
+enum { MAX_TESTS = 256, MAX_KERNELS = 128, MAX_REPORTS = 8, SKIPPED = 77 };
 
 typedef struct {
   const char *suite, *name;
@@ -47,6 +47,8 @@ bool test_expect(bool holds, const char *file, int line, const char *format, ...
 
 bool test_next_case(void) { return ++case_number == only_case || only_case == 0; }
 
+uint64_t test_case_number(void) { return (uint64_t)case_number; }
+
 static int kernel_index(const char *name) {
   for (int i = 0; i < MAX_KERNELS && ffn_kernel_name(i, NULL); i++)
     if (strcmp(ffn_kernel_name(i, NULL), name) == 0) return i;
@@ -61,7 +63,7 @@ static void note_kernel(void *user_data, const char *name) {
 bool test_reached(const char *kernel) { return only_case || reached[kernel_index(kernel)]; }
 
 void expect_right(const problem *p) {
-  char description[800];
+  char description[DESCRIPTION_BYTES];
   const char *fault = problem_check(p, test_budget);
   problem_describe(&p->spec, description, sizeof description);
   EXPECT_THAT(!fault, "%s\n  %s", fault ? fault : "", description);

@@ -35,6 +35,7 @@ bool test_expect(bool holds, const char *file, int line, const char *format, ...
 
 // Counts one case of a test. False if the command line asked to replay another.
 bool test_next_case(void);
+uint64_t test_case_number(void);
 
 // Whether any call through test_context has used this kernel since the test began.
 bool test_reached(const char *kernel);

@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "tests/c/test.h"
+#include "tests/c/quantized_specs.h"
 
 static const problem_spec LAYER = {.op = OP_MLP, .dtype = FFN_BFLOAT16, .m = 5, .n = 1000, .k = 300};
 
@@ -85,6 +85,31 @@ TEST(threads, same_bits_in_every_operation, ON_CPU) {
     expect_right(&p);
     problem_free(&p);
   }
+}
+
+TEST(threads, same_bits_with_quantised_weights, ON_CPU) {
+  int turn = 0;
+  FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_Q4_K)
+    FOR_EACH_X_ROUNDING (rounding)
+      FOR_EACH (operation, op, OP_LINEAR, OP_MOE)
+        FOR_EACH (int64_t, m, 3, 42) {
+          if (is_left_out(++turn, 11) || !test_next_case()) continue;
+          problem_spec spec = quantized_spec(op, format, m, 203, op == OP_MOE ? 512 : 1152);
+          spec.x_rounding = rounding;
+          problem p = problem_new(FFN_DEVICE_CPU, spec);
+          uint64_t first = 0;
+          int hook_calls = 0;
+          FOR_EACH (int, threads, 1, 3, 64) {
+            ffn_context context = with_threads(threads);
+            context.user_data = &hook_calls;
+            context.parallel_for = threads == 64 ? run_tasks_backwards : NULL;
+            const uint64_t result = result_with(&p, &context);
+            if (threads == 1) first = result;
+            EXPECT_THAT(result && result == first, "%s on %d threads differs", ffn_dtype_name(format, NULL), threads);
+          }
+          EXPECT_THAT(hook_calls > 0, "%s did not share its work", operation_names[op]);
+          problem_free(&p);
+        }
 }
 
 TEST(threads, a_forked_child_does_not_hang, ON_CPU) {

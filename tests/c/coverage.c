@@ -1,0 +1,37 @@
+// Random problems of every kind, which between them must reach every kernel of the tier.
+#include <string.h>
+#include <sys/auxv.h>
+
+#include "tests/c/quantized_specs.h"
+
+// Some kernels need a feature that their tier does not promise, and where it is present they replace another.
+static bool suits_this_chip(const char *kernel) {
+#if defined(__x86_64__)
+  if (strcmp(kernel, "avx512_vnni_integers") == 0) return __builtin_cpu_supports("avx512vnni");
+  if (strcmp(kernel, "avx512_integers") == 0) return !__builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__)
+  if (strcmp(kernel, "neon_dot_integers") == 0) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+  return kernel != NULL;
+}
+
+TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
+  uint64_t state = 1;
+  for (int i = 0; i < (test_quick ? 360 : 1800); i++) test_problem(random_spec(&state, (operation)(i % OP_COUNT)));
+
+  FOR_EACH_X_ROUNDING (rounding)
+    FOR_EACH (int64_t, m, 1, 40) {
+      problem_spec spec = quantized_spec(OP_LINEAR, FFN_Q4_0, m, 16, 256);
+      spec.dtype = FFN_BFLOAT16;
+      spec.x_rounding = rounding;
+      test_problem(spec);
+    }
+  test_dequantize(quantized_spec(OP_LINEAR, FFN_Q4_0, 1, 16, 256));
+
+  ffn_tier tier = 0;
+  for (int i = 0; ffn_kernel_name(i, &tier); i++) {
+    const char *kernel = ffn_kernel_name(i, NULL);
+    if (tier == test_context.max_tier)
+      EXPECT_THAT(test_reached(kernel) || !suits_this_chip(kernel), "%s was never reached", kernel);
+  }
+}
