@@ -49,6 +49,7 @@ static ffn_call *describe(encoding_call *whole, const ffn_context *context, cons
   ffn_quantize_args args;
   ffn_weight weight, out;
   ffn_call_open(call, context, NULL, run);
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): the last field is a pointer
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_quantize_args, out));
   ffn_check_reserved(call, "args", args.reserved);
   if (!call->backend->encode) ffn_call_fail(call, FFN_UNSUPPORTED, "context.device: only a CPU quantises weights");

@@ -45,9 +45,11 @@ FFN_INLINE void widen_as(ffn_dtype dtype, const ffn_weight_view *weight, ffn_pla
 }
 
 static void widen(const ffn_weight_view *weight, ffn_place at, int count, float *to) {
-#define WIDEN_IF(NAME, ...) \
-  if (weight->format.code == FFN_FORMAT_##NAME) widen_as(FFN_##NAME, weight, at, count, to);
-  FFN_NATIVE_FORMATS(WIDEN_IF)
+  switch (ffn_native_dtype(weight->format)) {
+    case FFN_FLOAT32: widen_as(FFN_FLOAT32, weight, at, count, to); break;
+    case FFN_FLOAT16: widen_as(FFN_FLOAT16, weight, at, count, to); break;
+    default: widen_as(FFN_BFLOAT16, weight, at, count, to);
+  }
 }
 
 // Magnitudes are in the same order as their bits, and unlike floats those are compared in vectors.
