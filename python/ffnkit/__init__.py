@@ -8,6 +8,7 @@ from ffnkit._experts import grouped_linear, moe, route
 from ffnkit._hadamard import hadamard
 from ffnkit._imports import when_imported as _when_imported
 from ffnkit._info import Device, Info, info
+from ffnkit._load import load
 from ffnkit._native import version as __version__
 from ffnkit._operations import act_and_mul, gated_linear, gemm, linear, mlp
 from ffnkit._patch import patch, unpatch
@@ -29,6 +30,7 @@ __all__ = [
     "hadamard",
     "info",
     "linear",
+    "load",
     "mlp",
     "moe",
     "patch",

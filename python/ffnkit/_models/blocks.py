@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ffnkit._models.install import TAKEOVER, has_our_forward
+from ffnkit._models.packed import Options
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.routers import Router
 from ffnkit._models.symbols import INPUT, SIZES, NotEquivalent, Symbol
@@ -33,7 +34,7 @@ class Block(Plan):
     def weights(self, modules: Modules) -> Tensors:
         return {}
 
-    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
         x, router, experts = inputs[0], modules[self.router], modules[self.experts]
         routing, mixing = router.__dict__.get(TAKEOVER), experts.__dict__.get(TAKEOVER)
         if routing is None or mixing is None:
@@ -42,11 +43,11 @@ class Block(Plan):
         ready = routing.prepare(router, inputs, compiling)
         if isinstance(ready, str) or x.shape[2:] != (ready.plan.columns,):
             return "its router must be called"
-        _, shares, ids = ready.plan.choose(x, ready.weights, batch_invariant)
+        _, shares, ids = ready.plan.choose(x, ready.weights, options)
         ready = mixing.prepare(experts, (x, ids, shares), compiling)
         if isinstance(ready, str) or ready.hooks:
             return "its experts must be called"
-        result = ready.plan.run(ready.modules, ready.weights, batch_invariant, x, ids, shares)
+        result = ready.plan.run(ready.modules, ready.weights, options, x, ids, shares)
         routing.count(None, compiling)
         mixing.count(None, compiling)
         return result

@@ -17,9 +17,11 @@ from ffnkit._info import gpu_problem
 from ffnkit._models.facts import Facts
 from ffnkit._models.install import is_own_forward
 from ffnkit._models.projections import ABSENT
+from ffnkit._quantized import Quantized
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)  # the last stands for the others while torch.export traces
+_PLAIN_WEIGHTS = (Quantized, *_PLAIN_TENSORS)
 
 # The modules of torch whose modes trace or set the default device, and change no result.
 _HARMLESS_MODES = (
@@ -106,6 +108,8 @@ _device_problem.__dict__["_dynamo_marked_constant"] = True
 
 def _type_problem(value: Any) -> str | None:
     cls = type(value)
+    if cls is str:  # from a projection that cannot give its weight
+        return str(value)
     if isinstance(value, Tensor) and not intercepts(cls):
         return None
     return "is computed, not stored" if value is ABSENT else f"is a {cls.__name__}, not a plain tensor"
@@ -117,16 +121,17 @@ def types_problem(inputs: tuple[Any, ...], weights: dict[str, Any]) -> str | Non
         if type(tensor) not in _PLAIN_TENSORS and (problem := _type_problem(tensor)):
             return f"its input {problem}"
     for name, weight in weights.items():
-        if type(weight) not in _PLAIN_TENSORS and (problem := _type_problem(weight)):
+        if type(weight) not in _PLAIN_WEIGHTS and (problem := _type_problem(weight)):
             return f"{name} {problem}"
     return None
 
 
 def autocast_problem(x: Tensor, weights: dict[str, Any]) -> str | None:
     kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
-    if torch.is_autocast_enabled(kind) and any(w.dtype != torch.get_autocast_dtype(kind) for w in weights.values()):
-        return "autocast asks for another dtype"
-    return None
+    if not torch.is_autocast_enabled(kind):
+        return None
+    dtypes = [(x if type(weight) is Quantized else weight).dtype for weight in weights.values()]
+    return None if set(dtypes) <= {torch.get_autocast_dtype(kind)} else "autocast asks for another dtype"
 
 
 def tensor_problem(tensor: Any) -> str | None:
@@ -144,12 +149,22 @@ def weights_problem(like: Tensor, weights: dict[str, Any]) -> str | None:
     """`like` has passed tensor_problem. Weights that it is multiplied by must be like it."""
     dtype, device = like.dtype, like.device
     for name, weight in weights.items():
-        if weight.dtype is not dtype or weight.device != device:
-            return f"{name} is {weight.dtype} on {weight.device}, unlike the input, which is {dtype} on {device}"
+        kind = weight.format if type(weight) is Quantized else weight.dtype
+        if (kind is not dtype and type(weight) is not Quantized) or weight.device != device:
+            return f"{name} is {kind} on {weight.device}, unlike the input, which is {dtype} on {device}"
     return None
 
 
-def gradient_problem(tensors: list[Tensor]) -> str | None:
-    return (
-        "it needs a gradient" if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors) else None
-    )
+def gradient_problem(inputs: tuple[Tensor, ...], weights: dict[str, Any]) -> str | None:
+    tensors = [*inputs, *(weight for weight in weights.values() if type(weight) is not Quantized)]
+    is_needed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return "it needs a gradient" if is_needed else None
+
+
+def replacement_problem(module: nn.Module) -> str | None:
+    """What would be lost if another module took its place."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+        return "it has hooks"
+    if "forward" in module.__dict__ and not is_own_forward(module, module.forward):
+        return "something else has replaced its forward"
+    return None

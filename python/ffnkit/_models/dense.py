@@ -7,6 +7,7 @@ from torch import Tensor
 from ffnkit._models.conditions import tensor_problem, weights_problem
 from ffnkit._models.gates import match_gate
 from ffnkit._models.install import original_class
+from ffnkit._models.packed import Options
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.projections import PROJECTIONS
 from ffnkit._models.symbols import INPUT, NotEquivalent, Symbol
@@ -42,8 +43,10 @@ class Linear(Plan):
     def weights(self, modules: Modules) -> Tensors:
         return _weights_of(self.layers, modules)
 
-    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
-        return linear(inputs[0], weights["weight"], weights.get("bias"), batch_invariant=batch_invariant)
+    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
+        batch_invariant, quantize_x = options
+        x, weight, bias = inputs[0], weights["weight"], weights.get("bias")
+        return linear(x, weight, bias, batch_invariant=batch_invariant, quantize_x=quantize_x)
 
 
 def _projection_of_input(expression: Any) -> str:
@@ -91,16 +94,16 @@ class Mlp(Plan):
     def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
         if weights[self.gate.weight].shape != weights[self.up.weight].shape:
             return f"{self.gate.weight} and {self.up.weight} differ in shape"
-        if not self.casts:
-            return weights_problem(like, weights)
         down = weights[self.down.weight]
+        if not self.casts or not isinstance(down, Tensor):
+            return weights_problem(like, weights)
         if problem := tensor_problem(down) or (down.device != like.device and f"is on {down.device}"):
             return f"{self.down.weight} {problem}"
         last = {name: weight for name, weight in weights.items() if name in (self.down.weight, self.down.bias)}
         first = {name: weight for name, weight in weights.items() if name not in last}
         return weights_problem(like, first) or weights_problem(down, last)
 
-    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
         x = inputs[0]
         gate, up, down = weights[self.gate.weight], weights[self.up.weight], weights[self.down.weight]
         gate_bias, up_bias, down_bias = (
@@ -112,12 +115,13 @@ class Mlp(Plan):
             gate, up = self.split.gate_and_up(gate, 0)
             if gate_bias is not None:
                 gate_bias, up_bias = self.split.gate_and_up(gate_bias, 0)
-        options: Any = {"activation": self.activation, "batch_invariant": batch_invariant}
+        batch_invariant, quantize_x = options
+        keywords: Any = {"activation": self.activation, "batch_invariant": batch_invariant, "quantize_x": quantize_x}
         if gate_bias is not None or up_bias is not None:
-            options |= {"gate_bias": gate_bias, "up_bias": up_bias}
-        if self.casts and down.dtype is not x.dtype:
-            hidden = gated_linear(x, gate, up, **options)
+            keywords |= {"gate_bias": gate_bias, "up_bias": up_bias}
+        if self.casts and isinstance(down, Tensor) and down.dtype is not x.dtype:
+            hidden = gated_linear(x, gate, up, **keywords)
             result = linear(hidden.to(down.dtype), down, down_bias, batch_invariant=batch_invariant)
         else:
-            result = mlp(x, gate, up, down, down_bias=down_bias, **options)
+            result = mlp(x, gate, up, down, down_bias=down_bias, **keywords)
         return (result, None) if self.returns_no_bias else result

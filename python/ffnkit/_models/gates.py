@@ -15,8 +15,14 @@ class Split(NamedTuple):
     interleaved: bool
     gate_is_first: bool
 
-    def gate_and_up(self, both: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-        first, second = torch.unflatten(both, dim, (-1, 2)).unbind(dim + 1) if self.interleaved else both.chunk(2, dim)
+    def gate_and_up(self, both: Any, dim: int) -> tuple[Any, Any]:
+        """Views of a tensor or a `Quantized`."""
+        if not self.interleaved:
+            first, second = both.chunk(2, dim)
+        elif isinstance(both, Tensor):
+            first, second = torch.unflatten(both, dim, (-1, 2)).unbind(dim + 1)
+        else:
+            first, second = both[..., 0::2, :], both[..., 1::2, :]
         return (first, second) if self.gate_is_first else (second, first)
 
 

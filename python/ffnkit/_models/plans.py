@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from ffnkit._models.conditions import weights_problem
+from ffnkit._models.packed import Options
 from ffnkit._models.tracer import Tracer
 
 Modules = list[nn.Module]  # a module and its children, as Facts numbers them
@@ -32,6 +33,6 @@ class Plan:
         """Whatever else about the module rules this call out."""
         return None
 
-    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
         """The forward's result, or as a string the reason why it has to run after all."""
         raise NotImplementedError

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ffnkit._models import packed
+
 ABSENT = object()  # for a tensor that the module does not hold: a property may compute it
 
 
@@ -24,10 +26,14 @@ def _weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     return stored(layer, "weight"), stored(layer, "bias")
 
 
+def _packed_weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    return layer.packed, stored(layer, "bias")
+
+
 class Projection(NamedTuple):
     forward: str  # where the class's own is defined
     calls: tuple[object, str, str]  # the function that does its work: namespace, name, and where it is defined
-    weight_and_bias: Callable[[nn.Module], tuple[Any, Any]]  # the weight as [N, K]
+    weight_and_bias: Callable[[nn.Module], tuple[Any, Any]]  # the weight as [N, K], or a string on why not
 
 
 # By exact class: a subclass may compute anything.
@@ -36,5 +42,10 @@ PROJECTIONS: dict[type, Projection] = {
         "torch.nn.modules.linear.Linear.forward",
         (nn.functional, "linear", "torch._C._nn.linear"),
         _weight_and_bias,
+    ),
+    packed.QuantizedLinear: Projection(
+        "ffnkit._models.packed.QuantizedLinear.forward",
+        (packed, "linear", "ffnkit._operations.linear"),
+        _packed_weight_and_bias,
     ),
 }

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ffnkit._experts import route
 from ffnkit._models.conditions import weights_problem
+from ffnkit._models.packed import Options
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.projections import stored
 from ffnkit._models.symbols import INPUT, NotEquivalent, Symbol
@@ -56,13 +57,13 @@ class Router(Plan):
     def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
         return weights_problem(like, weights) or count_problem(weights["weight"])
 
-    def choose(self, x: Tensor, weights: Tensors, batch_invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def choose(self, x: Tensor, weights: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
         """The forward's results, with the leading dimensions of x."""
-        logits = linear(x, weights["weight"], batch_invariant=batch_invariant)
+        logits = linear(x, weights["weight"], batch_invariant=options.batch_invariant)
         shares, ids = route(logits, self.top_k, renormalize=self.renormalize)
         return logits, shares.to(logits.dtype) if self.casts else shares, ids
 
-    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
         x = inputs[0]
         is_rows = x.shape[1:] == (self.columns,)
-        return self.choose(x if is_rows else x.reshape(-1, self.columns), weights, batch_invariant)
+        return self.choose(x if is_rows else x.reshape(-1, self.columns), weights, options)

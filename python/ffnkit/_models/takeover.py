@@ -14,6 +14,7 @@ from ffnkit._models import conditions
 from ffnkit._models.compiling import real
 from ffnkit._models.facts import Facts
 from ffnkit._models.hooks import unless_changed, with_unhooked_children
+from ffnkit._models.packed import Options
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.symbols import NotEquivalent
 from ffnkit._models.tracer import Tracer
@@ -30,14 +31,14 @@ class Ready:
 
 
 class Takeover:
-    def __init__(self, kind: type[Plan], batch_invariant: bool, outcomes: Counter[str | None] | None = None) -> None:
-        self.kind, self.batch_invariant = kind, batch_invariant
-        self.outcomes: Counter[str | None] = Counter() if outcomes is None else outcomes  # None, or why it fell back
+    def __init__(self, kind: type[Plan], options: Options) -> None:
+        self.kind, self.options = kind, options
+        self.outcomes: Counter[str | None] = Counter()  # None, or why it fell back
         self.traced: tuple[Facts, Plan | str] | None = None  # one attribute, so that threads never see half of it
 
     def __reduce__(self) -> Any:
         """A deep copy or a pickle traces its own module when it is first called, and counts for no report."""
-        return Takeover, (self.kind, self.batch_invariant)
+        return Takeover, (self.kind, self.options)
 
     def modules_and_plan(self, module: nn.Module, may_trace: bool = True) -> tuple[Facts, Modules, Plan | str]:
         """The plan or why there is none, traced again if the module has changed."""
@@ -61,9 +62,9 @@ class Takeover:
             raise NotEquivalent(plan)
         if not (weights := plan.weights(modules)):
             return plan.description
-        name, first = next(iter(weights.items()))  # it stands in for the input
         if problem := conditions.types_problem((), weights):
             raise NotEquivalent(problem)
+        name, first = _stand_in_for_input(weights)
         if problem := conditions.tensor_problem(first):
             raise NotEquivalent(f"{name} {problem}")
         problem, hooks = conditions.children_problems(facts, modules, first)
@@ -103,7 +104,7 @@ class Takeover:
 
     def _run(self, ready: Ready, inputs: tuple[Any, ...]) -> Any:
         try:
-            return ready.plan.run(ready.modules, ready.weights, self.batch_invariant, *inputs)
+            return ready.plan.run(ready.modules, ready.weights, self.options, *inputs)
         except (TypeError, ValueError, RuntimeError) as refusal:  # it wrote nothing, and the original may do better
             return _why_refused(ready, inputs) or f"ffnkit could not take it ({str(refusal).partition(':')[0]})"
 
@@ -139,13 +140,22 @@ class Takeover:
         return result
 
 
+def _stand_in_for_input(weights: Tensors) -> tuple[str, torch.Tensor]:
+    """The first tensor. Quantised weights go with an input of any dtype."""
+    for name, weight in weights.items():
+        if isinstance(weight, torch.Tensor):
+            return name, weight
+    name, weight = next(iter(weights.items()))
+    return name, torch.empty(0, dtype=torch.float32, device=weight.device)
+
+
 def _why_refused(ready: Ready, inputs: tuple[Any, ...]) -> str | None:
     if not ready.weights:
         return None
     if problem := conditions.tensor_problem(inputs[0]):
         return f"its input {problem}"
     problem = ready.plan.weights_problem(inputs[0], ready.weights)
-    return problem or conditions.gradient_problem([*inputs, *ready.weights.values()])
+    return problem or conditions.gradient_problem(inputs, ready.weights)
 
 
 def _positional(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:

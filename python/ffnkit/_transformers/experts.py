@@ -17,6 +17,7 @@ from ffnkit._experts import moe
 from ffnkit._models.conditions import weights_problem
 from ffnkit._models.gates import match_gate
 from ffnkit._models.install import forward_owner
+from ffnkit._models.packed import Options
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.projections import stored
 from ffnkit._models.routers import count_problem
@@ -99,7 +100,7 @@ class Experts(Plan):
     def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
         return weights_problem(like, weights) or count_problem(weights["down_proj"])
 
-    def run(self, modules: Modules, weights: Tensors, batch_invariant: bool, *inputs: Any) -> Any:
+    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
         x, ids, shares = inputs
         both, down, both_biases = weights["gate_up_proj"], weights["down_proj"], weights.get("gate_up_proj_bias")
         if self.is_transposed:
@@ -117,5 +118,5 @@ class Experts(Plan):
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=weights.get("down_proj_bias"),
-            batch_invariant=batch_invariant,
+            batch_invariant=options.batch_invariant,
         )

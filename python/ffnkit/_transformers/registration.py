@@ -9,6 +9,7 @@ from torch import nn
 
 from ffnkit._models.compiling import real
 from ffnkit._models.install import TAKEOVER
+from ffnkit._models.packed import Options
 from ffnkit._models.symbols import NotEquivalent
 from ffnkit._models.takeover import Takeover
 from ffnkit._transformers.experts import MODULE, NAME, Experts, asks_for_float32, eager_forward
@@ -19,7 +20,7 @@ _SELECTED = "_ffnkit_selected"  # a module's takeover for this route, and whethe
 def _select(module: nn.Module) -> None:
     if _SELECTED in module.__dict__:
         return
-    takeover = Takeover(Experts, batch_invariant=False)
+    takeover = Takeover(Experts, Options())
     module.__dict__[_SELECTED] = takeover, asks_for_float32(eager_forward(module))
     try:
         takeover.describe(module)

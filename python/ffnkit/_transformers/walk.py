@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ffnkit._models.blocks import Block
 from ffnkit._models.dense import Linear, Mlp
 from ffnkit._models.install import TAKEOVER, install, is_own_forward, uninstall
+from ffnkit._models.packed import Options, QuantizedExperts, QuantizedLinear, share_permutations, weights_of
 from ffnkit._models.plans import Plan
 from ffnkit._models.projections import stored
 from ffnkit._models.routers import Router
@@ -15,7 +16,9 @@ from ffnkit._models.symbols import NotEquivalent
 from ffnkit._models.takeover import Takeover
 from ffnkit._report import PatchReport
 from ffnkit._transformers.experts import Experts, are_experts
+from ffnkit._transformers.quantizing import check_format, quantize_model
 
+_PACKED = (QuantizedLinear, QuantizedExperts)
 _FEED_FORWARD_NAME = re.compile(r"mlp|ffn|feed_?forward|glu$|ActDense|Experts", re.IGNORECASE)
 
 
@@ -63,15 +66,32 @@ def _products_left_to_torch(name: str, block: nn.Module) -> dict[str, str]:
     }
 
 
-def _take_layers(model: nn.Module, linears: bool, batch_invariant: bool, report: PatchReport) -> None:
+def _formats_in(module: nn.Module) -> str:
+    formats = dict.fromkeys(weight.format for weight in weights_of(module))
+    return f", in {' and '.join(formats)}" if formats else ""
+
+
+def _describe_packed(module: nn.Module) -> str:
+    """Its own forward is ffnkit's, so it needs no takeover, and has no calls to count."""
+    operation = "moe" if isinstance(module, QuantizedExperts) else "linear"
+    return f"{type(module).__name__} by ffnkit.{operation}{_formats_in(module)}"
+
+
+def _take_layers(model: nn.Module, linears: bool, options: Options, report: PatchReport) -> None:
     fused: set[int] = set()
     for name, module in model.named_modules():
+        share_permutations(module)
+        if isinstance(module, _PACKED):
+            module.options = options
+            if id(module) not in fused:
+                report.replaced[name] = _describe_packed(module)
+            continue
         kind = _kind_for(module)
         if (kind is Linear and not linears) or id(module) in fused:
             continue
-        takeover = Takeover(kind, batch_invariant)
+        takeover = Takeover(kind, options)
         try:
-            report.replaced[name] = f"{type(module).__name__} by {_take(module, takeover)}"
+            report.replaced[name] = f"{type(module).__name__} by {_take(module, takeover)}{_formats_in(module)}"
         except NotEquivalent as reason:
             if kind in (Linear, Experts) or _looks_like_feed_forward(module):
                 report.skipped[name] = f"{type(module).__name__}: {reason}"
@@ -82,26 +102,42 @@ def _take_layers(model: nn.Module, linears: bool, batch_invariant: bool, report:
             fused.update(map(id, takeover.modules_and_plan(module)[1]))
 
 
-def _join_routers_and_experts(model: nn.Module, batch_invariant: bool, report: PatchReport) -> None:
+def _are_experts_on_ffnkit(module: nn.Module) -> bool:
+    return isinstance(module, QuantizedExperts) or (are_experts(module) and TAKEOVER in module.__dict__)
+
+
+def _join_routers_and_experts(model: nn.Module, options: Options, report: PatchReport) -> None:
     """The report has a line for each of the two already."""
     for name, module in model.named_modules():
-        if not any(are_experts(child) and TAKEOVER in child.__dict__ for child in module.children()):
+        if not any(map(_are_experts_on_ffnkit, module.children())):
             continue
         with contextlib.suppress(NotEquivalent):
-            _take(module, Takeover(Block, batch_invariant))
-        if batch_invariant:
+            _take(module, Takeover(Block, options))
+        if options.batch_invariant:
             report.skipped.update(_products_left_to_torch(name, module))
 
 
-def patch_model(model: nn.Module, linears: bool, batch_invariant: bool) -> PatchReport:
-    unpatch_model(model)
+def _remove_takeovers(model: nn.Module) -> int:
+    removed = [uninstall(module) for module in model.modules()]
+    return sum(takeover is not None and takeover.kind is not Block for takeover in removed)
+
+
+def patch_model(model: nn.Module, linears: bool, options: Options, quantize: str | None = None) -> PatchReport:
+    _check_model(model)
+    if quantize is not None:
+        check_format(quantize)
+    _remove_takeovers(model)
     report = PatchReport()
-    _take_layers(model, linears, batch_invariant, report)
-    _join_routers_and_experts(model, batch_invariant, report)
+    if quantize is not None:
+        report.skipped.update(quantize_model(model, quantize))
+    _take_layers(model, linears, options, report)
+    _join_routers_and_experts(model, options, report)
     return report
 
 
 def unpatch_model(model: nn.Module) -> int:
     _check_model(model)
-    removed = [uninstall(module) for module in model.modules()]
-    return sum(takeover is not None and takeover.kind is not Block for takeover in removed)
+    for name, module in model.named_modules():
+        if isinstance(module, _PACKED):
+            raise ValueError(f"model: {name or 'it'} is packed{_formats_in(module)}, and has no 16-bit weight to return to")
+    return _remove_takeovers(model)

@@ -1,0 +1,178 @@
+"""Layers whose weights stay packed. Their own forward is ffnkit's, with a gradient for x and none for the weight."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from ffnkit._activation import Activation
+from ffnkit._experts import moe
+from ffnkit._models.gates import Split
+from ffnkit._operations import linear
+from ffnkit._packed import Parts
+from ffnkit._quantized import Quantized
+
+_BUFFERS = tuple(f"packed_{part}" for part in Parts._fields)
+
+
+class Options(NamedTuple):
+    """What `patch` or `load` was told, and passes on to each call."""
+
+    batch_invariant: bool = False
+    quantize_x: bool = False
+
+
+class PackedWeight(nn.Module):
+    """Holds a `Quantized` as buffers, which follow the module to a device but never to a dtype."""
+
+    _buffers: dict[str, Any]
+
+    def hold(self, weight: Quantized) -> Self:
+        for name, part in zip(_BUFFERS, weight.parts, strict=True):
+            self.register_buffer(name, part)
+        self._packed = weight
+        self._present = tuple((index, name) for index, name in enumerate(_BUFFERS) if weight.parts[index] is not None)
+        return self
+
+    @property
+    def packed(self) -> Quantized:
+        """Made anew if a buffer has been replaced, as accelerate and torch.export do behind the module's back."""
+        weight, buffers = self._packed, self._buffers
+        for index, name in self._present:
+            if buffers[name] is not weight.parts[index]:
+                weight = Quantized.of(Parts(*(buffers[name] for name in _BUFFERS)), weight.layout)
+                if not torch.compiler.is_compiling():
+                    self._packed = weight
+                break
+        return weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = {name: self._buffers.pop(name) for _, name in self._present}
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            for name, part in kept.items():
+                converted = fn(part.new_empty(0))
+                kept[name] = fn(part) if converted.dtype is part.dtype else part.to(converted.device)
+        finally:
+            self._buffers.update(kept)
+        return self.hold(self.packed)  # which lets go of the old arrays
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        if self.packed_permutation is not None:  # another layer may share it
+            self._buffers["packed_permutation"] = self._buffers["packed_permutation"].clone()
+        super()._load_from_state_dict(*arguments, **keywords)
+
+    def extra_repr(self) -> str:
+        return f"format={self.packed.format}, shape={self.packed.shape}"
+
+
+class _LayerWeight(Quantized):
+    """A packed layer's `weight`, for code that asks a layer's weight for its dtype, device or shape."""
+
+    dtype: torch.dtype
+    requires_grad = False
+    _is_hf_initialized = True  # which keeps a model's initialisers away from it
+
+    @property
+    def data(self) -> NoReturn:
+        raise TypeError(
+            f"weight: it is packed as {self.format}, so it cannot be changed in place, as by merging an adapter into it"
+        )
+
+
+def packed_linear(x: Tensor, weight: Quantized, bias: Tensor | None, options: Options) -> Tensor:
+    """What `F.linear` would give, under autocast too."""
+    kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
+    if torch.is_autocast_enabled(kind):
+        x = x.to(torch.get_autocast_dtype(kind))
+    if bias is not None and bias.dtype is not x.dtype:
+        bias = bias.float()
+    return linear(x, weight, bias, batch_invariant=options.batch_invariant, quantize_x=options.quantize_x)
+
+
+class QuantizedLinear(PackedWeight, nn.Linear):
+    """It is an nn.Linear, so that adapters and other tools find it. `dtype` is that of the weight that it replaces."""
+
+    def __init__(self, weight: Quantized, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("bias", bias)
+        self.compute_dtype, self.options = dtype, Options()
+        self.hold(weight)
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        weight = _LayerWeight.of(self.packed.parts, self.packed.layout)
+        weight.dtype = self.compute_dtype
+        return weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.compute_dtype = fn(self.packed.parts.data.new_empty(0, dtype=self.compute_dtype)).dtype
+        return self
+
+    def forward(self, input: Tensor) -> Tensor:
+        # A parametrisation moves the bias out of _parameters, where it is quickest to find.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        return packed_linear(input, self.packed, bias, self.options)
+
+    def extra_repr(self) -> str:
+        return f"{nn.Linear.extra_repr(self)}, format={self.packed.format}"
+
+
+class QuantizedExperts(nn.Module):
+    """Stands in for transformers' experts. `weights` are gate, up and down, or else gate and up as one, and down.
+
+    `split` says how the rows of the one, and its bias, divide into the two.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Quantized],
+        biases: Sequence[nn.Parameter | None],
+        activation: Activation | str,
+        split: Split,
+    ) -> None:
+        super().__init__()
+        self.matrices: Any = nn.ModuleList(PackedWeight().hold(weight) for weight in weights)
+        self.gate_up_proj_bias, self.down_proj_bias = biases
+        self.activation, self.split, self.options = activation, split, Options()
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        *first, down = [matrix.packed for matrix in self.matrices]
+        gate, up = first if len(first) == 2 else self.split.gate_and_up(first[0], 1)
+        both_biases, dtype = self.gate_up_proj_bias, hidden_states.dtype
+        gate_bias, up_bias = (None, None) if both_biases is None else self.split.gate_and_up(both_biases.to(dtype), 1)
+        return moe(
+            hidden_states,
+            gate,
+            up,
+            down,
+            top_k_index,
+            top_k_weights if top_k_weights.dtype is dtype else top_k_weights.float(),
+            activation=self.activation,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=None if self.down_proj_bias is None else self.down_proj_bias.to(dtype),
+            batch_invariant=self.options.batch_invariant,
+            quantize_x=self.options.quantize_x,
+        )
+
+
+def share_permutations(module: nn.Module) -> None:
+    """Among its children. Gate and up run as one tuned product only if their permutations are the same array."""
+    known: list[Tensor] = []
+    for child in module.children():
+        if not isinstance(child, PackedWeight) or (own := child.packed.permutation) is None:
+            continue
+        equal = [other for other in known if other.device == own.device and torch.equal(other, own)]
+        if equal:
+            child.hold(Quantized.of(child.packed.parts._replace(permutation=equal[0]), child.packed.layout))
+        else:
+            known.append(own)
+
+
+def weights_of(module: nn.Module) -> list[Quantized]:
+    """Those that it or its descendants hold."""
+    return [each.packed for each in module.modules() if isinstance(each, PackedWeight)]

@@ -1,0 +1,90 @@
+"""GPTQ and AWQ, as GPTQModel reads them."""
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from ffnkit._owners.reader import Config, Layer, Reader, expect
+from ffnkit._packed import ceil_div
+from ffnkit._quantized import Quantized
+
+_EIGHTS = {"gptq": 0x77777777, "gptq_v2": 0x88888888 - 2**32}  # a word of zero points that are all 8
+
+
+def _check_bits(values: int, words: int) -> None:
+    """A config may vary the bits by layer, so only the shape can be trusted."""
+    if words * 8 != values:
+        raise ValueError(f"qweight: expected 4 bits for each weight, got {32 * words / values:g}")
+
+
+class _Grouped(Reader):
+    marks = ("qweight",)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if not config.get("dynamic") and not config.get("extra_config"):
+            expect("bits", config.get("bits", config.get("w_bit")), 4)
+        for option in ("rotation", "adapter", "is_marlin_format"):
+            expect(option, config.get(option) or None, None)
+
+    def copies(self, parts: Collection[str]) -> bool:
+        return True
+
+    def _block(self, layer: Layer) -> tuple[int, int] | None:
+        """None for a layer with a group size of its own, whose scales must then divide it evenly."""
+        columns = layer.shape[-1]
+        size = self.config.get("group_size", self.config.get("q_group_size")) or -1
+        size = columns if size < 0 else size
+        varies = self.config.get("dynamic") or self.config.get("extra_config")
+        return None if varies and len(layer["scales"]) != ceil_div(columns, size) else (1, size)
+
+
+class Gptq(_Grouped):
+    parts = ("scales", "qzeros", "g_idx")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.label = config.get("checkpoint_format") or config.get("format") or "gptq"
+        expect("checkpoint_format", self.label, *_EIGHTS)
+
+    def _version(self, zeros: Tensor) -> str:
+        """Some files carry the wrong label. Symmetric zero points are 8, which shows how they are stored."""
+        if self.config.get("sym", True):
+            for version, word in _EIGHTS.items():
+                if (zeros == word).all():
+                    return version
+        return self.label
+
+    def _read(self, layer: Layer) -> Quantized:
+        data, zeros = layer["qweight"], layer["qzeros"]
+        _check_bits(layer.shape[-1], data.shape[0] * data.itemsize // 4)
+        order = layer["g_idx"] if self.config.get("desc_act") else layer.tensors.get("g_idx")
+        version = self._version(zeros)
+        return Quantized(version, data, layer["scales"], zeros=zeros, order=order, block=self._block(layer))
+
+
+class Awq(_Grouped):
+    parts = ("scales", "qzeros")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        for name in ("version", "format", "checkpoint_format"):
+            expect(name, str(config.get(name) or "gemm").lower(), "gemm")
+        if config.get("backend") == "llm-awq":
+            raise ValueError("backend: llm-awq has a layout of its own, which ffnkit does not read")
+
+    def _read(self, layer: Layer) -> Quantized:
+        data = layer["qweight"]
+        _check_bits(layer.shape[-2], data.shape[-1] * data.itemsize // 4)
+        return Quantized("awq", data, layer["scales"], zeros=layer["qzeros"], block=self._block(layer))
+
+
+def auto_round(config: Config) -> Reader:
+    """AutoRound's own export, where that is one of the two above under another name."""
+    readers = {"auto_round:auto_gptq": Gptq, "auto_round:auto_awq": Awq}
+    expect("packing_format", config.get("packing_format"), *readers)
+    expect("data_type", config.get("data_type", "int"), "int", "int_sym")
+    for name, value in config.items():
+        if "rotation" in name or "hadamard" in name:
+            expect(name, value or None, None)
+    return readers[config["packing_format"]](config)

@@ -1,0 +1,128 @@
+"""Loads a checkpoint of any kind through from_pretrained, with ffnkit's quantiser in place of the owner's."""
+
+import copy
+import importlib.util
+import os
+import re
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from ffnkit._transformers.checkpoint import Checkpoint
+from ffnkit._transformers.quantizer import Settings, Source
+
+_HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_NOT_FOR_PACKED_LAYERS = ("device_mesh", "distributed_config", "offload_buffers", "tp_plan", "tp_size", "use_kernels")
+_PART_OF_A_QUANTISED_LAYER = re.compile(r"(weight|proj)_(global_)?scale|^scales?$|zero_point|qweight|qzeros|weight_packed|absmax|_blocks$")
+
+Keywords = dict[str, Any]
+Findings = dict[str, Any]  # transformers' account of the keys that were missing or unexpected
+
+
+def _for_the_hub(keywords: Keywords) -> Keywords:
+    return {name: keywords[name] for name in _HUB_KEYWORDS if name in keywords}
+
+
+def _model_class(config: Any, is_trusted: bool | None) -> Any:
+    has_own_code = is_trusted and getattr(config, "auto_map", None)
+    if not has_own_code and (named := getattr(transformers, (config.architectures or [""])[0], None)):
+        return named
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def _check_findings(model: Any, findings: Findings) -> None:
+    unused = sorted(findings["unexpected_keys"])
+    if missing := sorted(findings["missing_keys"]):
+        instead = f"; it has {unused[0]}, which the model does not" if unused else ""
+        raise ValueError(f"{len(missing)} weights are missing and would be random, such as {missing[0]}{instead}")
+    modules = dict(model.named_modules())
+    for key in unused:
+        path, _, name = key.rpartition(".")
+        if path in modules and _PART_OF_A_QUANTISED_LAYER.search(name):
+            raise ValueError(f"{key}: it belongs to a way of quantising that the config or ffnkit does not know")
+
+
+def _from_source(cls: Any, name: str | None, config: Any, source: Source, decode: bool, keywords: Keywords) -> Any:
+    for keyword in _NOT_FOR_PACKED_LAYERS:
+        if keywords.get(keyword):
+            raise ValueError(f"{keyword}: it is not supported for a quantised checkpoint")
+    owners = getattr(config, "quantization_config", None)
+    config.quantization_config = Settings(source, decode)
+    model, findings = cls.from_pretrained(name, config=config, **(keywords | {"use_kernels": False}))
+    model.config.quantization_config = owners  # a saved model names its owner's method
+    if owners is None:
+        del model.config.quantization_config
+    return model, findings
+
+
+def _load_gguf(name: str, file: str, decode: bool, keywords: Keywords) -> tuple[Any, Findings]:
+    if importlib.util.find_spec("gguf") is None:
+        raise ImportError("a GGUF file needs the gguf package, which is not installed; run: pip install gguf")
+    from ffnkit._transformers.gguf_file import GgufFile
+
+    if "config" in keywords:
+        raise ValueError("config: a GGUF file has its own")
+    hub = _for_the_hub(keywords)
+    if (split := re.fullmatch(r"(.+)-00001-of-(\d{5})\.gguf", file)) and not os.path.isdir(name):
+        for part in range(2, int(split[2]) + 1):
+            cached_file(name, f"{split[1]}-{part:05}-of-{split[2]}.gguf", **hub)
+    dtype = "bfloat16" if keywords["dtype"] == "auto" else keywords["dtype"]  # a GGUF file names none
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    source = GgufFile(cached_file(name, file, **hub), dtype)
+    cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source.config)]
+    keywords = keywords | {"dtype": dtype, "state_dict": source.dense}
+    model, findings = _from_source(cls, None, copy.deepcopy(source.config), source, decode, keywords)
+    source.finish(model)
+    return model, findings
+
+
+def _config_and_the_rest(name: str, keywords: Keywords) -> tuple[Any, Keywords]:
+    """Keywords that are settings of the config go into it, as in from_pretrained."""
+    rest = dict(keywords)
+    given = rest.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), rest
+    ours = {keyword: rest.pop(keyword) for keyword in ("dtype", "output_loading_info")}
+    config, unused = transformers.AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **rest)
+    kept = (*unused, *_HUB_KEYWORDS, "trust_remote_code", "attn_implementation", "experts_implementation")
+    return config, {keyword: value for keyword, value in rest.items() if keyword in kept} | ours
+
+
+def _load_folder(name: str, decode: bool, keywords: Keywords) -> tuple[Any, Findings]:
+    config, keywords = _config_and_the_rest(name, keywords)
+    cls = _model_class(config, keywords.get("trust_remote_code"))
+    if settings := quantization_config(config):
+        return _from_source(cls, name, config, Checkpoint(settings, keywords.get("key_mapping")), decode, keywords)
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    if cached_file(name, "hf_quant_config.json", **optional, **_for_the_hub(keywords)):
+        raise ValueError("hf_quant_config.json: the checkpoint is ModelOpt's, which ffnkit does not load")
+    model, findings = cls.from_pretrained(name, config=config, **keywords)
+    return model, findings
+
+
+def quantization_config(config: Any) -> dict[str, Any] | None:
+    for part in (config, config.get_text_config(decoder=True)):
+        if settings := getattr(part, "quantization_config", None):
+            return settings if isinstance(settings, dict) else dict(settings.to_dict())
+    return None
+
+
+def load_model(name_or_path: str | os.PathLike[str], keywords: Keywords, decode: bool = False) -> tuple[Any, Findings]:
+    """Not yet patched. With `decode`, quantised weights are expanded, and the model is a stock one."""
+    if keywords.get("quantization_config") is not None:
+        raise ValueError("quantization_config: load takes the checkpoint's own; to quantise, use patch(quantize=...)")
+    name, keywords = os.fspath(name_or_path), keywords | {"output_loading_info": True}
+    older_name = keywords.pop("torch_dtype", None)
+    keywords["dtype"] = keywords.get("dtype") or older_name or "auto"
+    if file := keywords.pop("gguf_file", None):
+        model, findings = _load_gguf(name, file, decode, keywords)
+    elif name.endswith(".gguf") and not os.path.isdir(name):
+        if not os.path.isfile(name):
+            raise FileNotFoundError(f"{name}: there is no such file; for one on the Hub, pass its name as gguf_file=")
+        model, findings = _load_gguf(os.path.dirname(name) or ".", os.path.basename(name), decode, keywords)
+    else:
+        model, findings = _load_folder(name, decode, keywords)
+    _check_findings(model, findings)
+    return model, findings

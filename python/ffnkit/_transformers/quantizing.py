@@ -1,0 +1,89 @@
+"""Quantises the layers of a model in place, for patch(quantize=...)."""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from ffnkit._models import conditions
+from ffnkit._models.packed import Options, QuantizedLinear
+from ffnkit._models.plans import Plan
+from ffnkit._models.dense import Linear
+from ffnkit._models.symbols import NotEquivalent
+from ffnkit._models.takeover import Takeover
+from ffnkit._quantized import Quantized, quantize
+from ffnkit._transformers.experts import Experts, are_experts
+from ffnkit._transformers.placing import packed_experts
+
+
+def check_format(format: str) -> None:
+    try:
+        quantize(torch.zeros(1, 32, dtype=torch.float32, device="cpu"), format)
+    except ValueError as error:
+        raise ValueError(str(error).replace("format", "quantize", 1)) from None
+
+
+def _heads_and_routers(model: nn.Module) -> set[nn.Module]:
+    """Rounding costs the most accuracy in these."""
+    found = set()
+    for module in model.modules():
+        if hasattr(module, "get_output_embeddings"):
+            found.add(module.get_output_embeddings())  # type: ignore[operator]
+        if any(map(are_experts, module.children())):
+            found.update(child for child in module.children() if isinstance(child, nn.Linear))
+    return found
+
+
+def _rounded(weight: torch.Tensor, format: str) -> Quantized:
+    try:
+        return quantize(weight.detach(), format)
+    except ValueError as error:
+        raise NotEquivalent(str(error)) from None
+
+
+def _packed_twin(module: Any, format: str) -> nn.Module:
+    kind: type[Plan] = Experts if are_experts(module) else Linear
+    Takeover(kind, Options()).describe(module)  # which shows that its forward is the usual one, on plain weights
+    if problem := conditions.replacement_problem(module):
+        raise NotEquivalent(problem)
+    if kind is Linear:
+        return QuantizedLinear(_rounded(module.weight, format), module.bias, module.weight.dtype).train(module.training)
+    weights = [weight.mT if module.is_transposed else weight for weight in (module.gate_up_proj, module.down_proj)]
+    return packed_experts(module, [_rounded(weight, format) for weight in weights])
+
+
+def _candidates(model: nn.Module) -> list[str]:
+    """Paths and not modules, so that each dense weight is freed as soon as it has been replaced."""
+    spared = _heads_and_routers(model)
+    inside_attention = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    return [
+        path
+        for path, module in model.named_modules()
+        if (are_experts(module) or (isinstance(module, nn.Linear) and not isinstance(module, QuantizedLinear)))
+        and module not in spared
+        and module not in inside_attention
+        and "lora_" not in path  # an adapter is there to be trained
+    ]
+
+
+def quantize_model(model: nn.Module, format: str) -> dict[str, str]:
+    """Returns the layers that were left as they are, with the reasons."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    skipped, paths = {}, _candidates(model)
+    if "" in paths:
+        raise ValueError("model: expected a module that holds the layers to quantise, got such a layer itself")
+    for path in paths:
+        module = model.get_submodule(path)
+        try:
+            if any(uses[id(parameter)] > 1 for parameter in module.parameters()):
+                raise NotEquivalent("another layer shares its weight")
+            model.set_submodule(path, _packed_twin(module, format))
+        except NotEquivalent as reason:
+            skipped[path] = f"{type(module).__name__}: it was not quantised, since {reason}"
+    if len(skipped) < len(paths) and "transformers" in sys.modules:
+        from ffnkit._transformers.quantizer import refuse_to_save
+
+        refuse_to_save(model, f"patch(quantize={format!r}) has no format on disk: keep the 16-bit checkpoint")
+    return skipped
