@@ -3,6 +3,7 @@
 import json
 import re
 
+import checkpoints
 import pytest
 import tokenizers
 import torch
@@ -103,6 +104,26 @@ def test_bad_options_are_refused_at_once(capsys, options):
     with pytest.raises(SystemExit):
         main(["compare", *options])
     assert f"argument {options[0]}: expected" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_stored_packed", [False, True])
+def test_quantised_models_are_compared_with_16_bit_ones(capsys, folder, is_stored_packed):
+    if is_stored_packed:
+        checkpoints.gptq(checkpoints.tiny(vocab_size=99), folder)
+        assert compare(folder, "--quantize", "int4") == 1
+        assert "is quantised already" in capsys.readouterr().err
+    assert compare(folder, *([] if is_stored_packed else ["--quantize", "int4", "--quantize-x"])) == 0
+    output = capsys.readouterr().out
+    assert "LlamaMLP by ffnkit.mlp with silu, in int4" in output
+    stock, ours = map(float, re.search(r"Memory for weights: (\S+) MB stock, (\S+) MB", output).groups())
+    assert ours < stock
+    stock_error, our_error = map(float, re.search(r"RMS error (\S+) stock, (\S+) with", output).groups())
+    assert our_error < 1.25 * stock_error if is_stored_packed else our_error > 2 * stock_error
+
+
+def test_a_format_that_cannot_be_made_fails_in_one_line(capsys, folder):
+    assert compare(folder, "--quantize", "int3") == 1
+    assert re.search("^ffnkit: --quantize: expected one of int4.*'int3'\n\\Z", capsys.readouterr().err, re.MULTILINE)
 
 
 def test_info_command(capsys):

@@ -35,10 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ffnkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the devices present and the kernels that they run")
-    summary = "generate text with and without ffnkit, and compare speed and logits"
+    summary = "generate text with and without ffnkit, and compare speed, memory and logits"
     compare = commands.add_parser("compare", help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
     compare.add_argument(
-        "model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default %(default)s)"
+        "model",
+        nargs="?",
+        default=DEFAULT_MODEL,
+        help="a Hugging Face name, folder or .gguf file (default %(default)s)",
     )
     compare.add_argument("--prompt", type=_text, default="Explain why the sky is blue.", help="(default %(default)r)")
     compare.add_argument("--prompt-tokens", type=_positive, metavar="N", help="repeat or cut the prompt to this length")
@@ -50,6 +53,8 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default bfloat16)"
     )
     compare.add_argument("--linears", action="store_true", help="also take the model's other nn.Linear layers")
+    compare.add_argument("--quantize", metavar="FORMAT", help="round the model to a format first, such as int4 or q4_0")
+    compare.add_argument("--quantize-x", action="store_true", help="permit rounding quantised layers' inputs to 8 bits")
     return parser
 
 

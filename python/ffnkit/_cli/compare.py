@@ -1,6 +1,7 @@
 """ffnkit compare: one model, generating with and without ffnkit."""
 
 import argparse
+import contextlib
 import itertools
 import statistics
 import sys
@@ -11,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ffnkit import patch, unpatch
+from ffnkit._cli.contenders import Contenders, megabytes
 from ffnkit._cli.errors import CommandError, first_line
-from ffnkit._cli.loading import check_length, choose_device, encode, load
+from ffnkit._cli.loading import check_length, choose_device, encode, load_tokenizer
+from ffnkit._models.packed import weights_of
 
 
 def _progress(message: str) -> None:
@@ -59,16 +61,15 @@ def _generate(model: Any, prompts: Tensor, count: int) -> tuple[Tensor, list[flo
     return ids[0, -count:], [later - earlier for earlier, later in itertools.pairwise(clock.times)]
 
 
-def _time_both(model: Any, prompts: Tensor, options: argparse.Namespace) -> tuple[_Runs, _Runs]:
+def _time_both(models: Contenders, prompts: Tensor, options: argparse.Namespace) -> tuple[_Runs, _Runs]:
     """Takes turns, so that a machine whose speed drifts is as fair to one as to the other."""
     stock, ours = _Runs(prompts[0], [], []), _Runs(prompts[0], [], [])
     for run in range(options.runs + 1):
         for label, runs in (("without", stock), ("with", ours)):
             _progress(f"Generating {label} ffnkit, " + (f"run {run} of {options.runs}" if run else "warming up"))
-            if runs is ours:
-                patch(model, linears=options.linears)
-            runs.tokens, seconds = _generate(model, prompts, options.tokens if run else 2)
-            unpatch(model)
+            model = models.ours if runs is ours else models.stock
+            with models.patched() if runs is ours else contextlib.nullcontext():
+                runs.tokens, seconds = _generate(model, prompts, options.tokens if run else 2)
             if run:
                 runs.prompt_seconds.append(seconds[0])
                 runs.step_seconds += seconds[1:]
@@ -104,14 +105,13 @@ def _check_finite(logits: Tensor, whose: str, dtype: str) -> None:
         raise CommandError(f"the logits {whose} are NaN or infinite in {dtype}, so there is nothing to compare")
 
 
-def _print_logits(model: Any, prompt: Tensor, continuation: Tensor, options: argparse.Namespace) -> None:
-    stock = _logits(model, prompt, continuation)
+def _print_logits(models: Contenders, prompt: Tensor, continuation: Tensor, options: argparse.Namespace) -> None:
+    stock = _logits(models.stock, prompt, continuation)
     _check_finite(stock, "of the stock model", options.dtype)
-    report = patch(model, linears=options.linears)
-    ours = _logits(model, prompt, continuation)
-    unpatch(model)
+    with models.patched() as report:
+        ours = _logits(models.ours, prompt, continuation)
     _check_finite(ours, "with ffnkit", options.dtype)
-    if not any(report.calls.values()):
+    if not any(report.calls.values()) and not weights_of(models.ours):
         raise CommandError(f"no call ran on ffnkit, so there is nothing to compare\n{report}")
     if report.fallbacks:
         print(report)
@@ -123,7 +123,7 @@ def _print_logits(model: Any, prompt: Tensor, continuation: Tensor, options: arg
     if options.dtype == "float32":
         return
     try:
-        exact = _logits(model.float(), prompt, continuation)
+        exact = _logits(models.in_float32(), prompt, continuation)
     except torch.OutOfMemoryError:
         print("Logits against float32: not measured, since the model does not fit in float32")
     else:
@@ -132,31 +132,35 @@ def _print_logits(model: Any, prompt: Tensor, continuation: Tensor, options: arg
         )
 
 
-def _run(model: Any, tokenizer: Any, prompt: Tensor, options: argparse.Namespace) -> None:
-    _check_finite(_logits(model, prompt, prompt[0, -1:]), "of the stock model", options.dtype)  # before the long part
-    stock, ours = _time_both(model, prompt.repeat(options.batch, 1), options)
+def _run(models: Contenders, tokenizer: Any, prompt: Tensor, options: argparse.Namespace) -> None:
+    first = _logits(models.stock, prompt, prompt[0, -1:])
+    _check_finite(first, "of the stock model", options.dtype)  # before the long part
+    stock, ours = _time_both(models, prompt.repeat(options.batch, 1), options)
     print(f"\nStock:       {tokenizer.decode(stock.tokens, skip_special_tokens=True)}")
     print(f"With ffnkit: {tokenizer.decode(ours.tokens, skip_special_tokens=True)}\n")
     length = prompt.shape[1]
     _print_speed(f"Prompt of {length}", options.batch * length, stock.prompt_seconds, ours.prompt_seconds)
     _print_speed("Decoding", options.batch, stock.step_seconds, ours.step_seconds)
-    _print_logits(model, prompt, stock.tokens, options)
+    before, after = megabytes(models.stock), megabytes(models.ours)
+    print(f"Memory for weights: {before:.1f} MB stock, {after:.1f} MB with ffnkit, {after / before:.2f} times as much")
+    _print_logits(models, prompt, stock.tokens, options)
 
 
 def compare(options: argparse.Namespace) -> None:
     device = choose_device(options.device)
-    tokenizer, model = load(options.model, getattr(torch, options.dtype), device)
-    prompt = encode(tokenizer, model, options).to(device)
-    check_length(model, prompt, options.tokens)
-    report = patch(model, linears=options.linears)
-    unpatch(model)
+    models = Contenders(options, device)
+    tokenizer, report = load_tokenizer(options.model), models.first_report
+    prompt = encode(tokenizer, models.stock, options).to(device)
+    check_length(models.stock, prompt, options.tokens)
     print(f"{options.model}, {options.dtype}, {device}, batch {options.batch}\n{report}", flush=True)
+    if models.is_packed:
+        print(f"Stock is transformers, on the same weights decoded to {options.dtype}", flush=True)
     if not report.replaced:
         raise CommandError("there is nothing to compare" + ("" if options.linears else "; --linears may find more"))
 
     try:
         with torch.inference_mode():
-            _run(model, tokenizer, prompt, options)
+            _run(models, tokenizer, prompt, options)
     except (CommandError, BrokenPipeError):
         raise
     except Exception as error:  # each model's code raises its own kinds, and torch has no one kind for a lack of memory

@@ -1,9 +1,11 @@
 """The device, model and prompt that a command asks for, or one line on why it cannot have them."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from ffnkit._cli.errors import CommandError, first_line
 from ffnkit._info import list_gpus
+from ffnkit._transformers import loading
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -38,33 +41,38 @@ def _use_plain_generation(model: Any) -> None:
     model.generation_config = type(saved)(**{name: getattr(saved, name, None) for name in tokens})
 
 
-def _load_model(name: str, dtype: torch.dtype) -> Any:
-    library: Any = transformers
-    config = library.AutoConfig.from_pretrained(name)
-    print(f"Loading {name}", file=sys.stderr, flush=True)
-    kind = library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
-    model, findings = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
-    if missing := sorted(findings["missing_keys"]):
-        unused = sorted(findings["unexpected_keys"])
-        instead = f"; it has {unused[0]}, which the model does not" if unused else ""
-        raise ValueError(f"{len(missing)} weights are missing and would be random, such as {missing[0]}{instead}")
-    _use_plain_generation(model)
-    return model
-
-
-def load(name: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
-    """The tokenizer and the model."""
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[str]:
+    """Gives the name with any ~ expanded."""
     library: Any = transformers
     library.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         library.logging.disable_progress_bar()
-    if name.startswith(("/", ".", "~")) and not os.path.isdir(os.path.expanduser(name)):
+    path = os.path.expanduser(name)
+    if name.startswith(("/", ".", "~")) and not os.path.isdir(path) and not name.endswith(".gguf"):
         raise CommandError(f"cannot load {name}: there is no such folder")
     try:
-        model = _load_model(os.path.expanduser(name), dtype)
-        return library.AutoTokenizer.from_pretrained(os.path.expanduser(name)), model.to(device).eval()
+        yield path
     except Exception as error:  # the hub, the file formats and each model's code all raise their own kinds
         raise CommandError(f"cannot load {name}: {first_line(error)}") from None
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device, decode: bool = False) -> Any:
+    """Not patched. Quantised layers stay packed, unless `decode`."""
+    with _loading(name) as path:
+        model = loading.load_model(path, {"dtype": dtype}, decode)[0]
+        if not model.can_generate():
+            raise ValueError(f"a {type(model).__name__} does not generate text")
+        _use_plain_generation(model)
+        return model.to(device).eval()
+
+
+def load_tokenizer(name: str) -> Any:
+    library: Any = transformers
+    with _loading(name) as path:
+        if os.path.isfile(path):
+            return library.AutoTokenizer.from_pretrained(os.path.dirname(path) or ".", gguf_file=os.path.basename(path))
+        return library.AutoTokenizer.from_pretrained(path)
 
 
 def encode(tokenizer: Any, model: Any, options: argparse.Namespace) -> Tensor:

@@ -23,6 +23,12 @@ class Options(NamedTuple):
     quantize_x: bool = False
 
 
+def moved(part: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """What a module's `to` or `half` would make of it, but for any change of dtype."""
+    probe = convert(part.new_empty(0))
+    return convert(part) if probe.dtype is part.dtype else part.to(probe.device)
+
+
 class PackedWeight(nn.Module):
     """Holds a `Quantized` as buffers, which follow the module to a device but never to a dtype."""
 
@@ -51,9 +57,7 @@ class PackedWeight(nn.Module):
         kept = {name: self._buffers.pop(name) for _, name in self._present}
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-            for name, part in kept.items():
-                converted = fn(part.new_empty(0))
-                kept[name] = fn(part) if converted.dtype is part.dtype else part.to(converted.device)
+            kept = {name: moved(part, fn) for name, part in kept.items()}
         finally:
             self._buffers.update(kept)
         return self.hold(self.packed)  # which lets go of the old arrays
@@ -113,9 +117,7 @@ class QuantizedLinear(PackedWeight, nn.Linear):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        # A parametrisation moves the bias out of _parameters, where it is quickest to find.
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
-        return packed_linear(input, self.packed, bias, self.options)
+        return packed_linear(input, self.packed, self.bias, self.options)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, format={self.packed.format}"

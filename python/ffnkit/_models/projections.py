@@ -32,7 +32,7 @@ def _packed_weight_and_bias(layer: Any) -> tuple[Any, Any]:
 
 class Projection(NamedTuple):
     forward: str  # where the class's own is defined
-    calls: tuple[object, str, str]  # the function that does its work: namespace, name, and where it is defined
+    calls: tuple[object, str, str] | None  # the function that does its work: namespace, name, and where it is defined
     weight_and_bias: Callable[[nn.Module], tuple[Any, Any]]  # the weight as [N, K], or a string on why not
 
 

@@ -126,9 +126,11 @@ class Tracer:
         cls = original_class(layer)
         if cls not in PROJECTIONS:
             return f"is a {class_name(layer)}, not a plain nn.Linear"
-        namespace, name, expected = PROJECTIONS[cls].calls
         if origin(self.shared(cls, "forward")) != PROJECTIONS[cls].forward:
             return "has had its class's forward replaced"
+        if (calls := PROJECTIONS[cls].calls) is None:
+            return None
+        namespace, name, expected = calls
         return None if origin(self.shared(namespace, name)) == expected else f"calls a {name} that has been replaced"
 
     def _run(self, function: Any, *arguments: object) -> Any:

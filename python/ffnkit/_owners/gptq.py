@@ -81,10 +81,11 @@ class Awq(_Grouped):
 
 def auto_round(config: Config) -> Reader:
     """AutoRound's own export, where that is one of the two above under another name."""
-    readers = {"auto_round:auto_gptq": Gptq, "auto_round:auto_awq": Awq}
-    expect("packing_format", config.get("packing_format"), *readers)
+    layouts = {"auto_round": "gptq_v2", "auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "gemm"}
+    expect("packing_format", config.get("packing_format"), *layouts)
     expect("data_type", config.get("data_type", "int"), "int", "int_sym")
     for name, value in config.items():
         if "rotation" in name or "hadamard" in name:
             expect(name, value or None, None)
-    return readers[config["packing_format"]](config)
+    layout = layouts[config["packing_format"]]
+    return (Awq if layout == "gemm" else Gptq)({**config, "checkpoint_format": layout})

@@ -54,7 +54,7 @@ class Reader:
             weight = self._read(layer)
             if weight.shape != layer.shape:
                 raise ValueError(f"expected a weight of shape {layer.shape}, got {weight.shape} in {weight.format}")
-        except (TypeError, ValueError) as error:
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:  # as from a tensor of the wrong rank
             raise ValueError(f"{layer.name}: {error}") from None
         return weight
 

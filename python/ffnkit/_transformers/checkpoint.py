@@ -123,7 +123,8 @@ class Checkpoint(Source):
         if held := weights_of(module):
             pairs = list(zip(held, stored, strict=False))
             return len(held) == len(self.slots[path].matrices) and all(
-                ours.layout == theirs.layout and all(map(_same_bytes, ours.parts, theirs.parts)) for ours, theirs in pairs
+                ours.layout == theirs.layout and all(map(_same_bytes, ours.parts, theirs.parts))
+                for ours, theirs in pairs
             )
         weight = getattr(module, "weight", None)  # one that was expanded
         return isinstance(weight, Tensor) and torch.equal(weight.cpu(), next(stored).dequantize().to(weight.dtype))

@@ -45,7 +45,9 @@ def _rope(fields: _Fields, head_dim: int) -> dict[str, Any]:
     factor = fields.get("rope.scaling.factor") or fields.get("rope.scale_linear") or 1.0
     kind = fields.get("rope.scaling.type", "linear")
     expect("rope.scaling.type", kind, "none", "linear")
-    scaling = {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else {"rope_type": "default"}
+    scaling = (
+        {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else {"rope_type": "default"}
+    )
     return scaling | {"rope_theta": fields.get("rope.freq_base", 10000.0)}
 
 

@@ -157,7 +157,9 @@ class GgufFile(Source):
                 else:
                     placer.place(path, [self._packed(stored)])
         if unread := sorted(self.tensors.keys() - {_ROPE_FACTORS}):
-            raise ValueError(f"{unread[0]}: the GGUF file has this tensor, and a {self.architecture} has no place for it")
+            raise ValueError(
+                f"{unread[0]}: the GGUF file has this tensor, and a {self.architecture} has no place for it"
+            )
 
     def finish(self, model: Any) -> None:
         """Llama 3 stretches each frequency of its positions by a factor of its own, which the file lists."""

@@ -101,7 +101,9 @@ def find_slots(model: Any, names: Names, keys: Collection[str], marks: Collectio
             continue
         path, _, parameter = target.rpartition(".")
         module = model.get_submodule(path)
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations] if converter else []
+        steps = (
+            [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations] if converter else []
+        )
         if are_experts(module) and module.has_gate and is_stacked and not steps:
             entry.path = target
             experts.setdefault(path, {})[parameter, 0] = {-1: entry}
@@ -113,5 +115,7 @@ def find_slots(model: Any, names: Names, keys: Collection[str], marks: Collectio
             entry.path, entry.shape = path, tuple(module.weight.shape)
             slots[path] = Slot([[entry]])
         else:
-            raise ValueError(f"{entry.name}: it is quantised, and ffnkit cannot load that into a {type(module).__name__}")
+            raise ValueError(
+                f"{entry.name}: it is quantised, and ffnkit cannot load that into a {type(module).__name__}"
+            )
     return slots | {path: _slot_of_experts(path, model.get_submodule(path), found) for path, found in experts.items()}

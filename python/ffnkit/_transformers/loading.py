@@ -15,7 +15,9 @@ from ffnkit._transformers.quantizer import Settings, Source
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NOT_FOR_PACKED_LAYERS = ("device_mesh", "distributed_config", "offload_buffers", "tp_plan", "tp_size", "use_kernels")
-_PART_OF_A_QUANTISED_LAYER = re.compile(r"(weight|proj)_(global_)?scale|^scales?$|zero_point|qweight|qzeros|weight_packed|absmax|_blocks$")
+_PART_OF_A_QUANTISED_LAYER = re.compile(
+    r"(weight|proj)_(global_)?scale|^scales?$|zero_point|qweight|qzeros|weight_packed|absmax|_blocks$"
+)
 
 Keywords = dict[str, Any]
 Findings = dict[str, Any]  # transformers' account of the keys that were missing or unexpected
@@ -27,7 +29,8 @@ def _for_the_hub(keywords: Keywords) -> Keywords:
 
 def _model_class(config: Any, is_trusted: bool | None) -> Any:
     has_own_code = is_trusted and getattr(config, "auto_map", None)
-    if not has_own_code and (named := getattr(transformers, (config.architectures or [""])[0], None)):
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    if named and not has_own_code:
         return named
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 

@@ -1,4 +1,4 @@
-"""Puts packed weights into a model that transformers is loading, which goes on to load the other tensors around them."""
+"""Puts packed weights into a model that transformers is loading, which then loads the other tensors around them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from ffnkit._models import conditions
+from ffnkit._models.adopted import CompressedLinear, is_adopted
+from ffnkit._models.dense import Linear
 from ffnkit._models.packed import Options, QuantizedLinear
 from ffnkit._models.plans import Plan
-from ffnkit._models.dense import Linear
 from ffnkit._models.symbols import NotEquivalent
 from ffnkit._models.takeover import Takeover
 from ffnkit._quantized import Quantized, quantize
@@ -54,6 +55,10 @@ def _packed_twin(module: Any, format: str) -> nn.Module:
     return packed_experts(module, [_rounded(weight, format) for weight in weights])
 
 
+def _is_quantised(module: nn.Module) -> bool:
+    return isinstance(module, (QuantizedLinear, CompressedLinear)) or is_adopted(module)
+
+
 def _candidates(model: nn.Module) -> list[str]:
     """Paths and not modules, so that each dense weight is freed as soon as it has been replaced."""
     spared = _heads_and_routers(model)
@@ -61,7 +66,7 @@ def _candidates(model: nn.Module) -> list[str]:
     return [
         path
         for path, module in model.named_modules()
-        if (are_experts(module) or (isinstance(module, nn.Linear) and not isinstance(module, QuantizedLinear)))
+        if (are_experts(module) or (isinstance(module, nn.Linear) and not _is_quantised(module)))
         and module not in spared
         and module not in inside_attention
         and "lora_" not in path  # an adapter is there to be trained

@@ -5,6 +5,7 @@ import re
 
 from torch import Tensor, nn
 
+from ffnkit._models.adopted import CompressedLinear, adopt, is_adopted, release
 from ffnkit._models.blocks import Block
 from ffnkit._models.dense import Linear, Mlp
 from ffnkit._models.install import TAKEOVER, install, is_own_forward, uninstall
@@ -42,7 +43,7 @@ def _has_weight(module: nn.Module) -> bool:
 def _kind_for(module: nn.Module) -> type[Plan]:
     if are_experts(module):
         return Experts
-    if isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear) or is_adopted(module):
         return Linear
     return Router if _has_weight(module) else Mlp
 
@@ -81,13 +82,13 @@ def _take_layers(model: nn.Module, linears: bool, options: Options, report: Patc
     fused: set[int] = set()
     for name, module in model.named_modules():
         share_permutations(module)
-        if isinstance(module, _PACKED):
+        if isinstance(module, (*_PACKED, CompressedLinear)):
             module.options = options
             if id(module) not in fused:
                 report.replaced[name] = _describe_packed(module)
             continue
         kind = _kind_for(module)
-        if (kind is Linear and not linears) or id(module) in fused:
+        if (kind is Linear and not linears and not is_adopted(module)) or id(module) in fused:
             continue
         takeover = Takeover(kind, options)
         try:
@@ -119,6 +120,8 @@ def _join_routers_and_experts(model: nn.Module, options: Options, report: PatchR
 
 def _remove_takeovers(model: nn.Module) -> int:
     removed = [uninstall(module) for module in model.modules()]
+    for module in model.modules():
+        release(module)
     return sum(takeover is not None and takeover.kind is not Block for takeover in removed)
 
 
@@ -127,7 +130,7 @@ def patch_model(model: nn.Module, linears: bool, options: Options, quantize: str
     if quantize is not None:
         check_format(quantize)
     _remove_takeovers(model)
-    report = PatchReport()
+    report = PatchReport(skipped=adopt(model))
     if quantize is not None:
         report.skipped.update(quantize_model(model, quantize))
     _take_layers(model, linears, options, report)
@@ -139,5 +142,7 @@ def unpatch_model(model: nn.Module) -> int:
     _check_model(model)
     for name, module in model.named_modules():
         if isinstance(module, _PACKED):
-            raise ValueError(f"model: {name or 'it'} is packed{_formats_in(module)}, and has no 16-bit weight to return to")
+            raise ValueError(
+                f"model: {name or 'it'} is packed{_formats_in(module)}, and has no 16-bit weight to return to"
+            )
     return _remove_takeovers(model)
