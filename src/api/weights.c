@@ -65,7 +65,8 @@ static ffn_array check_array(const reading *r, ffn_array array, extent e) {
   bool fits = true;
   for (int i = 0; i < 2 && fits; i++) {
     if (i == 1 && array.data)
-      region.data = (const char *)array.data + first_needed(r, e) * array.row_stride * region.alignment;
+      region.data =
+          (const void *)((uintptr_t)array.data + (uintptr_t)(first_needed(r, e) * array.row_stride * region.alignment));
     fits = e.pack_bytes
                ? ffn_region_span_packs(&region, e.pack_bytes, row_counts[i], e.columns, array.row_stride,
                                        array.column_stride)
