@@ -13,17 +13,6 @@ static const float NF4_LEVELS[16] = {-1.0F,         -0.6961928F, -0.52507305F, -
 // Which nibble of an AWQ word holds each of its eight rows.
 static const int AWQ_NIBBLES[8] = {0, 4, 1, 5, 2, 6, 3, 7};
 
-double e2m1_value(int code) {
-  static const double values[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-  return values[code];
-}
-
-double e4m3_value(int byte) {
-  const int exponent = byte >> 3 & 15, fraction = byte & 7;
-  if (exponent == 15 && fraction == 7) return NAN;
-  return (byte & 128 ? -0x1p-9 : 0x1p-9) * (exponent ? (8 + fraction) << (exponent - 1) : fraction);
-}
-
 static uint32_t word_at(const uint8_t *bytes) {
   uint32_t word = 0;
   memcpy(&word, bytes, sizeof word);
@@ -31,6 +20,7 @@ static uint32_t word_at(const uint8_t *bytes) {
 }
 
 static int nibble(uint32_t word, int64_t index) { return (int)(word >> 4 * index & 15); }
+static int byte_of(uint32_t word, int64_t index) { return (int)(word >> 8 * index & 255); }
 
 static const uint8_t *element_at(const ffn_array *array, int64_t expert, int64_t row, int64_t column) {
   const int64_t index = expert * array->expert_stride + row * array->row_stride + column * array->column_stride;
@@ -54,7 +44,7 @@ static double code_at(const ffn_weight *w, int64_t expert, int64_t n, int64_t k)
     case FFN_GPTQ_V2: return nibble(word_at(pack_at(w, expert, n, k / 8)), k % 8);
     case FFN_AWQ: return nibble(word_at(pack_at(w, expert, n / 8, k)), AWQ_NIBBLES[n % 8]);
     case FFN_INT8: return *(const int8_t *)pack_at(w, expert, n, k);
-    case FFN_INT8_PACKED: return pack_at(w, expert, n, k / 4)[k % 4] - 128;
+    case FFN_INT8_PACKED: return byte_of(word_at(pack_at(w, expert, n, k / 4)), k % 4) - 128;
     case FFN_FP8: return e4m3_value(*pack_at(w, expert, n, k));
     case FFN_MXFP4:
     case FFN_NVFP4: return e2m1_value(nibble(*pack_at(w, expert, n, k / 2), k % 2));
@@ -63,7 +53,7 @@ static double code_at(const ffn_weight *w, int64_t expert, int64_t n, int64_t k)
   }
 }
 
-static double zero_at(const ffn_weight *w, int64_t expert, int64_t n, int64_t group) {
+static int zero_at(const ffn_weight *w, int64_t expert, int64_t n, int64_t group) {
   if (!w->zeros.dtype) return w->dtype == FFN_INT4 ? 8 : 0;
   if (w->zeros.dtype == FFN_INT8) return *(const int8_t *)element_at(&w->zeros, expert, n / w->block_rows, group);
   if (w->dtype == FFN_INT8 || w->dtype == FFN_INT8_PACKED)

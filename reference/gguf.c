@@ -22,6 +22,10 @@ static void add_fields(int *codes, int count, int position, const uint8_t *bytes
       for (int i = 0; i < slice; i++) *codes++ += (bytes[i] >> shift) % (1 << width) << position;
 }
 
+static void scale_group(int count, double scale, const int *q, int zero, double minimum, decoded *out) {
+  for (int i = 0; i < count; i++) out[i] = scaled_code(scale, q[i], zero, minimum);
+}
+
 // Q4_0, Q4_1, Q5_0 and Q5_1: d, perhaps m, perhaps 32 fifth bits, and 32 nibbles.
 static void decode_plain(const uint8_t *block, int bits, int has_m, decoded *out) {
   const uint8_t *rest = block + (has_m ? 4 : 2);
@@ -29,7 +33,7 @@ static void decode_plain(const uint8_t *block, int bits, int has_m, decoded *out
   int q[32] = {0};
   if (bits == 5) add_fields(q, 32, 4, rest, 1, 1);
   add_fields(q, 32, 0, bits == 5 ? rest + 4 : rest, 4, 16);
-  for (int i = 0; i < 32; i++) out[i] = scaled_code(d, q[i], has_m ? 0 : 1 << (bits - 1), -m);
+  scale_group(32, d, q, has_m ? 0 : 1 << (bits - 1), -m, out);
 }
 
 static void decode_q8_0(const uint8_t *block, decoded *out) {
@@ -62,7 +66,8 @@ static void decode_q2_k(const uint8_t *block, decoded *out) {
   const double d = half_at(block + 80), dmin = half_at(block + 82);
   int q[256] = {0};
   add_fields(q, 256, 0, block + 16, 2, 32);
-  for (int i = 0; i < 256; i++) out[i] = scaled_code(d * (block[i / 16] & 15), q[i], 0, dmin * (block[i / 16] >> 4));
+  for (int g = 0; g < 16; g++)
+    scale_group(16, d * (block[g] & 15), q + 16 * g, 0, dmin * (block[g] >> 4), out + 16 * g);
 }
 
 static void decode_q3_k(const uint8_t *block, decoded *out) {
@@ -72,7 +77,7 @@ static void decode_q3_k(const uint8_t *block, decoded *out) {
   add_fields(q, 256, 0, block + 32, 2, 32);
   add_fields(factors, 16, 0, block + 96, 4, 8);
   add_fields(factors, 16, 4, block + 104, 2, 4);
-  for (int i = 0; i < 256; i++) out[i] = scaled_code(d * (factors[i / 16] - 32), q[i], 4, 0);
+  for (int g = 0; g < 16; g++) scale_group(16, d * (factors[g] - 32), q + 16 * g, 4, 0, out + 16 * g);
 }
 
 static void decode_q4_k_or_q5_k(const uint8_t *block, int bits, decoded *out) {
@@ -87,7 +92,7 @@ static void decode_q4_k_or_q5_k(const uint8_t *block, int bits, decoded *out) {
   }
   if (bits == 5) add_fields(q, 256, 4, block + 16, 1, 32);
   add_fields(q, 256, 0, block + (bits == 5 ? 48 : 16), 4, 32);
-  for (int i = 0; i < 256; i++) out[i] = scaled_code(d * factors[i / 32], q[i], 0, dmin * minima[i / 32]);
+  for (int g = 0; g < 8; g++) scale_group(32, d * factors[g], q + 32 * g, 0, dmin * minima[g], out + 32 * g);
 }
 
 static void decode_q6_k(const uint8_t *block, decoded *out) {
@@ -95,7 +100,7 @@ static void decode_q6_k(const uint8_t *block, decoded *out) {
   int q[256] = {0};
   add_fields(q, 256, 0, block, 4, 64);
   add_fields(q, 256, 4, block + 128, 2, 32);
-  for (int i = 0; i < 256; i++) out[i] = scaled_code(d * as_signed(block[192 + i / 16]), q[i], 32, 0);
+  for (int g = 0; g < 16; g++) scale_group(16, d * as_signed(block[192 + g]), q + 16 * g, 32, 0, out + 16 * g);
 }
 
 void reference_decode_gguf(ffn_dtype format, const uint8_t *block, decoded *out) {

@@ -167,7 +167,7 @@ static int64_t extreme_number(uint64_t *state) {
 
 static void spoil_a_field(uint64_t *state) {
   ffn_array *const arrays[] = {&w->scales, &w->zeros, &w->tensor_scale, &w->order, &w->permutation};
-  ffn_array *array = arrays[random_between(state, 0, COUNT(arrays) - 1)];
+  ffn_array *array = arrays[random_between(state, 0, PERMUTATION - SCALES)];
   int64_t *const numbers[] = {&w->experts,        &w->rows,
                               &w->columns,        &w->expert_stride,
                               &w->row_stride,     &w->column_stride,

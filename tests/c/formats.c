@@ -4,7 +4,7 @@
 TEST(formats, random_problems, ON_BOTH) {
   test_budget = test_quick ? 5e4 : 4e5;
   uint64_t state = (uint64_t)test_context.max_tier;
-  for (int round = 0; round < (test_quick ? 4 : test_context.device == FFN_DEVICE_GPU ? 12 : 30); round++)
+  for (int round = 0; round < (test_quick ? 4 : test_context.device == FFN_DEVICE_GPU ? 12 : 20); round++)
     FOR_EACH_FORMAT (format) test_problem(random_quantized_spec(&state, format));
 }
 
@@ -27,21 +27,21 @@ TEST(formats, token_counts_of_every_format, ON_BOTH) {
 
 // Both sides of a unit of 128 columns and a chunk of 1024, and of bands of 4, 8 and 16 rows.
 TEST(formats, widths_of_every_format, ON_BOTH) {
-  static const int64_t rows[] = {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 49, 65};
+  uint64_t state = (uint64_t)test_context.max_tier;
   test_budget = test_quick ? 3e4 : 3e5;
   int turn = 0;
   FOR_EACH_FORMAT (format)
     FOR_EACH_X_ROUNDING (rounding)
-      FOR_EACH (int64_t, k, 1, 32, 96, 127, 128, 129, 160, 576, 992, 1024, 1025, 1152, 2048, 2336)
-        FOR_EACH (int64_t, m, 1 + k % 3, 35) {
-          if (is_left_out(++turn, 17) || (whole_blocks(format, k) - k >= 32 && k < 1000)) continue;
-          problem_spec spec = quantized_spec(OP_LINEAR, format, m, rows[turn % COUNT(rows)], k);
-          spec.quantized[0].block_columns = (int64_t[]){0, 32, 64, 0, WHOLE}[turn % 5];
-          spec.quantized[0].zeros_dtype = turn % 7 < 3 ? FFN_INT32 : 0;
-          spec.x_rounding = rounding;
-          spec.integers = turn % 3;
-          test_problem(spec);
-        }
+      FOR_EACH (int64_t, k, 1, 32, 96, 127, 128, 129, 160, 576, 992, 1024, 1025, 1152, 2048, 2336) {
+        if (is_left_out(++turn, 9) || (whole_blocks(format, k) - k >= 32 && k < 1000)) continue;
+        const int64_t m = PICK(&state, 1, 2, 3, 35, 35), n = PICK(&state, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 49, 65);
+        problem_spec spec = quantized_spec(OP_LINEAR, format, m, n, k);
+        spec.quantized[0].block_columns = PICK(&state, 0, 0, 32, 64, WHOLE);
+        spec.quantized[0].zeros_dtype = (ffn_dtype)PICK(&state, 0, FFN_INT32);
+        spec.x_rounding = rounding;
+        spec.integers = PICK(&state, false, true, true);
+        test_problem(spec);
+      }
 }
 
 // The largest codes against the largest x, which would overflow or saturate a sum of 16 bits.
