@@ -109,6 +109,13 @@ def test_symmetric_gptq_under_the_wrong_label(tmp_path, version, label):
     assert_loads(tmp_path, reference, "int4")
 
 
+@pytest.mark.parametrize(("packing", "version"), [("auto_round", "gptq_v2"), ("auto_round:auto_gptq", "gptq")])
+def test_auto_rounds_own_export(tmp_path, packing, version):
+    reference = make.gptq(tiny(num_hidden_layers=1), tmp_path, version)
+    edit_config(tmp_path, quant_method="auto-round", packing_format=packing, checkpoint_format=None)
+    assert_loads(tmp_path, reference, "int4")
+
+
 def test_a_bias_that_only_the_checkpoint_has(tmp_path):
     reference = make.gptq(tiny(), tmp_path)
     reference.get_submodule(Q).bias = bias = torch.nn.Parameter(torch.randn(128))

@@ -232,6 +232,21 @@ def test_patch_quantises_only_what_it_can_replace():
     assert "shares its weight" in skipped["1"] and "hooks" in skipped["2"] and "multiple of 32" in skipped["4"]
 
 
+def test_a_layer_that_the_model_keeps_in_float32_is_not_quantised():
+    model = nn.Sequential(nn.Linear(32, 32).half(), nn.Linear(32, 32))
+    assert list(ffnkit.patch(model, quantize="int4").skipped) == ["1"] and isinstance(model[0], QuantizedLinear)
+
+
+def test_code_that_reads_a_layers_weight_gets_its_values():
+    model, x = nn.Sequential(nn.Linear(32, 8, bias=False)), torch.randn(3, 32)
+    ffnkit.patch(model, quantize="int4")
+    weight = model[0].weight
+    for product in (nn.functional.linear(x, weight), x @ weight.T, (weight @ x.T).T, ffnkit.linear(x, weight)):
+        torch.testing.assert_close(product, model(x))
+    with pytest.raises(TypeError, match="cannot be changed in place"):
+        nn.init.normal_(weight)
+
+
 # ---- Layers that their owners have loaded ----
 
 
@@ -252,6 +267,18 @@ def test_patch_takes_loaded_layers_and_gives_them_back(tmp_path, kind):
     ffnkit.unpatch(model)
     exact = logits(reference)
     assert (logits(model) - exact).norm() < 0.02 * exact.norm()  # bitsandbytes may use bfloat16
+
+
+@pytest.mark.parametrize("write", [make.awq, lambda *given: make.gptq(*given, shuffled=lambda name: True)])
+def test_patch_takes_gptqmodels_layers_until_it_repacks_them(tmp_path, write):
+    pytest.importorskip("gptqmodel")
+    exact = logits(write(tiny(), tmp_path))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16, device_map="cpu")
+    report = ffnkit.patch(model)
+    assert (logits(model) - exact).norm() < 0.01 * exact.norm() and sum(report.calls.values()) == 10
+    ffnkit.unpatch(model)
+    assert (logits(model) - exact).norm() < 0.01 * exact.norm()
+    assert "repacked" in ffnkit.patch(model).skipped["model.layers.0.mlp"]
 
 
 def test_patch_asks_the_layer_on_every_call(tmp_path):
@@ -277,4 +304,5 @@ def test_patch_leaves_layers_that_it_reads_unlike_their_owner(tmp_path):
 
 def test_patch_leaves_layers_that_round_their_inputs(tmp_path):
     model, _ = loaded_by_its_owner("fp8", tmp_path)
-    assert not any("fp8" in text for text in ffnkit.patch(model).replaced.values())
+    report = ffnkit.patch(model)
+    assert "rounds activations too" in report.skipped[""] and not report.replaced

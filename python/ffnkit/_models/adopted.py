@@ -50,8 +50,8 @@ def _weight(owner: Owner, layer: nn.Module) -> Quantized | str:
 def _weight_and_bias(owner: Owner, layer: nn.Module) -> tuple[Any, Any]:
     if torch.compiler.is_compiling():
         return "is another library's, and a graph could not tell when that changes it", None
-    bias = layer.bias
-    return _weight(owner, layer), None if bias is None else bias.float()  # type: ignore[operator]
+    bias: Any = layer.bias
+    return _weight(owner, layer), None if bias is None else bias.float()
 
 
 class CompressedLinear(nn.Linear):
@@ -111,15 +111,16 @@ def _compressed_problem(layer: Any) -> str | None:
 
 def _rotates_at_run_time(model: Any) -> bool:
     transforms = getattr(getattr(getattr(model, "hf_quantizer", None), "compressor", None), "transform_config", None)
-    return bool(transforms) and any(use.is_online() for each in transforms.config_groups.values() for use in each.apply)  # type: ignore[union-attr]
+    schemes = transforms.config_groups.values() if transforms else ()
+    return any(use.is_online() for scheme in schemes for use in scheme.apply)
 
 
-def _adopt_compressed(model: nn.Module) -> str | None:
+def _adopt_compressed(model: Any) -> str | None:
     """All of its layers, or else none, with the reason."""
     layers = {
         name: module
         for name, module in model.named_modules()
-        if getattr(module, "quantization_status", None) == "compressed" and module.quantization_scheme.weights  # type: ignore[union-attr]
+        if getattr(module, "quantization_status", None) == "compressed" and module.quantization_scheme.weights
     }
     if _rotates_at_run_time(model):
         return "it needs rotations that transformers leaves out, and ffnkit.load does not"

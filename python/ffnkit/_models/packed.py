@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ffnkit._activation import Activation
 from ffnkit._experts import moe
@@ -14,6 +15,7 @@ from ffnkit._packed import Parts
 from ffnkit._quantized import Quantized
 
 _BUFFERS = tuple(f"packed_{part}" for part in Parts._fields)
+_READING_METHODS = ("T", "float", "mT", "reshape", "size", "t", "transpose", "unsqueeze", "view")
 
 
 class Options(NamedTuple):
@@ -72,17 +74,40 @@ class PackedWeight(nn.Module):
 
 
 class _LayerWeight(Quantized):
-    """A packed layer's `weight`, for code that asks a layer's weight for its dtype, device or shape."""
+    """A packed layer's `weight`, for code that was written for a tensor.
+
+    That mostly asks for its dtype or device. A model that computes with it gets its values, decoded for that one use.
+    """
 
     dtype: torch.dtype
     requires_grad = False
     _is_hf_initialized = True  # which keeps a model's initialisers away from it
 
-    @property
-    def data(self) -> NoReturn:
+    def _refuse_change(self) -> NoReturn:
         raise TypeError(
             f"weight: it is packed as {self.format}, so it cannot be changed in place, as by merging an adapter into it"
         )
+
+    @property
+    def data(self) -> NoReturn:
+        self._refuse_change()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _READING_METHODS:
+            raise AttributeError(f"the weight of a packed layer is an ffnkit.Quantized, which has no {name}")
+        return getattr(self.dequantize(self.dtype), name)
+
+    def __matmul__(self, other: Tensor) -> Any:
+        return self.dequantize(self.dtype) @ other
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function.__name__.endswith("_") and not function.__name__.endswith("__"):
+            target = (*arguments, *(keywords or {}).values())[0]
+            if isinstance(target, cls):
+                target._refuse_change()
+        decoded = tree_map_only(cls, lambda weight: weight.dequantize(weight.dtype), (arguments, keywords or {}))
+        return function(*decoded[0], **decoded[1])
 
 
 def packed_linear(x: Tensor, weight: Quantized, bias: Tensor | None, options: Options) -> Tensor:

@@ -14,12 +14,11 @@ _ROWS_AT_ONCE = 256  # of a matrix that is being checked
 
 
 class Factors(NamedTuple):
-    """The matrix is ``diag(signs) @ kron(small, S).T``, with S Sylvester's. Without `small`, `whole` holds it."""
+    """A matrix as ``diag(signs) @ kron(small, S).T``, where S is Sylvester's matrix of the size that remains."""
 
     size: int
+    small: Tensor
     signs: Tensor | None = None  # None if all are 1
-    small: Tensor | None = None
-    whole: Tensor | None = None
 
 
 def _gives(matrix: Tensor, signs: Tensor, small: Tensor) -> bool:
@@ -41,9 +40,9 @@ def factorize(matrix: Tensor) -> Factors:
         small = matrix[::power, ::power].T.float().contiguous()
         signs = torch.where(matrix[:, 0].float() == small[0].repeat_interleave(power), 1.0, -1.0).float()
         if _gives(matrix, signs, small):
-            return Factors(size, None if (signs == 1).all() else signs, small)
+            return Factors(size, small, None if (signs == 1).all() else signs)
         power //= 2
-    return Factors(size, whole=matrix.float())
+    return Factors(size, matrix.T.float().contiguous())
 
 
 class Rotation:
@@ -53,29 +52,31 @@ class Rotation:
     """
 
     def __init__(self, factors: Factors, order: Tensor | None, inverse: bool) -> None:
-        self.factors, self.inverse = factors, inverse
-        self.orders = () if order is None else (order.argsort(), order)
+        self.size, self.small, self.signs = factors
+        self.orders = [] if order is None else [order.argsort(), order]
+        self.inverse = inverse
 
     def _follow(self, device: torch.device) -> None:
-        size, *arrays = self.factors
-        self.factors = Factors(size, *(None if array is None else array.to(device) for array in arrays))  # type: ignore[attr-defined]
-        self.orders = tuple(order.to(device) for order in self.orders)  # type: ignore[assignment]
+        with torch.inference_mode(False):  # they outlive this call
+            self.signs = None if self.signs is None else self.signs.to(device)
+            self.orders = [order.to(device) for order in self.orders]
+            self.small = self.small.to(device)
+
+    def _signed(self, runs: Tensor) -> Tensor:
+        return runs if self.signs is None else runs * self.signs.to(runs.dtype)
 
     def _multiply(self, runs: Tensor) -> Tensor:
-        size, signs, small, whole = self.factors
-        if whole is not None:
-            return (linear(runs.float(), whole if self.inverse else whole.T) * size**-0.5).to(runs.dtype)
-        if signs is not None and not self.inverse:
-            runs = runs * signs.to(runs.dtype)
-        runs = hadamard(runs, scale=size**-0.5, matrix=small, transpose=self.inverse)
-        return runs * signs.to(runs.dtype) if signs is not None and self.inverse else runs
+        scale: float = self.size**-0.5
+        if len(self.small) > _LARGEST_FACTOR:  # it has no structure, as when it was learned
+            return (linear(runs.float(), self.small.T if self.inverse else self.small) * scale).to(runs.dtype)
+        if self.inverse:
+            return self._signed(hadamard(runs, scale=scale, matrix=self.small, transpose=True))
+        return hadamard(self._signed(runs), scale=scale, matrix=self.small)
 
     def __call__(self, x: Tensor) -> Tensor:
-        size, _, small, whole = self.factors
-        if (small if whole is None else whole).device != x.device:  # type: ignore[union-attr]
-            with torch.inference_mode(False):  # they outlive this call
-                self._follow(x.device)
-        runs = x.unflatten(-1, (-1, size))
+        if self.small.device != x.device:
+            self._follow(x.device)
+        runs = torch.unflatten(x, -1, (-1, self.size))
         if not self.orders:
             return self._multiply(runs).flatten(-2)
         return self._multiply(runs[..., self.orders[0]])[..., self.orders[1]].flatten(-2)

@@ -4,8 +4,9 @@ Its quantised tensors stay mapped for as long as the model lives, which costs no
 whatever has been stacked or repacked, the model is saved with exactly the tensors that the owner wrote.
 """
 
+import mmap
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,13 @@ def _with_order(weight: Quantized) -> Parts:
     return weight.parts._replace(order=torch.arange(weight.shape[-1], dtype=torch.int32) // weight.block[1])
 
 
+def _stacked(arrays: Sequence[Tensor]) -> Tensor:
+    """In pages of its own. Stacks that are repacked and freed would leave a model's worth of holes in the heap."""
+    first = arrays[0]
+    pages = mmap.mmap(-1, len(arrays) * first.nbytes, access=mmap.ACCESS_COPY)
+    return torch.stack(list(arrays), out=torch.frombuffer(pages, dtype=first.dtype).view(len(arrays), *first.shape))
+
+
 def _stack(entries: list[Entry], weights: list[Quantized]) -> Quantized:
     has_order = any(weight.order is not None for weight in weights)
     parts = [_with_order(weight) if has_order else weight.parts for weight in weights]
@@ -37,7 +45,7 @@ def _stack(entries: list[Entry], weights: list[Quantized]) -> Quantized:
     for entry, weight, kind in zip(entries, weights, kinds, strict=True):
         if weight.layout != weights[0].layout or kind != kinds[0]:
             raise ValueError(f"{entry.name}: expected it to be quantised like {entries[0].name}, got {weight}")
-    stacks = (None if arrays[0] is None else torch.stack(arrays) for arrays in zip(*parts, strict=True))
+    stacks = (None if arrays[0] is None else _stacked(arrays) for arrays in zip(*parts, strict=True))
     return Quantized.of(Parts(*stacks), weights[0].layout._replace(experts=len(weights)))
 
 
@@ -45,6 +53,10 @@ def _same_bytes(ours: Tensor | None, theirs: Tensor | None) -> bool:
     if ours is None or theirs is None:
         return ours is theirs
     return torch.equal(*(part.cpu().reshape(-1).view(torch.uint8) for part in (ours, theirs)))
+
+
+def _are_equal(ours: Quantized, theirs: Quantized) -> bool:
+    return ours.layout == theirs.layout and all(map(_same_bytes, ours.parts, theirs.parts))
 
 
 def _ignore(model: Any, patterns: list[str]) -> None:
@@ -121,11 +133,7 @@ class Checkpoint(Source):
     def _is_unchanged(self, path: str, module: Any) -> bool:
         stored = (self._matrix(path, entries, self.tensors) for entries in self.slots[path].matrices)
         if held := weights_of(module):
-            pairs = list(zip(held, stored, strict=False))
-            return len(held) == len(self.slots[path].matrices) and all(
-                ours.layout == theirs.layout and all(map(_same_bytes, ours.parts, theirs.parts))
-                for ours, theirs in pairs
-            )
+            return len(held) == len(self.slots[path].matrices) and all(map(_are_equal, held, stored))
         weight = getattr(module, "weight", None)  # one that was expanded
         return isinstance(weight, Tensor) and torch.equal(weight.cpu(), next(stored).dequantize().to(weight.dtype))
 

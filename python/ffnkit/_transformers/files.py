@@ -20,7 +20,7 @@ class Files:
         by_path: dict[str, list[str]] = {}
         for key in keys:
             by_path.setdefault(self.path_of[key], []).append(key)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path, own in by_path.items():
             with safe_open(path, framework="pt") as file:
                 tensors |= {key: file.get_tensor(key) for key in own}

@@ -54,13 +54,13 @@ def _rope(fields: _Fields, head_dim: int) -> dict[str, Any]:
 def _of_gemma(architecture: str, fields: _Fields, settings: dict[str, Any]) -> dict[str, Any]:
     is_27b = settings["num_hidden_layers"] == _LAYERS_OF_27B[architecture]
     width = settings["hidden_size"] // settings["num_attention_heads"]
+    period, attention_cap, final_cap = (2, 50.0, 30.0) if architecture == "gemma2" else (6, None, None)
     own = {
         "query_pre_attn_scalar": width if is_27b else settings["head_dim"],
         "sliding_window": fields["attention.sliding_window"],
-        "attn_logit_softcapping": fields.get("attn_logit_softcapping") or None,
-        "final_logit_softcapping": fields.get("final_logit_softcapping") or None,
+        "attn_logit_softcapping": fields.get("attn_logit_softcapping", attention_cap) or None,
+        "final_logit_softcapping": fields.get("final_logit_softcapping", final_cap) or None,
     }
-    period = 2 if architecture == "gemma2" else 6
     expect("attention.sliding_window_pattern", fields.get("attention.sliding_window_pattern", period), period)
     if architecture == "gemma3":
         local = {"rope_type": "default", "rope_theta": fields.get("rope.freq_base_swa", 10000.0)}

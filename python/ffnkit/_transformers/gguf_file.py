@@ -1,11 +1,11 @@
 """A GGUF file as the source of a model's weights, packed and dense."""
 
 import gc
+import os
 import re
 from typing import Any, NamedTuple
 
 import gguf
-import numpy
 import torch
 from torch import Tensor
 
@@ -32,10 +32,14 @@ class _Stored(NamedTuple):
     kind: gguf.GGMLQuantizationType
     shape: tuple[int, ...]
 
-    def rows(self, first: int = 0, end: int | None = None) -> Tensor:
-        """Their bytes, in a mapping of their own."""
-        mapped = numpy.memmap(self.path, numpy.uint8, "c", self.offset, (self.size,))
-        return torch.from_numpy(mapped).view(*self.shape[:-1], -1)[first:end]
+    def rows(self, mapping: torch.UntypedStorage | None = None) -> Tensor:
+        """Their bytes. Without the file's mapping they get their own, whose pages go with them."""
+        own = (_mapped(self.path) if mapping is None else mapping)[self.offset : self.offset + self.size]
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(own).view(*self.shape[:-1], -1)
+
+
+def _mapped(path: str) -> Any:
+    return torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
 
 
 def _paths_of_parts(path: str, count: int) -> list[str]:
@@ -65,13 +69,13 @@ def _read_header(path: str) -> tuple[dict[str, Any], dict[str, _Stored]]:
 
 def _decoded(stored: _Stored, dtype: torch.dtype) -> Tensor:
     """Piece by piece, each through its own mapping, so that only the result stays in memory."""
-    if stored.kind.name in _FLOATS and (_FLOATS[stored.kind.name] is dtype or len(stored.shape) == 1):
-        return stored.rows().view(_FLOATS[stored.kind.name]).to(dtype)
+    if len(stored.shape) == 1:
+        return _decoded(stored._replace(shape=(1, *stored.shape)), dtype)[0]
     result = torch.empty(stored.shape, dtype=dtype)
     height = max(_PIECE // result[0].numel(), 1)
     for row in range(0, len(result), height):
         try:
-            values = gguf.dequantize(stored.rows(row, row + height).numpy(), stored.kind)
+            values = gguf.dequantize(stored.rows()[row : row + height].numpy(), stored.kind)
         except NotImplementedError:
             raise ValueError(f"{stored.name}: its type is {stored.kind.name}, which gguf cannot decode") from None
         result[row : row + height] = torch.from_numpy(values)
@@ -80,7 +84,7 @@ def _decoded(stored: _Stored, dtype: torch.dtype) -> Tensor:
 
 def _in_halves(rows: Tensor, head_dim: int) -> Tensor:
     """GGUF's Llama rotates neighbouring rows of a head together, and transformers' rotates its two halves."""
-    return rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 class GgufFile(Source):
@@ -96,6 +100,7 @@ class GgufFile(Source):
             raise ValueError(f"{path}: {error}") from None
         gc.collect()  # the reader's arrays, before the weights come
         self.architecture, self.dtype = fields["general.architecture"], dtype
+        self.mappings = {path: _mapped(path) for path in {stored.path for stored in self.tensors.values()}}
         self.dense: dict[str, Tensor] = {}  # `place` fills it, and transformers then loads it
 
     def _take(self, name: str, shape: tuple[int, ...]) -> _Stored:
@@ -109,16 +114,21 @@ class GgufFile(Source):
     def _has_rotated_rows(self, stored: _Stored) -> bool:
         return self.architecture == "llama" and bool(re.search(r"\.attn_[qk]\.", stored.name))
 
+    def _bytes(self, stored: _Stored) -> Tensor:
+        if self._has_rotated_rows(stored):
+            return _in_halves(stored.rows(), self.config.head_dim)
+        return stored.rows(self.mappings[stored.path])
+
     def _packed(self, stored: _Stored) -> Quantized:
         if stored.kind not in _FORMAT_NAMES:
             raise ValueError(f"{stored.name}: its type is {stored.kind.name}, which ffnkit does not run")
-        rows = stored.rows()
-        rows = _in_halves(rows, self.config.head_dim) if self._has_rotated_rows(stored) else rows
-        return Quantized(_FORMAT_NAMES[stored.kind], rows)
+        return Quantized(_FORMAT_NAMES[stored.kind], self._bytes(stored))
 
     def _values(self, stored: _Stored) -> Tensor:
         if self.architecture.startswith("gemma") and stored.name.endswith("norm.weight"):
             return (_decoded(stored, torch.float32) - 1).to(self.dtype)  # the file has Gemma's 1 added already
+        if _FLOATS.get(stored.kind.name) is self.dtype and len(stored.shape) > 1:
+            return self._bytes(stored).view(self.dtype)
         values = _decoded(stored, self.dtype)
         return _in_halves(values, self.config.head_dim) if self._has_rotated_rows(stored) else values
 
@@ -164,6 +174,7 @@ class GgufFile(Source):
     def finish(self, model: Any) -> None:
         """Llama 3 stretches each frequency of its positions by a factor of its own, which the file lists."""
         self.dense.clear()
+        self.mappings.clear()
         if _ROPE_FACTORS in self.tensors:
             rotary = model.model.rotary_emb
             factors = _decoded(self._take(_ROPE_FACTORS, tuple(rotary.inv_freq.shape)), torch.float32)

@@ -21,6 +21,7 @@ _PART_OF_A_QUANTISED_LAYER = re.compile(
 
 Keywords = dict[str, Any]
 Findings = dict[str, Any]  # transformers' account of the keys that were missing or unexpected
+Loaded = tuple[Any, Findings]
 
 
 def _for_the_hub(keywords: Keywords) -> Keywords:
@@ -47,7 +48,7 @@ def _check_findings(model: Any, findings: Findings) -> None:
             raise ValueError(f"{key}: it belongs to a way of quantising that the config or ffnkit does not know")
 
 
-def _from_source(cls: Any, name: str | None, config: Any, source: Source, decode: bool, keywords: Keywords) -> Any:
+def _from_source(cls: Any, name: str | None, config: Any, source: Source, decode: bool, keywords: Keywords) -> Loaded:
     for keyword in _NOT_FOR_PACKED_LAYERS:
         if keywords.get(keyword):
             raise ValueError(f"{keyword}: it is not supported for a quantised checkpoint")
@@ -60,7 +61,7 @@ def _from_source(cls: Any, name: str | None, config: Any, source: Source, decode
     return model, findings
 
 
-def _load_gguf(name: str, file: str, decode: bool, keywords: Keywords) -> tuple[Any, Findings]:
+def _load_gguf(name: str, file: str, decode: bool, keywords: Keywords) -> Loaded:
     if importlib.util.find_spec("gguf") is None:
         raise ImportError("a GGUF file needs the gguf package, which is not installed; run: pip install gguf")
     from ffnkit._transformers.gguf_file import GgufFile
@@ -93,7 +94,7 @@ def _config_and_the_rest(name: str, keywords: Keywords) -> tuple[Any, Keywords]:
     return config, {keyword: value for keyword, value in rest.items() if keyword in kept} | ours
 
 
-def _load_folder(name: str, decode: bool, keywords: Keywords) -> tuple[Any, Findings]:
+def _load_folder(name: str, decode: bool, keywords: Keywords) -> Loaded:
     config, keywords = _config_and_the_rest(name, keywords)
     cls = _model_class(config, keywords.get("trust_remote_code"))
     if settings := quantization_config(config):
@@ -112,7 +113,7 @@ def quantization_config(config: Any) -> dict[str, Any] | None:
     return None
 
 
-def load_model(name_or_path: str | os.PathLike[str], keywords: Keywords, decode: bool = False) -> tuple[Any, Findings]:
+def load_model(name_or_path: str | os.PathLike[str], keywords: Keywords, decode: bool = False) -> Loaded:
     """Not yet patched. With `decode`, quantised weights are expanded, and the model is a stock one."""
     if keywords.get("quantization_config") is not None:
         raise ValueError("quantization_config: load takes the checkpoint's own; to quantise, use patch(quantize=...)")

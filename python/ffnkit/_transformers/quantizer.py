@@ -73,7 +73,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def refuse_to_save(model: torch.nn.Module, reason: str) -> None:
-    """For the model and the models inside it, unless they have a quantiser."""
+    """For the model and the models inside it, unless ffnkit has loaded them."""
     for part in model.modules():
-        if isinstance(part, PreTrainedModel) and getattr(part, "hf_quantizer", None) is None:
+        if isinstance(part, PreTrainedModel) and not isinstance(getattr(part, "hf_quantizer", None), Quantizer):
             part.hf_quantizer = Quantizer(Settings(Source(reason)))

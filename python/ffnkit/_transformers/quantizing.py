@@ -44,11 +44,13 @@ def _rounded(weight: torch.Tensor, format: str) -> Quantized:
         raise NotEquivalent(str(error)) from None
 
 
-def _packed_twin(module: Any, format: str) -> nn.Module:
+def _packed_twin(module: Any, format: str, is_16_bit: bool) -> nn.Module:
     kind: type[Plan] = Experts if are_experts(module) else Linear
     Takeover(kind, Options()).describe(module)  # which shows that its forward is the usual one, on plain weights
     if problem := conditions.replacement_problem(module):
         raise NotEquivalent(problem)
+    if is_16_bit and next(module.parameters()).dtype is torch.float32:
+        raise NotEquivalent("the model keeps it in float32")  # as T5 does, whose results there overflow float16
     if kind is Linear:
         return QuantizedLinear(_rounded(module.weight, format), module.bias, module.weight.dtype).train(module.training)
     weights = [weight.mT if module.is_transposed else weight for weight in (module.gate_up_proj, module.down_proj)]
@@ -76,6 +78,7 @@ def _candidates(model: nn.Module) -> list[str]:
 def quantize_model(model: nn.Module, format: str) -> dict[str, str]:
     """Returns the layers that were left as they are, with the reasons."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    is_16_bit = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
     skipped, paths = {}, _candidates(model)
     if "" in paths:
         raise ValueError("model: expected a module that holds the layers to quantise, got such a layer itself")
@@ -84,7 +87,7 @@ def quantize_model(model: nn.Module, format: str) -> dict[str, str]:
         try:
             if any(uses[id(parameter)] > 1 for parameter in module.parameters()):
                 raise NotEquivalent("another layer shares its weight")
-            model.set_submodule(path, _packed_twin(module, format))
+            model.set_submodule(path, _packed_twin(module, format, is_16_bit))
         except NotEquivalent as reason:
             skipped[path] = f"{type(module).__name__}: it was not quantised, since {reason}"
     if len(skipped) < len(paths) and "transformers" in sys.modules:
