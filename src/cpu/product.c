@@ -64,7 +64,8 @@ static int64_t sums_floats(const ffn_product *product) {
 }
 
 static int64_t units_floats(const ffn_product *product) {
-  return ffn_has_quantized_weight(product) ? FFN_CPU_MOST_UNITS * (FFN_CPU_UNIT_BYTES / (int64_t)sizeof(float)) : 0;
+  return ffn_has_quantized_weight(product) ? (FFN_CPU_MOST_UNITS + 1) * (FFN_CPU_UNIT_BYTES / (int64_t)sizeof(float))
+                                           : 0;
 }
 
 static int64_t worker_floats(const ffn_product *product) {
@@ -151,9 +152,9 @@ static void pack_piece(void *job, int64_t item, int worker) {
   const ffn_product *product = p->product;
   const int slot = (int)(item % p->packings);
   const strip *s = &p->strips[item / p->packings % p->count];
-  const ffn_weight_view *weight = &product->weight[slot];
+  const ffn_weight_view weight = weight_for(p, s, slot);
   ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : product->x_dtype,
-                         .format = takes_pairs(s) ? ffn_format_of(FFN_FLOAT32) : weight->format,
+                         .weight = &weight,
                          .x = product->x,
                          .tokens = s->tokens,
                          .k = inputs_of(p, s),
@@ -165,8 +166,8 @@ static void pack_piece(void *job, int64_t item, int worker) {
 
   ffn_operand *x = &piece.x;
   if (takes_pairs(s)) x->row_stride /= 2;
-  if (product->groups.order || weight->permutation.data)
-    *x = gather(p, s, &weight->permutation, &piece, p->worker_memory + worker * worker_floats(product));
+  if (product->groups.order || weight.permutation.data)
+    *x = gather(p, s, &weight.permutation, &piece, p->worker_memory + worker * worker_floats(product));
   else
     x->data = ffn_element(x->data, piece.x_dtype, s->first * x->row_stride + piece.begin * x->column_stride);
   s->entry->kernel->pack(&piece);
@@ -271,7 +272,9 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
 static bool share_packing(const ffn_product *product) {
   const ffn_weight_view *first = &product->weight[0], *last = ffn_last_weight(product);
   if (!ffn_has_quantized_weight(product)) return true;
-  return first->format.code == last->format.code && first->permutation.data == last->permutation.data &&
+  const bool scaled_alike = first->block_columns == last->block_columns && first->groups == last->groups &&
+                            !first->zeros.data == !last->zeros.data;
+  return first->format.code == last->format.code && scaled_alike && first->permutation.data == last->permutation.data &&
          first->permutation.expert_stride == last->permutation.expert_stride;
 }
 

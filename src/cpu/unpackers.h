@@ -18,26 +18,26 @@ enum {
 };
 
 // X(NAME, name, codes, centre, flags). unpack_##name is the unpacker.
-#define FFN_UNPACKERS(X)                           \
-  X(INT4, int4, NARROW, 8, FFN_ALTERNATES)         \
-  X(INT8, int8, WIDE, 128, 0)                      \
-  X(INT8_PACKED, bytes, WIDE, 128, 0)              \
-  X(FP8, bytes, E4M3, 0, 0)                        \
-  X(MXFP4, e2m1, NARROW, 12, FFN_ALTERNATES)       \
-  X(NVFP4, e2m1, NARROW, 12, FFN_ALTERNATES)       \
-  X(NF4, nf4, NF4, 0, FFN_ALTERNATES)              \
-  X(Q4_0, q4_0, NARROW, 8, 0)                      \
-  X(Q4_1, q4_1, NARROW, 0, FFN_MINIMUM)            \
-  X(Q5_0, q5_0, NARROW, 16, 0)                     \
-  X(Q5_1, q5_1, NARROW, 0, FFN_FINE | FFN_MINIMUM) \
-  X(Q8_0, q8_0, WIDE, 128, 0)                      \
-  X(Q2_K, q2_k, NARROW, 0, FFN_FINE | FFN_MINIMUM) \
-  X(Q3_K, q3_k, NARROW, 4, FFN_FINE)               \
-  X(Q4_K, q4_k, NARROW, 0, FFN_MINIMUM)            \
-  X(Q5_K, q5_k, NARROW, 0, FFN_FINE | FFN_MINIMUM) \
-  X(Q6_K, q6_k, NARROW, 32, FFN_FINE)              \
-  X(IQ4_NL, iq4_nl, WIDE, 128, 0)                  \
-  X(IQ4_XS, iq4_xs, WIDE, 128, 0)                  \
+#define FFN_UNPACKERS(X)                                \
+  X(INT4, int4, NARROW, 8, FFN_ALTERNATES)              \
+  X(INT8, int8, WIDE, 128, 0)                           \
+  X(INT8_PACKED, bytes, WIDE, 128, 0)                   \
+  X(FP8, bytes, E4M3, 0, 0)                             \
+  X(MXFP4, e2m1, NARROW, 12, FFN_ALTERNATES)            \
+  X(NVFP4, e2m1, NARROW, 12, FFN_FINE | FFN_ALTERNATES) \
+  X(NF4, nf4, NF4, 0, FFN_ALTERNATES)                   \
+  X(Q4_0, q4_0, NARROW, 8, 0)                           \
+  X(Q4_1, q4_1, NARROW, 0, FFN_MINIMUM)                 \
+  X(Q5_0, q5_0, NARROW, 16, 0)                          \
+  X(Q5_1, q5_1, NARROW, 0, FFN_FINE | FFN_MINIMUM)      \
+  X(Q8_0, q8_0, WIDE, 128, 0)                           \
+  X(Q2_K, q2_k, NARROW, 0, FFN_FINE | FFN_MINIMUM)      \
+  X(Q3_K, q3_k, NARROW, 4, FFN_FINE)                    \
+  X(Q4_K, q4_k, NARROW, 0, FFN_MINIMUM)                 \
+  X(Q5_K, q5_k, NARROW, 0, FFN_FINE | FFN_MINIMUM)      \
+  X(Q6_K, q6_k, NARROW, 32, FFN_FINE)                   \
+  X(IQ4_NL, iq4_nl, WIDE, 128, 0)                       \
+  X(IQ4_XS, iq4_xs, WIDE, 128, 0)                       \
   X(GGUF_MXFP4, gguf_mxfp4, NARROW, 12, 0)
 
 typedef struct {
@@ -48,7 +48,7 @@ typedef struct {
   bool has_zeros;  // each takes the place of the centre; the offset is then the same thing, said another way
 } ffn_unpacking;
 
-// All that the packing of x may depend on.
+// With coarse scales, if they lie elsewhere, and no zero points.
 FFN_INLINE ffn_unpacking ffn_unpacking_of_format(ffn_format format) {
 #define FFN_UNPACKER_CASE(NAME, name, CODES, centre, flags) \
   case FFN_FORMAT_##NAME:                                   \

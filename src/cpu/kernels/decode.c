@@ -20,15 +20,13 @@ static inline void store_floats(char *const rows[QUADS], int64_t column, const v
 }
 
 void SIMD(ffn_cpu_decode)(const ffn_cpu_block *block, ffn_cpu_area area, float *to, int64_t to_stride) {
-  band b = band_of(block);
-  if (!b.unpacking.exists) {
+  if (!ffn_unpacking_of(block->weight).exists) {
     decode_plainly(block, area, to, to_stride);
     return;
   }
   for (int64_t row = 0; row < area.rows; row += LANES) {
-    move_band(&b, block, (ffn_cpu_area){area.row + row, area.column, ffn_min(LANES, area.rows - row), area.columns});
-    b.vectors = (int)ffn_ceil_div(b.rows, QUADS);
-    decode_band(&b, store_floats, (char *)(to + row * to_stride), to_stride * (int64_t)sizeof(float));
+    const ffn_cpu_area part = {area.row + row, area.column, ffn_min(LANES, area.rows - row), area.columns};
+    decode_rows(block, part, store_floats, (char *)(to + row * to_stride), to_stride * (int64_t)sizeof(float));
   }
 }
 

@@ -16,7 +16,7 @@ FFN_INLINE void store_row(ffn_dtype dtype, const ffn_decoding *job, ffn_place at
 }
 
 void SIMD(ffn_cpu_dequantize)(const ffn_decoding *job, int32_t expert, int64_t first_row, int64_t rows) {
-  _Alignas(CACHE_LINE) char units[DEPTH / FFN_CPU_UNIT * FFN_CPU_UNIT_BYTES];
+  _Alignas(CACHE_LINE) char units[(DEPTH / FFN_CPU_UNIT + 1) * FFN_CPU_UNIT_BYTES];
   const ffn_cpu_block block = {.n = job->n, .weight = &job->weight, .expert = expert, .units = units};
   float values[HEIGHT][DEPTH];
   for (int64_t row = first_row; row < first_row + rows; row += HEIGHT)

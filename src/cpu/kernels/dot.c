@@ -55,7 +55,7 @@ FFN_INLINE void pack_mixed(ffn_dtype weight_dtype, const ffn_cpu_piece *p) {
 }
 
 static void pack(const ffn_cpu_piece *p) {
-  const ffn_dtype weight_dtype = ffn_native_dtype(p->format);
+  const ffn_dtype weight_dtype = ffn_native_dtype(p->weight->format);
   if (weight_dtype == p->x_dtype)
     WITH_DTYPE(pack_as, p->x_dtype, p->x, p->tokens, p->begin, p->end, p->packed);
   else

@@ -5,6 +5,7 @@
 
 #define SIMD(name) name##_avx2
 #define QUADS_HEADER "cpu/simd/avx2_quads.h"
+#define IN_EVERY_QUAD(...) __VA_ARGS__, __VA_ARGS__
 typedef __m256 vec;
 enum { LANES = 8, REGISTERS = 16 };
 

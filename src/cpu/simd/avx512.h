@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define QUADS_HEADER "cpu/simd/avx512_quads.h"
+#define IN_EVERY_QUAD(...) __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__
 typedef __m512 vec;
 enum { LANES = 16, REGISTERS = 32 };
 

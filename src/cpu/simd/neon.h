@@ -5,6 +5,7 @@
 
 #define SIMD(name) name##_neon
 #define QUADS_HEADER "cpu/simd/neon_quads.h"
+#define IN_EVERY_QUAD(...) __VA_ARGS__
 typedef float32x4_t vec;
 enum { LANES = 4, REGISTERS = 32 };
 

@@ -26,13 +26,7 @@ typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
 typedef int16_t signed_halves __attribute__((vector_size(4 * LANES)));
 typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
 
-FFN_INLINE words quad_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-  words v = {0};
-  UNROLL
-  for (int i = 0; i < LANES; i++) v[i] = i % 4 == 0 ? a : i % 4 == 1 ? b : i % 4 == 2 ? c : d;
-  return v;
-}
-
+FFN_INLINE words quad_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d) { return (words){IN_EVERY_QUAD(a, b, c, d)}; }
 FFN_INLINE words lane_numbers(void) { return quad_of(0, 1, 2, 3); }
 FFN_INLINE words every_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
 

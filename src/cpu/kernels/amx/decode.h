@@ -19,9 +19,7 @@ static inline void store_in_tiles(char *const rows[QUADS], int64_t column, const
 
 // Up to 16 rows, as [row][pair]. Lines beyond them keep what they held.
 static void decode_tiles(const ffn_cpu_block *block, ffn_cpu_area area, float *tiles) {
-  band b = band_of(block);
-  move_band(&b, block, area);
-  decode_band(&b, store_in_tiles, (char *)tiles, LINE_BYTES);
+  decode_rows(block, area, store_in_tiles, (char *)tiles, LINE_BYTES);
 }
 
 // As copy_tiles with pairs first, from a type other than bfloat16.

@@ -3,37 +3,29 @@
 // A lane adds its 16 or 32 products in order, scales the sum, and adds those of a chunk in order; then the four lanes
 // are added, and then the chunks. A centre or a minimum is taken from each code, never from a sum, where it would
 // cancel.
-#include "cpu/kernels/quantized/bands.h"
+#include "cpu/kernels/quantized/lone_token.h"
 
 // A signed code is widened by moving it to the top of its lane, which makes it 2^24 times too large. Runs of x that
 // could then overflow are lowered by as much.
 #define TOP_BYTE 0x1p24F
 #define HUGE_INPUT 0x1p88F
 
-typedef struct {
-  float inputs[8][4][4];  // [v][b][lane]
-  float factor[4];        // undoes the lowering
-} x_unit;
-
-_Static_assert(sizeof(x_unit) <= FFN_CPU_PACKED_UNIT * sizeof(float), "it fits");
+// The quads of a unit of x: one for each byte of the codes, and the factor that undoes the lowering.
+enum { FACTOR = 32, X_QUADS = 33 };
+_Static_assert(X_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "it fits");
 
 static void pack_unit(const ffn_cpu_piece *p, bool alternates, int64_t token, int64_t column) {
-  lanes_of_x x;
-  read_x(p, token, column, &x);
-  char *units[QUADS];
-  for (int q = 0; q < QUADS; q++)
-    units[q] = (char *)((x_unit *)p->packed + x_unit_index(p->tokens, p->k, ffn_min(token + q, p->tokens - 1), column));
-
+  unit_of_x x;
+  read_x(p, token, column, X_QUADS, &x);
   const words modest = (words)(x.largest < HUGE_INPUT);
   const vec factor = (vec)words_select(modest, (words)vec_splat(1), (words)vec_splat(TOP_BYTE));
   const vec lowering = vec_splat(1) / factor;
-  for (int i = 0; i < 32; i++)
-    store_to_tokens(units, 16 * (size_t)i, (words)(x.at[column_in_lane(alternates, i / 4, i % 4)] * lowering));
-  store_to_tokens(units, offsetof(x_unit, factor), (words)factor);
+  for (int i = 0; i < 32; i++) store_input(&x, i, (words)(x.at[column_in_lane(alternates, i / 4, i % 4)] * lowering));
+  store_input(&x, FACTOR, (words)factor);
 }
 
 static void pack(const ffn_cpu_piece *p) {
-  const bool alternates = ffn_unpacking_of_format(p->format).alternates;
+  const bool alternates = ffn_unpacking_of_format(p->weight->format).alternates;
   for (int64_t token = 0; token < p->tokens; token += QUADS)
     for (int64_t column = p->begin; column < p->end; column += UNIT) pack_unit(p, alternates, token, column);
 }
@@ -49,7 +41,7 @@ typedef enum {
   WAYS
 } way;
 
-static way way_for(const ffn_unpacking *u) {
+FFN_INLINE way way_for(const ffn_unpacking *u) {
   if (u->codes == FFN_E4M3_CODES) return E4M3;
   if (u->codes == FFN_NF4_CODES) return NF4;
   if (u->has_zeros) return u->codes == FFN_WIDE_CODES ? WIDE_ZEROS : NARROW_ZEROS;
@@ -73,13 +65,48 @@ FFN_INLINE void widen_weights(way w, const unit *weights, int half, int v, words
   }
 }
 
-// Codes [first, end) of one unit, which share a scale. `x_stride` is between tokens.
-FFN_INLINE void multiply_part(way w, int width, const unit *weights, int first, int end, words centre, const x_unit *x,
+FFN_INLINE vec add_scaled(way w, const unit *weights, int half, words x_factor, vec sum, vec total) {
+  const vec factor = (vec)x_factor * vec_splat(correction_for(w));
+  return w == WITH_MINIMUM ? vec_fma(sum, factor, total) : vec_fma(sum * factor, weights->scale[half], total);
+}
+
+FFN_INLINE bool takes_codes(ffn_codes codes) { return (void)codes, true; }
+
+// A single vector of rows needs a sum for each byte, to keep the FMA units busy.
+FFN_INLINE vec times_lone_token(ffn_unpacking u, const unit *weights, const char *x, int64_t index, vec total) {
+  const way w = way_for(&u);
+  const int part = u.fine ? 4 : 8;
+  x += index * bytes_of_quads(true, X_QUADS);
+  UNROLL
+  for (int first = 0; first < 8; first += part) {
+    vec sums[4];
+    UNROLL
+    for (int v = first; v < first + part; v++) {
+      vec values[4];
+      widen_weights(w, weights, first / 4, v, every_byte(u.centre), values);
+      UNROLL
+      for (int b = 0; b < 4; b++) {
+        const vec input = (vec)load_input(true, x, 4 * v + b);
+        if (v == first)
+          sums[b] = values[b] * input;
+        else
+          sums[b] = vec_fma(values[b], input, sums[b]);
+      }
+    }
+    total = add_scaled(w, weights, first / 4, load_input(true, x, FACTOR), (sums[0] + sums[1]) + (sums[2] + sums[3]),
+                       total);
+  }
+  return total;
+}
+
+// Codes [first, end) of one unit, which share a scale. `x_stride` is between tokens, in bytes.
+FFN_INLINE void multiply_part(way w, int width, const unit *weights, int first, int end, words centre, const char *x,
                               int64_t x_stride, vec totals[][BAND_VECTORS]) {
   const int half = first / 4;
-  vec sums[TILE_TOKENS][BAND_VECTORS] = {0};
-#pragma GCC unroll 1
-  for (int v = first; v < end; v++) {
+  vec sums[TILE_TOKENS][BAND_VECTORS];
+  clear_tile(sums, width);
+  int v = first;
+  do {
     UNROLL
     for (int r = 0; r < BAND_VECTORS; r++) {
       vec values[4];
@@ -87,30 +114,30 @@ FFN_INLINE void multiply_part(way w, int width, const unit *weights, int first, 
       UNROLL
       for (int i = 0; i < 4 * width; i++) {
         const int b = i / width, t = i % width;
-        vec_accumulate(&sums[t][r], values[b], (vec)quad_broadcast(x[t * x_stride].inputs[v][b]));
+        vec_accumulate(&sums[t][r], values[b], (vec)load_input(false, x + t * x_stride, 4 * v + b));
       }
     }
-  }
+  } while (++v < end);
   UNROLL
-  for (int t = 0; t < width; t++) {
-    const vec factor = (vec)quad_broadcast(x[t * x_stride].factor) * vec_splat(correction_for(w));
-    UNROLL
-    for (int r = 0; r < BAND_VECTORS; r++)
-      totals[t][r] = w == WITH_MINIMUM ? vec_fma(sums[t][r], factor, totals[t][r])
-                                       : vec_fma(sums[t][r] * factor, weights[r].scale[half], totals[t][r]);
+  for (int i = 0; i < width * BAND_VECTORS; i++) {
+    const int t = i / BAND_VECTORS, r = i % BAND_VECTORS;
+    totals[t][r] =
+        add_scaled(w, &weights[r], half, load_input(false, x + t * x_stride, FACTOR), sums[t][r], totals[t][r]);
   }
 }
 
 FFN_INLINE void multiply_tile(way w, int width, const band_product *p, int64_t token) {
-  const x_unit *x = (const x_unit *)p->x + token * p->units;
-  const words centre = every_byte(p->unpacking.centre);
-  const int part = p->unpacking.fine ? 4 : 8;
-  vec totals[TILE_TOKENS][BAND_VECTORS] = {0};
+  const int64_t unit_bytes = bytes_of_quads(false, X_QUADS), x_stride = p->units * unit_bytes;
+  const words centre = every_byte(p->weights.unpacking.centre);
+  const int part = p->weights.unpacking.fine ? 4 : 8;
+  vec totals[TILE_TOKENS][BAND_VECTORS];
+  clear_tile(totals, width);
   for (int64_t u = 0; u < p->units; u++)
     for (int first = 0; first < 8; first += part)
-      multiply_part(w, width, p->weights + u * BAND_VECTORS, first, first + part, centre, x + u, p->units, totals);
+      multiply_part(w, width, p->weights.units + u * BAND_VECTORS, first, first + part, centre,
+                    p->x + token * x_stride + u * unit_bytes, x_stride, totals);
   UNROLL
-  for (int t = 0; t < width; t++) add_to_sums(p->sums + (token + t) * p->sums_stride, totals[t]);
+  for (int t = 0; t < width; t++) p->sums[token + t] += quad_sums(totals[t]);
 }
 
 // Whole tiles, and then ever narrower ones.
@@ -122,13 +149,17 @@ FFN_INLINE void multiply_tiles(way w, const band_product *p) {
 }
 
 static void multiply_band(const band_product *p) {
-  const way wanted = way_for(&p->unpacking);
+  const way wanted = way_for(&p->weights.unpacking);
+  SIMD(ffn_cpu_unpack)(&p->weights);
   UNROLL
   for (int w = 0; w < WAYS; w++)
     if (w == (int)wanted) multiply_tiles((way)w, p);
 }
 
-static void multiply(const ffn_cpu_block *block) { multiply_bands(block, sizeof(x_unit), multiply_band); }
+static void multiply(const ffn_cpu_block *block) {
+  const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
+  multiply_bands(block, bytes_of_quads(lone, X_QUADS), lone ? lone_token_loop(block->weight) : multiply_band);
+}
 
 const ffn_cpu_kernel SIMD(ffn_cpu_floats) = {
-    .row_multiple = LANES, .token_multiple = 1, .pack = pack, .multiply = multiply};
+    .row_multiple = LANES, .token_multiple = QUADS, .pack = pack, .multiply = multiply};

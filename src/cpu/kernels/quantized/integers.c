@@ -7,168 +7,177 @@
 //
 // Where the instruction would saturate on wide codes, an input is split into 16 · high + low, and the two planes go
 // through the loop as two tokens.
-#include "cpu/kernels/quantized/bands.h"
+#include "cpu/kernels/quantized/lone_token.h"
 
-enum { WHOLE_RUN = 2 };  // beside its halves 0 and 1
+// The quads of a plane's unit. A part is either half of each run, or all of it. Each has its start and then, for the
+// weight's offset, the negated sum of its rounded inputs. A coarse weight reads only the first three cache lines.
+enum { SCALE = 8, WHOLE_RUN = 9, FIRST_HALF = 11, SECOND_HALF = 13, PLANE_QUADS = 16 };
+_Static_assert(2 * PLANE_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "both planes fit");
 
-// One unit of one plane of a token. A coarse weight needs only the first three cache lines.
-typedef struct {
-  int8_t codes[8][16];
-  float scale[4], padding[4];
-  struct {
-    int32_t start[4];
-    float sum[4];  // of the rounded inputs, negated, for the weight's offset
-  } parts[3];
-} x_unit;
-
-_Static_assert(2 * sizeof(x_unit) <= FFN_CPU_PACKED_UNIT * sizeof(float), "both planes fit");
-
-FFN_INLINE int planes_for(bool wide) { return wide && !DOT_TAKES_WIDE_CODES ? 2 : 1; }
-FFN_INLINE size_t place_of_part(int part) { return (size_t)(part + 1) % 3; }
+FFN_INLINE bool takes_codes(ffn_codes codes) { return codes == FFN_NARROW_CODES || codes == FFN_WIDE_CODES; }
+FFN_INLINE int planes_for(ffn_codes codes) { return codes == FFN_WIDE_CODES && !DOT_TAKES_WIDE_CODES ? 2 : 1; }
 
 // The nearest integer is in the low bits of a float from 2^23 on.
-FFN_INLINE void round_x(const lanes_of_x *x, signed_words rounded[32]) {
-  const vec shifter = vec_splat(0x1.8p23F);
+FFN_INLINE void round_x(const unit_of_x *x, signed_words rounded[32]) {
   const vec divisor = (vec)words_select((words)(x->largest == 0), (words)vec_splat(1), (words)x->largest);
   for (int i = 0; i < 32; i++) {
-    const vec shifted = vec_fma(x->at[i] / divisor, vec_splat(127), shifter);
-    rounded[i] = (signed_words)(((words)shifted - (words)shifter) << 24) >> 24;
+    const vec shifted = vec_fma(x->at[i] / divisor, vec_splat(127), vec_splat(0x1.8p23F));
+    rounded[i] = (signed_words)((words)shifted << 24) >> 24;
   }
 }
 
-FFN_INLINE void store_part(char *const units[QUADS], int part, words start, vec sum) {
-  const size_t offset = offsetof(x_unit, parts) + place_of_part(part) * sizeof((x_unit *)0)->parts[0];
-  store_to_tokens(units, offset, start);
-  store_to_tokens(units, offset + 4 * sizeof(int32_t), (words)sum);
+FFN_INLINE void store_part(const unit_of_x *x, int quad, words centres, words sums, vec scale) {
+  store_input(x, quad, dot_negate(centres));
+  store_input(x, quad + 1, (words)(-floats_of(sums) * scale));
 }
 
-static void store_plane(const ffn_unpacking *unpacking, const signed_words values[32], vec scale,
-                        char *const units[QUADS]) {
-  const bool wide = unpacking->codes == FFN_WIDE_CODES;
-  words centres[2] = {0}, sums[2] = {0};
+static void store_plane(const unit_of_x *x, const ffn_unpacking *unpacking, int plane, const signed_words values[32],
+                        vec scale) {
+  const int first = plane * PLANE_QUADS;
+  words centres[2], sums[2];
   UNROLL
-  for (int v = 0; v < 8; v++) {
-    words codes = {0};
-    UNROLL
-    for (int b = 0; b < 4; b++) {
-      const words value =
-          (words)values[unpacking->alternates ? column_in_lane(true, v, b) : column_in_lane(false, v, b)];
-      codes |= (value & 255) << 8 * b;
-      sums[v / 4] += value;
+  for (int half = 0; half < 2; half++) {
+    centres[half] = sums[half] = (words){0};
+    for (int v = 4 * half; v < 4 * half + 4; v++) {
+      words codes = {0};
+      UNROLL
+      for (int b = 0; b < 4; b++) {
+        const words value = (words)values[column_in_lane(unpacking->alternates, v, b)];
+        codes |= (value & 255) << 8 * b;
+        sums[half] += value;
+      }
+      centres[half] = dot_add(centres[half], every_byte(unpacking->centre), codes, unpacking->codes == FFN_WIDE_CODES);
+      store_input(x, first + v, codes);
     }
-    centres[v / 4] = dot_add(centres[v / 4], every_byte(unpacking->centre), codes, wide);
-    store_to_tokens(units, offsetof(x_unit, codes) + 16 * (size_t)v, codes);
   }
-  store_to_tokens(units, offsetof(x_unit, scale), (words)scale);
-  for (int half = 0; half < 2; half++)
-    store_part(units, half, dot_negate(centres[half]), -floats_of(sums[half]) * scale);
-  store_part(units, WHOLE_RUN, dot_negate(dot_join(centres[0], centres[1])), -floats_of(sums[0] + sums[1]) * scale);
+  store_input(x, first + SCALE, (words)scale);
+  store_part(x, first + WHOLE_RUN, dot_join(centres[0], centres[1]), sums[0] + sums[1], scale);
+  store_part(x, first + FIRST_HALF, centres[0], sums[0], scale);
+  store_part(x, first + SECOND_HALF, centres[1], sums[1], scale);
 }
 
 static void pack_unit(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, int64_t token, int64_t column) {
-  lanes_of_x x;
-  signed_words rounded[32];
-  read_x(p, token, column, &x);
+  const int planes = planes_for(unpacking->codes);
+  unit_of_x x;
+  signed_words rounded[32], high[32];
+  read_x(p, token, column, planes * PLANE_QUADS, &x);
   round_x(&x, rounded);
   const vec scale = x.largest / vec_splat(127);
-
-  const int planes = planes_for(unpacking->codes == FFN_WIDE_CODES);
-  char *units[2][QUADS];
-  for (int i = 0; i < planes * QUADS; i++) {
-    const int64_t plane = ffn_min(token + i % QUADS, p->tokens - 1) * planes + i / QUADS;
-    units[i / QUADS][i % QUADS] = (char *)((x_unit *)p->packed + x_unit_index(p->tokens * planes, p->k, plane, column));
-  }
   if (planes == 2) {
-    signed_words high[32];
     for (int i = 0; i < 32; i++) {
       high[i] = (rounded[i] + 8) >> 4;
       rounded[i] -= high[i] * 16;
     }
-    store_plane(unpacking, high, scale * vec_splat(16), units[1]);
+    store_plane(&x, unpacking, 1, high, scale * vec_splat(16));
   }
-  store_plane(unpacking, rounded, scale, units[0]);
+  store_plane(&x, unpacking, 0, rounded, scale);
 }
 
 static void pack(const ffn_cpu_piece *p) {
-  const ffn_unpacking unpacking = ffn_unpacking_of_format(p->format);
+  const ffn_unpacking unpacking = ffn_unpacking_of(p->weight);
   for (int64_t token = 0; token < p->tokens; token += QUADS)
     for (int64_t column = p->begin; column < p->end; column += UNIT) pack_unit(p, &unpacking, token, column);
 }
 
 // What the loop is compiled for.
 typedef struct {
-  bool wide, fine, has_offset;
-  int width;  // planes in a tile
+  ffn_codes codes;
+  bool fine, has_offset, lone;
+  int width, height;  // planes, and vectors of rows
 } tile_kind;
 
-// One part of one unit. `x_stride` is between planes.
-FFN_INLINE void multiply_part(tile_kind kind, int part, const unit *weights, const x_unit *x, int64_t x_stride,
+// One part of one unit. x[t] is that unit of plane t.
+FFN_INLINE void multiply_part(tile_kind kind, int part, const unit *weights, const char *const x[],
                               vec totals[][BAND_VECTORS]) {
-  const int half = part % 2, first = 4 * half, end = part == WHOLE_RUN ? 8 : first + 4;
+  const int half = part == SECOND_HALF, first = 4 * half, end = part == WHOLE_RUN ? 8 : first + 4;
   words sums[TILE_TOKENS][BAND_VECTORS];
   UNROLL
   for (int t = 0; t < kind.width; t++) {
     UNROLL
-    for (int r = 0; r < BAND_VECTORS; r++)
-      sums[t][r] = quad_broadcast(x[t * x_stride].parts[place_of_part(part)].start);
+    for (int r = 0; r < kind.height; r++) sums[t][r] = load_input(kind.lone, x[t], part);
   }
   UNROLL
   for (int v = first; v < end; v++) {
-    words inputs[TILE_TOKENS];
     UNROLL
-    for (int t = 0; t < kind.width; t++) inputs[t] = quad_broadcast(x[t * x_stride].codes[v]);
-    UNROLL
-    for (int r = 0; r < BAND_VECTORS; r++) {
+    for (int r = 0; r < kind.height; r++) {
       UNROLL
-      for (int t = 0; t < kind.width; t++) sums[t][r] = dot_add(sums[t][r], weights[r].codes[v], inputs[t], kind.wide);
+      for (int t = 0; t < kind.width; t++)
+        sums[t][r] =
+            dot_add(sums[t][r], weights[r].codes[v], load_input(kind.lone, x[t], v), kind.codes == FFN_WIDE_CODES);
     }
   }
   UNROLL
   for (int t = 0; t < kind.width; t++) {
-    const vec x_scale = (vec)quad_broadcast(x[t * x_stride].scale);
-    const vec x_sum = (vec)quad_broadcast(x[t * x_stride].parts[place_of_part(part)].sum);
+    const vec x_scale = (vec)load_input(kind.lone, x[t], SCALE), x_sum = (vec)load_input(kind.lone, x[t], part + 1);
     UNROLL
-    for (int r = 0; r < BAND_VECTORS; r++) {
-      totals[t][r] = vec_fma(floats_of(dot_total(sums[t][r])), weights[r].scale[half] * x_scale, totals[t][r]);
+    for (int r = 0; r < kind.height; r++) {
       if (kind.has_offset) totals[t][r] = vec_fma(weights[r].offset[half], x_sum, totals[t][r]);
+      totals[t][r] = vec_fma(floats_of(dot_total(sums[t][r])), weights[r].scale[half] * x_scale, totals[t][r]);
     }
   }
 }
 
-FFN_INLINE void multiply_tile(tile_kind kind, const band_product *p, int64_t plane) {
-  const x_unit *x = (const x_unit *)p->x + plane * p->units;
-  vec totals[TILE_TOKENS][BAND_VECTORS] = {0};
-  for (int64_t u = 0; u < p->units; u++) {
-    const unit *weights = p->weights + u * BAND_VECTORS;
-    multiply_part(kind, kind.fine ? 0 : WHOLE_RUN, weights, x + u, p->units, totals);
-    if (kind.fine) multiply_part(kind, 1, weights, x + u, p->units, totals);
-  }
+// `x_stride` is between tokens, in bytes.
+FFN_INLINE void multiply_unit(tile_kind kind, const unit *weights, const char *x, int64_t x_stride,
+                              vec totals[][BAND_VECTORS]) {
+  const int planes = planes_for(kind.codes);
+  const char *inputs[TILE_TOKENS];
   UNROLL
   for (int t = 0; t < kind.width; t++)
-    add_to_sums(p->sums + (plane + t) / planes_for(kind.wide) * p->sums_stride, totals[t]);
+    inputs[t] = x + t / planes * x_stride + t % planes * bytes_of_quads(kind.lone, PLANE_QUADS);
+  multiply_part(kind, kind.fine ? FIRST_HALF : WHOLE_RUN, weights, inputs, totals);
+  if (kind.fine) multiply_part(kind, SECOND_HALF, weights, inputs, totals);
 }
 
-// Whole tiles, and then ever narrower ones.
-FFN_INLINE void multiply_tiles(tile_kind kind, const band_product *p) {
-  const int64_t planes = p->tokens * planes_for(kind.wide);
-  int64_t plane = 0;
+FFN_INLINE int64_t x_unit_bytes(ffn_codes codes, bool lone) {
+  return planes_for(codes) * bytes_of_quads(lone, PLANE_QUADS);
+}
+
+FFN_INLINE vec times_lone_token(ffn_unpacking u, const unit *weights, const char *x, int64_t index, vec total) {
+  const tile_kind kind = {u.codes, u.fine, u.has_minimum || u.has_zeros, true, planes_for(u.codes), 1};
+  vec totals[2][BAND_VECTORS];
+  totals[0][0] = total;
+  totals[1][0] = vec_zero();
+  multiply_unit(kind, weights, x + index * x_unit_bytes(u.codes, true), 0, totals);
+  if (kind.width == 2) totals[0][0] += totals[1][0];
+  return totals[0][0];
+}
+
+FFN_INLINE void multiply_tile(tile_kind kind, const band_product *p, int64_t token) {
+  const int64_t unit_bytes = x_unit_bytes(kind.codes, false), x_stride = p->units * unit_bytes;
+  vec totals[TILE_TOKENS][BAND_VECTORS];
+  clear_tile(totals, kind.width);
+  for (int64_t u = 0; u < p->units; u++)
+    multiply_unit(kind, p->weights.units + u * BAND_VECTORS, p->x + token * x_stride + u * unit_bytes, x_stride,
+                  totals);
   UNROLL
-  for (kind.width = TILE_TOKENS; kind.width >= planes_for(kind.wide); kind.width /= 2)
-    for (; plane + kind.width <= planes; plane += kind.width) multiply_tile(kind, p, plane);
+  for (int t = 0; t < kind.width; t++) p->sums[token + t / planes_for(kind.codes)] += quad_sums(totals[t]);
+}
+
+// Whole tiles, and then single tokens.
+FFN_INLINE void multiply_tiles(ffn_codes codes, bool fine, bool has_offset, const band_product *p) {
+  const int planes = planes_for(codes), tile_tokens = TILE_TOKENS / planes;
+  int64_t token = 0;
+  for (; token + tile_tokens <= p->tokens; token += tile_tokens)
+    multiply_tile((tile_kind){codes, fine, has_offset, false, TILE_TOKENS, BAND_VECTORS}, p, token);
+  for (; tile_tokens > 1 && token < p->tokens; token++)
+    multiply_tile((tile_kind){codes, fine, has_offset, false, planes, BAND_VECTORS}, p, token);
 }
 
 static void multiply_band(const band_product *p) {
-  const ffn_unpacking *u = &p->unpacking;
+  const ffn_unpacking *u = &p->weights.unpacking;
   const int wanted = 4 * (u->codes == FFN_WIDE_CODES) + 2 * u->fine + (u->has_minimum || u->has_zeros);
+  SIMD(ffn_cpu_unpack)(&p->weights);
   UNROLL
   for (int kind = 0; kind < 8; kind++)
-    if (kind == wanted) multiply_tiles((tile_kind){.wide = kind & 4, .fine = kind & 2, .has_offset = kind & 1}, p);
+    if (kind == wanted) multiply_tiles(kind & 4 ? FFN_WIDE_CODES : FFN_NARROW_CODES, kind & 2, kind & 1, p);
 }
 
 static void multiply(const ffn_cpu_block *block) {
-  const bool wide = ffn_unpacking_of_format(block->weight->format).codes == FFN_WIDE_CODES;
-  multiply_bands(block, planes_for(wide) * (int64_t)sizeof(x_unit), multiply_band);
+  const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
+  const int64_t unit_bytes = x_unit_bytes(ffn_unpacking_of_format(block->weight->format).codes, lone);
+  multiply_bands(block, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
 const ffn_cpu_kernel DOT_SIMD(ffn_cpu_integers) = {
-    .row_multiple = LANES, .token_multiple = 1, .pack = pack, .multiply = multiply};
+    .row_multiple = LANES, .token_multiple = QUADS, .pack = pack, .multiply = multiply};

@@ -7,39 +7,42 @@
 
 // How an array is read by quads.
 typedef struct {
-  const ffn_array *array;
-  int64_t sharing;      // stored rows that have one row of it
-  int64_t first, step;  // elements: the band's first, and from one unit to the next
-  words elements[2];    // which of a quad's goes to each lane, for either half
+  const uint8_t *corner;       // of its row 0
+  int64_t pitch, step, ahead;  // bytes to its next row, to the next unit, and to what is prefetched
+  int sharing_bits;            // 2^this stored rows have one row of it
+  words elements[2];           // which of a quad's goes to each lane, for either half
 } reading;
 
-// False if a quad would not hold a unit's elements, or would reach outside the array.
-FFN_INLINE bool plan_reading(const band *b, const ffn_array *array, int64_t sharing, reading *r) {
-  const ffn_weight_view *weight = b->weight;
-  const int64_t block = weight->groups > 1 ? weight->block_columns : UNIT, bytes = ffn_element_bytes(array->dtype);
-  if (array->column_stride != 1 || block > UNIT || (block & (block - 1)) || block < 8 * bytes) return false;
-  const int shift = __builtin_ctzll((uint64_t)block);
-  *r = (reading){.array = array, .sharing = sharing};
-  if (weight->groups > 1) {
-    r->first = b->corner.column >> shift;
-    r->step = UNIT >> shift;
-    r->elements[0] = lane_numbers() * 32 >> shift;
-    r->elements[1] = (lane_numbers() * 32 + 16) >> shift;
-  }
+FFN_INLINE bool is_power_of_two(int64_t count) { return (count & (count - 1)) == 0; }
 
-  const int64_t excess = r->first + (b->columns - 1) / UNIT * r->step + (16 >> bytes / 2) - weight->groups;
-  const int64_t later_rows = (b->n - b->corner.row - b->rows) * weight->row_step;  // stored ones
+// False if a quad would not hold a unit's elements, or would reach outside the array.
+FFN_INLINE bool plan_reading(ffn_dtype dtype, const band *b, const ffn_array *array, int64_t sharing, reading *r) {
+  const ffn_weight_view *weight = b->weight;
+  const bool varies = weight->groups > 1;
+  const int64_t block = varies ? weight->block_columns : UNIT, bytes = ffn_element_bytes(dtype);
+  if (array->column_stride != 1 || block > UNIT || block < 8 * bytes) return false;
+  if (!is_power_of_two(block) || !is_power_of_two(sharing)) return false;
+
+  const int block_bits = __builtin_ctzll((uint64_t)block);
+  const int64_t first = varies ? b->corner.column >> block_bits : 0, step = varies ? UNIT >> block_bits : 0;
+  r->corner = ffn_array_element(array, b->corner.expert, 0, first);
+  r->pitch = array->row_stride * bytes;
+  r->step = step * bytes;
+  r->ahead = ffn_max(ffn_max(b->next_row, 1) * weight->row_step * r->pitch, 2 * (int64_t)CACHE_LINE);
+  r->sharing_bits = __builtin_ctzll((uint64_t)sharing);
+  r->elements[0] = lane_numbers() * 32 >> block_bits;
+  r->elements[1] = (lane_numbers() * 32 + 16) >> block_bits;
+
+  const int64_t excess = first + (b->columns - 1) / UNIT * step + 16 / bytes - weight->groups;
+  const int64_t later_rows = (b->n - 1 - b->last_row) * weight->row_step;  // stored ones
   return excess <= 0 || (array->row_stride == weight->groups && later_rows >= excess * sharing);
 }
 
 FFN_INLINE void find_rows(const band *b, const reading *r, int vector, const uint8_t *rows[QUADS]) {
   UNROLL
   for (int q = 0; q < QUADS; q++) {
-    const int64_t row = stored_row_in_band(b, vector, q);
-    const bool shifts = (r->sharing & (r->sharing - 1)) == 0;
-    const int64_t own = shifts ? row >> __builtin_ctzll((uint64_t)r->sharing) : row / r->sharing;
-    rows[q] = ffn_array_element(r->array, b->corner.expert, own, r->first);
-    if (r->step) prefetch_to_l2(ffn_array_element(r->array, b->corner.expert, own + 2 * LANES, r->first));
+    rows[q] = r->corner + (b->stored_rows[vector * QUADS + q] >> r->sharing_bits) * r->pitch;
+    prefetch_to_l2(rows[q] + r->ahead);
   }
 }
 
@@ -65,33 +68,29 @@ FFN_INLINE vec widen_scales(ffn_dtype dtype, words placed, float tensor_scale) {
   return quad_float16s(float16s_of_e4m3(placed), false) * vec_splat(256) * vec_splat(tensor_scale) * vec_splat(0.5F);
 }
 
-FFN_INLINE void read_scales_as(ffn_dtype dtype, const band *b, const reading *r) {
-  const int64_t units = ffn_ceil_div(b->columns, UNIT), step = r->step * ffn_element_bytes(dtype);
+FFN_INLINE bool read_scales_as(ffn_dtype dtype, const band *b) {
+  reading r;
+  if (!plan_reading(dtype, b, &b->weight->scales, b->weight->block_rows, &r)) return false;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT);
   const float tensor_scale = ffn_tensor_scale(b->weight, b->corner.expert);
   for (int half = 0; half <= b->unpacking.fine; half++) {
-    const words control = control_for(dtype, r->elements[half]);
+    const words control = control_for(dtype, r.elements[half]);
     for (int vector = 0; vector < b->vectors; vector++) {
       const uint8_t *rows[QUADS];
-      find_rows(b, r, vector, rows);
+      find_rows(b, &r, vector, rows);
       unit *out = b->units + vector;
+#pragma GCC unroll 2
       for (int64_t u = 0; u < units; u++, out += BAND_VECTORS)
-        out->scale[half] = widen_scales(dtype, quad_shuffle(quad_load(rows, u * step), control), tensor_scale);
+        out->scale[half] = widen_scales(dtype, quad_shuffle(quad_load(rows, u * r.step), control), tensor_scale);
     }
   }
+  return true;
 }
 
 static bool read_scales(const band *b) {
-  reading r;
   const ffn_dtype dtype = b->weight->scales.dtype;
-  if (dtype == FFN_E8M0 && b->weight->format.code != FFN_FORMAT_MXFP4) return false;
-  if (!plan_reading(b, &b->weight->scales, b->weight->block_rows, &r)) return false;
-  if (dtype == FFN_E8M0)
-    read_scales_as(FFN_E8M0, b, &r);
-  else if (dtype == FFN_FP8)
-    read_scales_as(FFN_FP8, b, &r);
-  else
-    WITH_DTYPE(read_scales_as, dtype, b, &r);
-  return true;
+  if (dtype == FFN_E8M0) return b->weight->format.code == FFN_FORMAT_MXFP4 && read_scales_as(FFN_E8M0, b);
+  return dtype == FFN_FP8 ? read_scales_as(FFN_FP8, b) : WITH_DTYPE(read_scales_as, dtype, b);
 }
 
 FFN_INLINE void set_zero(unit *out, int half, words code, uint32_t centre) {
@@ -103,8 +102,8 @@ static bool read_zeros(const band *b) {
   reading r;
   const ffn_array *zeros = &b->weight->zeros;
   const int sharing = ffn_zeros_in_an_element(b->weight->format, zeros->dtype);
-  if (!plan_reading(b, zeros, sharing, &r)) return false;
-  const int64_t units = ffn_ceil_div(b->columns, UNIT), step = r.step * ffn_element_bytes(zeros->dtype);
+  if (!plan_reading(zeros->dtype, b, zeros, sharing, &r)) return false;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT);
   const uint32_t centre = b->unpacking.centre, mask = 2 * centre - 1, flip = sharing == 1 ? 128 : 0;
   const uint32_t bits = sharing == 8 ? 4 : 8;
 
@@ -113,12 +112,13 @@ static bool read_zeros(const band *b) {
     find_rows(b, &r, vector, rows);
     words shifts = {0};
     UNROLL
-    for (int i = 0; i < LANES; i++) shifts[i] = (uint32_t)(stored_row_in_band(b, vector, i / 4) & (sharing - 1)) * bits;
+    for (int i = 0; i < LANES; i++)
+      shifts[i] = (uint32_t)(b->stored_rows[vector * QUADS + i / 4] & (sharing - 1)) * bits;
     for (int half = 0; half <= b->unpacking.fine; half++) {
       const words control = control_for(zeros->dtype, r.elements[half]);
       unit *out = b->units + vector;
       for (int64_t u = 0; u < units; u++, out += BAND_VECTORS)
-        set_zero(out, half, (quad_shuffle(quad_load(rows, u * step), control) >> shifts & mask) ^ flip, centre);
+        set_zero(out, half, (quad_shuffle(quad_load(rows, u * r.step), control) >> shifts & mask) ^ flip, centre);
     }
   }
   return true;
@@ -144,7 +144,7 @@ static void look_up(const band *b, bool zeros) {
   const uint8_t *rows[QUADS];
   for (int vector = 0; vector < b->vectors; vector++) {
     for (int q = 0; q < QUADS; q++) {
-      look_up_row(b, zeros, stored_row_in_band(b, vector, q), values[q]);
+      look_up_row(b, zeros, b->stored_rows[vector * QUADS + q], values[q]);
       rows[q] = (const uint8_t *)values[q];
     }
     for (int64_t i = 0; i < 2 * ffn_ceil_div(b->columns, UNIT); i++) {

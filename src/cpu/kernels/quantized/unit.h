@@ -25,43 +25,44 @@ typedef struct {
 
 _Static_assert(sizeof(unit) * BAND_VECTORS <= FFN_CPU_UNIT_BYTES, "a band fits");
 
-// Some rows and columns of a weight. Quad q of vector r has row q · vectors + r, or the last if there are not so many.
+// Some rows and columns of a weight. Quad q of vector r has its row number q · vectors + r.
 typedef struct {
   const ffn_weight_view *weight;
   ffn_unpacking unpacking;
   int64_t n;         // of the whole weight
   ffn_place corner;  // its column is a multiple of 256
-  int64_t rows, columns;
+  int64_t last_row, columns;
+  int64_t next_row, next_column;  // how far on the next band lies, for prefetching
   int vectors;
-  unit *units;  // [unit][BAND_VECTORS]
+  int64_t stored_rows[LANES];  // [vector][quad]
+  unit *units;                 // [unit][BAND_VECTORS]
+  uint8_t *padded;             // room for a copy of each row's last unit
 } band;
 
 // Its place and size are still to be set.
-FFN_INLINE band band_of(const ffn_cpu_block *block) {
-  return (band){.weight = block->weight,
-                .unpacking = ffn_unpacking_of(block->weight),
-                .n = block->n,
-                .corner.expert = block->expert,
-                .vectors = BAND_VECTORS,
-                .units = block->units};
+FFN_INLINE void begin_band(band *b, const ffn_cpu_block *block) {
+  b->weight = block->weight;
+  b->unpacking = ffn_unpacking_of(block->weight);
+  b->n = block->n;
+  b->corner.expert = block->expert;
+  b->padded = block->units;
+  b->units = (unit *)(b->padded + FFN_CPU_UNIT_BYTES);
 }
 
-FFN_INLINE void move_band(band *b, const ffn_cpu_block *block, ffn_cpu_area area) {
+// Takes rows that are `spacing` apart. Those that would lie beyond the area repeat its last.
+FFN_INLINE void move_band(band *b, const ffn_cpu_block *block, ffn_cpu_area area, int vectors, int64_t spacing) {
   b->corner.row = block->first_row + area.row;
   b->corner.column = area.column;
-  b->rows = area.rows;
+  b->last_row = b->corner.row + ffn_min((vectors * QUADS - 1) * spacing, area.rows - 1);
   b->columns = area.columns;
+  b->vectors = vectors;
+  const int64_t first = ffn_stored_row(b->weight, b->corner.row), last = ffn_stored_row(b->weight, b->last_row);
+  const int64_t step = spacing * b->weight->row_step;
+  UNROLL
+  for (int i = 0; i < LANES; i++) b->stored_rows[i] = ffn_min(first + (i % QUADS * vectors + i / QUADS) * step, last);
 }
 
-FFN_INLINE int64_t row_in_band(const band *b, int vector, int quad) {
-  return ffn_min(quad * b->vectors + vector, b->rows - 1);
-}
-
-FFN_INLINE int64_t stored_row_in_band(const band *b, int vector, int quad) {
-  return ffn_stored_row(b->weight, b->corner.row + row_in_band(b, vector, quad));
-}
-
-// Fills b->units, and prefetches the same columns of the rows that follow.
+// Fills b->units.
 void SIMD(ffn_cpu_unpack)(const band *b);
 
 // The part of that for scales and zero points that lie in arrays of their own.

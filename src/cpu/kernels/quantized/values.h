@@ -41,20 +41,27 @@ FFN_INLINE void store_band_as(ffn_codes kind, const band *b, value_store *store,
   for (int vector = 0; vector < b->vectors; vector++) {
     char *rows[QUADS];
     UNROLL
-    for (int q = 0; q < QUADS; q++) rows[q] = to + row_in_band(b, vector, q) * pitch;
+    for (int q = 0; q < QUADS; q++)
+      rows[q] = to + ffn_min(q * b->vectors + vector, b->last_row - b->corner.row) * pitch;
     const unit *weights = b->units + vector;
     for (int64_t column = 0; column < b->columns; column += UNIT, weights += BAND_VECTORS)
       for (int half = 0; half < 2; half++) store_values(kind, &unpacking, weights, half, store, rows, column);
   }
 }
 
-// Unpacks a band and stores its whole units. Rows are `pitch` bytes apart.
-FFN_INLINE void decode_band(const band *b, value_store *store, char *to, int64_t pitch) {
-  SIMD(ffn_cpu_unpack)(b);
-  if (b->unpacking.codes == FFN_E4M3_CODES)
-    store_band_as(FFN_E4M3_CODES, b, store, to, pitch);
-  else if (b->unpacking.codes == FFN_NF4_CODES)
-    store_band_as(FFN_NF4_CODES, b, store, to, pitch);
+// Unpacks up to LANES rows and stores their whole units, `pitch` bytes apart.
+FFN_INLINE void decode_rows(const ffn_cpu_block *block, ffn_cpu_area area, value_store *store, char *to,
+                            int64_t pitch) {
+  band b;
+  begin_band(&b, block);
+  move_band(&b, block, area, (int)ffn_ceil_div(area.rows, QUADS), 1);
+  b.next_row = area.rows;
+  b.next_column = 0;
+  SIMD(ffn_cpu_unpack)(&b);
+  if (b.unpacking.codes == FFN_E4M3_CODES)
+    store_band_as(FFN_E4M3_CODES, &b, store, to, pitch);
+  else if (b.unpacking.codes == FFN_NF4_CODES)
+    store_band_as(FFN_NF4_CODES, &b, store, to, pitch);
   else
-    store_band_as(FFN_WIDE_CODES, b, store, to, pitch);
+    store_band_as(FFN_WIDE_CODES, &b, store, to, pitch);
 }

@@ -1,0 +1,51 @@
+// The loop that takes a band through its format's unpacker.
+#pragma once
+#ifndef PF
+#define PF prefetch_to_l1
+#endif
+
+#include "cpu/kernels/quantized/unpackers.h"
+
+enum { MOST_UNIT_BYTES = 3 * CACHE_LINE };  // of one row, in a format whose rows can end within a unit
+
+// Copies `bytes` of each of a band's rows, from `at` on, fills up with zeros, and points the rows to their copies.
+void SIMD(ffn_cpu_pad_rows)(const uint8_t *rows[LANES], int64_t at, int64_t bytes, uint8_t *padded);
+
+// Is given each unit's source in turn. `index` counts units along a row.
+typedef void unit_visitor(void *state, unpacker *unpack, source from, int64_t index, int vector);
+
+// A step is a unit, or a block that has two. All rows take each step in turn, so that memory serves them together.
+// The first three arguments are constants.
+FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, unit_visitor *visit, const band *b, void *state) {
+  const ffn_pack pack = ffn_row_of(format).pack;
+  const int parts = pack.columns > UNIT ? 2 : 1, vectors = b->vectors;
+  const int64_t step_bytes = (int64_t)parts * UNIT / pack.columns * pack.bytes;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), whole_units = b->columns / UNIT;
+
+  const ffn_weight_view *weight = b->weight;
+  const uint8_t *expert = (const uint8_t *)weight->data + b->corner.expert * weight->expert_stride;
+  const uint8_t *corner = expert + b->corner.column / pack.columns * pack.bytes, *rows[LANES];
+  UNROLL
+  for (int i = 0; i < LANES; i++) rows[i] = corner + b->stored_rows[i] * weight->row_stride;
+  const int64_t ahead =
+      b->next_row * weight->row_step * weight->row_stride + b->next_column / pack.columns * pack.bytes;
+
+  for (int64_t index = 0, at = 0; index < units; index += parts, at += step_bytes) {
+    if (parts == 1 && index == whole_units) {
+      SIMD(ffn_cpu_pad_rows)(rows, at, ffn_ceil_div(b->columns % UNIT, pack.columns) * pack.bytes, b->padded);
+      at = 0;
+    }
+#pragma GCC unroll 1
+    for (int vector = 0; vector < vectors; vector++) {
+      const uint8_t *own[QUADS];
+      UNROLL
+      for (int q = 0; q < QUADS; q++) {
+        own[q] = rows[vector * QUADS + q] + at;
+        UNROLL
+        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) PF(own[q] + ahead + line);
+      }
+      UNROLL
+      for (int part = 0; part < parts; part++) visit(state, unpack, (source){own, part}, index + part, vector);
+    }
+  }
+}
