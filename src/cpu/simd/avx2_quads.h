@@ -1,12 +1,13 @@
 // The vocabulary of quads.h for AVX2.
 #pragma once
 
+FFN_INLINE words quad_broadcast(const void *p) { return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128(p)); }
+
+// A blend, since on Zen an insertion takes one of the two pipes that shuffle.
 FFN_INLINE words quad_load(const uint8_t *const rows[QUADS], int64_t offset) {
   const __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const void *)(rows[0] + offset)));
-  return (words)_mm256_inserti128_si256(low, _mm_loadu_si128((const void *)(rows[1] + offset)), 1);
+  return (words)_mm256_blend_epi32(low, (__m256i)quad_broadcast(rows[1] + offset), 0xf0);
 }
-
-FFN_INLINE words quad_broadcast(const void *p) { return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128(p)); }
 
 FFN_INLINE void quad_store(void *p, words v, int q) {
   _mm_storeu_si128(p, q ? _mm256_extracti128_si256((__m256i)v, 1) : _mm256_castsi256_si128((__m256i)v));
@@ -15,6 +16,10 @@ FFN_INLINE void quad_store(void *p, words v, int q) {
 FFN_INLINE words quad_shuffle(words v, words control) {
   return (words)_mm256_shuffle_epi8((__m256i)v, (__m256i)control);
 }
+
+FFN_INLINE words quad_small_indices(words v) { return v + every_byte(0x70); }
+
+FFN_INLINE words quad_zip_bytes(words a, words b, bool high) { return (words)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b)); }
 
 FFN_INLINE words quad_zip(words a, words b, bool high) {
   return (words)(high ? _mm256_unpackhi_epi32((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi32((__m256i)a, (__m256i)b));

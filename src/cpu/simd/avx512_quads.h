@@ -21,6 +21,10 @@ FFN_INLINE words quad_shuffle(words v, words control) {
   return (words)_mm512_shuffle_epi8((__m512i)v, (__m512i)control);
 }
 
+FFN_INLINE words quad_small_indices(words v) { return v + every_byte(0x70); }
+
+FFN_INLINE words quad_zip_bytes(words a, words b, bool high) { return (words)(high ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b)); }
+
 FFN_INLINE words quad_zip(words a, words b, bool high) {
   return (words)(high ? _mm512_unpackhi_epi32((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi32((__m512i)a, (__m512i)b));
 }

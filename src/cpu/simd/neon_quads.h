@@ -13,6 +13,10 @@ FFN_INLINE void quad_store(void *p, words v, int q) {
 
 FFN_INLINE words quad_shuffle(words v, words control) { return (words)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)control); }
 
+FFN_INLINE words quad_small_indices(words v) { return v; }
+
+FFN_INLINE words quad_zip_bytes(words a, words b, bool high) { return (words)(high ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b)); }
+
 FFN_INLINE words quad_zip(words a, words b, bool high) {
   return (words)(high ? vzip2q_u32((uint32x4_t)a, (uint32x4_t)b) : vzip1q_u32((uint32x4_t)a, (uint32x4_t)b));
 }

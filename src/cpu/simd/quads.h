@@ -6,7 +6,9 @@
 //   quad_broadcast(p)                 the same 16 bytes in every quad
 //   quad_store(p, v, q)               quad q alone
 //   quad_shuffle(v, control)          each byte takes the one that `control` numbers, or zero for 0x80
+//   quad_small_indices(v)             a control that takes bytes of v below 16 as they are, and up to 127 as 0x80
 //   quad_zip(a, b, high)              a0 b0 a1 b1, or a2 b2 a3 b3
+//   quad_zip_bytes(a, b, high)        likewise, for bytes
 //   quad_zip_pairs(a, b, high)        a0 a1 b0 b1, or a2 a3 b2 b3
 //   quad_float16s(v, high)            the first or the last four float16, widened
 //   quad_look_up(table, codes, out)   out[b] = table[byte b of each lane], for 16 floats

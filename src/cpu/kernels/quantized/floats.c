@@ -48,7 +48,7 @@ FFN_INLINE way way_for(const ffn_unpacking *u) {
   return u->has_minimum ? WITH_MINIMUM : CENTRED;
 }
 
-FFN_INLINE float correction_for(way w) { return w <= NARROW_ZEROS ? 1 / TOP_BYTE : w == E4M3 ? 256 : 1; }
+FFN_INLINE float correction_for(way w) { return w <= NARROW_ZEROS ? 1 / TOP_BYTE : 1; }
 
 FFN_INLINE void widen_weights(way w, const unit *weights, int half, int v, words centre, vec out[4]) {
   if (w <= NARROW_ZEROS) {

@@ -26,7 +26,9 @@ FFN_INLINE void multiply_at_once(void *state, unpacker *unpack, source from, int
   if (token->unpacking.has_zeros) weights.offset[0] = stored->offset[0];
   if (token->unpacking.has_zeros) weights.zero[0] = stored->zero[0];
   unpack(from, &weights);
-  token->totals[vector] = times_lone_token(token->unpacking, &weights, token->x, index, token->totals[vector]);
+  const char *x = token->x;
+  __asm__ volatile("" : "+r"(x));  // or GCC loads x once for all vectors, only to spill it
+  token->totals[vector] = times_lone_token(token->unpacking, &weights, x, index, token->totals[vector]);
 }
 
 // All but the last argument are constants.

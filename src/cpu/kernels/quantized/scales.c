@@ -35,7 +35,7 @@ FFN_INLINE bool plan_reading(ffn_dtype dtype, const band *b, const ffn_array *ar
 
   const int64_t excess = first + (b->columns - 1) / UNIT * step + 16 / bytes - weight->groups;
   const int64_t later_rows = (b->n - 1 - b->last_row) * weight->row_step;  // stored ones
-  return excess <= 0 || (array->row_stride == weight->groups && later_rows >= excess * sharing);
+  return excess <= 0 || (array->row_stride == weight->groups && (later_rows >> r->sharing_bits) * weight->groups >= excess);
 }
 
 FFN_INLINE void find_rows(const band *b, const reading *r, int vector, const uint8_t *rows[QUADS]) {

@@ -73,17 +73,31 @@ FFN_INLINE int column_in_lane(bool alternates, int v, int b) {
   return alternates ? v / 2 * 8 + 2 * b + v % 2 : 4 * v + b;
 }
 
-// out[b] is what byte b of each lane stands for, before any centre or scale. E4M3 comes out 256 times too small.
+// Builds the two bytes of a bfloat16. Magnitudes below 16, among which are the subnormal ones, are mended from tables.
+FFN_INLINE void widen_e4m3(words codes, vec out[4]) {
+  static const uint8_t high_bytes[16] = {60, 61, 62, 63, 64, 65, 66, 67, 188, 189, 190, 191, 192, 193, 194, 195};
+  static const uint8_t high_flips[16] = {60, 7, 7, 7}, low_flips[16] = {0, 0x10, 0xa0, 0xf0, 0x40, 0x70, 0x20, 0x10};
+  const words sorted = quad_shuffle(codes, quad_of(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a));
+  const words magnitudes = sorted & every_byte(0x7f);
+  const words small = quad_small_indices(magnitudes), is_nan = (words)((octets)magnitudes == 0x7f);
+  const words high = quad_shuffle(quad_broadcast(high_bytes), sorted >> 4 & every_byte(15));
+  const words mended_high = (high ^ quad_shuffle(quad_broadcast(high_flips), small)) | is_nan;
+  const words mended_low = (sorted << 4 & every_byte(0xf0)) ^ quad_shuffle(quad_broadcast(low_flips), small);
+  UNROLL
+  for (int i = 0; i < 2; i++) {
+    const words pairs = quad_zip_bytes(mended_low, mended_high, i);
+    out[2 * i] = (vec)(pairs << 16);
+    out[2 * i + 1] = (vec)(pairs & 0xffff0000U);
+  }
+}
+
+// out[b] is what byte b of each lane stands for, before any centre or scale.
 FFN_INLINE void widen_codes(ffn_codes kind, words codes, vec out[4]) {
   static const float nf4[16] = FFN_NF4_VALUES;
   if (kind == FFN_NF4_CODES) {
     quad_look_up(nf4, codes, out);
   } else if (kind == FFN_E4M3_CODES) {
-    UNROLL
-    for (uint32_t b = 0; b < 4; b++) {
-      const words pair = quad_of(0x04800080, 0x0c800880, 0x05800180, 0x0d800980) + b / 2 * 0x02000200U;
-      out[b] = quad_float16s(float16s_of_e4m3(quad_shuffle(codes, pair)), b % 2);
-    }
+    widen_e4m3(codes, out);
   } else {
     UNROLL
     for (uint32_t b = 0; b < 4; b++) out[b] = floats_of(quad_bytes(codes, b, 4));

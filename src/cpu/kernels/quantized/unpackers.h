@@ -76,7 +76,7 @@ FFN_INLINE void unpack_whole_bytes(uint32_t flip, source from, int first, int st
     words bytes[4];
     load_lanes(from, first + 16 * half, stride, bytes);
     UNROLL
-    for (int v = 0; v < 4; v++) out->codes[4 * half + v] = bytes[v] ^ every_byte(flip);
+    for (int v = 0; v < 4; v++) out->codes[4 * half + v] = (words)((octets)bytes[v] + (octets)every_byte(flip));
   }
 }
 

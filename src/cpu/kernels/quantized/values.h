@@ -26,7 +26,6 @@ FFN_INLINE void store_values(ffn_codes kind, const ffn_unpacking *u, const unit 
     widen_codes(kind, quad_shuffle(lanes[j], order), values);
     UNROLL
     for (int b = 0; b < 4; b++) {
-      if (kind == FFN_E4M3_CODES) values[b] *= vec_splat(256);
       if (kind == FFN_WIDE_CODES)
         values[b] = vec_fma(values[b] - quad_spread(centres, j), scale, quad_spread(minimums, j));
       else
