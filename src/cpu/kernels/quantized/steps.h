@@ -1,8 +1,5 @@
 // The loop that takes a band through its format's unpacker.
 #pragma once
-#ifndef PF
-#define PF prefetch_to_l1
-#endif
 
 #include "cpu/kernels/quantized/unpackers.h"
 
@@ -42,7 +39,7 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, unit_visitor *v
       for (int q = 0; q < QUADS; q++) {
         own[q] = rows[vector * QUADS + q] + at;
         UNROLL
-        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) PF(own[q] + ahead + line);
+        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_to_l1(own[q] + ahead + line);
       }
       UNROLL
       for (int part = 0; part < parts; part++) visit(state, unpack, (source){own, part}, index + part, vector);
