@@ -30,8 +30,9 @@ file(GLOB cpu_kernels CONFIGURE_DEPENDS src/cpu/kernels/*.c)
 # GCC leaves independent chains of instructions one after another unless it is asked to weave them together.
 set_source_files_properties(src/cpu/kernels/act_and_mul.c PROPERTIES COMPILE_OPTIONS
                             "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
-ffn_add_instruction_set(scalar scalar "${cpu_kernels}")
 set(quantized src/cpu/kernels/quantized)
+list(APPEND cpu_kernels ${quantized}/decode.c)
+ffn_add_instruction_set(scalar scalar "${cpu_kernels}")
 list(APPEND cpu_kernels ${quantized}/floats.c ${quantized}/scales.c ${quantized}/unpack.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
