@@ -38,7 +38,7 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(panel, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_PRODUCT, FROM(1)),
     OTHERS(avx512, FFN_HAS_AVX512),
     PRODUCT(integers, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(floats, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED, UP_TO(13)),
+    PRODUCT(floats, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(dot, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
     PRODUCT(axpy, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_COLUMNS, UP_TO(12)),
     PRODUCT(panel, avx2, avx2, FFN_HAS_AVX2, FFN_ANY_PRODUCT, FROM(1)),

@@ -22,6 +22,7 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
+  FEWEST_QUANTIZED_WEIGHTS = 1 << 18,  // their rows are short, and several make one stream
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
@@ -220,13 +221,18 @@ static void multiply_block(void *job, int64_t item, int worker) {
   s->entry->epilogue(product, &result);
 }
 
+static int64_t narrowest_block(const ffn_product *product, int64_t tokens) {
+  if (ffn_has_quantized_weight(product))
+    return ffn_max(FEWEST_QUANTIZED_WEIGHTS / ffn_max(product->k, 1), NARROWEST_ROWS);
+  return product->weight[0].column_stride == 1 ? ffn_min(padded(tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
+}
+
 static int64_t count_column_blocks(const pass *p, const strip *s) {
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(p->product->n, multiple);
   // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
   const bool wide = s->entry->kernel->takes_wide_blocks;
   const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
-  const bool dense_rows = p->product->weight[0].column_stride == 1 || ffn_has_quantized_weight(p->product);
-  const int64_t narrowest = dense_rows ? ffn_min(padded(s->tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
+  const int64_t narrowest = narrowest_block(p->product, s->tokens);
   const int64_t possible = p->product->n * p->count / (p->workers * narrowest);
   const int64_t wanted = ffn_min(ffn_max(p->workers, FEWEST_BLOCKS), MOST_BLOCKS);
   const int64_t spare = wide || p->workers == 1 ? 1 : ffn_max(ffn_min(wanted, possible), 1);

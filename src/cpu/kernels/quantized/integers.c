@@ -17,11 +17,13 @@ _Static_assert(2 * PLANE_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "both planes fit");
 FFN_INLINE bool takes_codes(ffn_codes codes) { return codes == FFN_NARROW_CODES || codes == FFN_WIDE_CODES; }
 FFN_INLINE int planes_for(ffn_codes codes) { return codes == FFN_WIDE_CODES && !DOT_TAKES_WIDE_CODES ? 2 : 1; }
 
-// The nearest integer is in the low bits of a float from 2^23 on.
+// The nearest integer is in the low bits of a float from 2^23 on. Tiny runs are raised first, or the factor would
+// overflow.
 FFN_INLINE void round_x(const unit_of_x *x, signed_words rounded[32]) {
-  const vec divisor = (vec)words_select((words)(x->largest == 0), (words)vec_splat(1), (words)x->largest);
+  const vec raising = (vec)words_select((words)(x->largest < 0x1p-64F), (words)vec_splat(0x1p64F), (words)vec_splat(1));
+  const vec factor = vec_splat(127) / vec_max(vec_splat(0x1p-100F), x->largest * raising);
   for (int i = 0; i < 32; i++) {
-    const vec shifted = vec_fma(x->at[i] / divisor, vec_splat(127), vec_splat(0x1.8p23F));
+    const vec shifted = vec_fma(x->at[i] * raising, factor, vec_splat(0x1.8p23F));
     rounded[i] = (signed_words)((words)shifted << 24) >> 24;
   }
 }

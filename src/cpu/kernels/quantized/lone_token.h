@@ -17,7 +17,7 @@ typedef struct {
   vec *totals;
 } lone_token;
 
-FFN_INLINE void multiply_at_once(void *state, unpacker *unpack, source from, int64_t index, int vector) {
+FFN_INLINE void visit_unit(void *state, unpacker *unpack, source from, int64_t index, int vector) {
   const lone_token *token = state;
   const unit *stored = &token->stored[index * BAND_VECTORS + vector];
   unit weights;
@@ -39,17 +39,17 @@ FFN_INLINE void multiply_lone_token(ffn_format format, unpacker *unpack, bool ha
   clear_tile(totals, 1);
   lone_token token = {ffn_unpacking_of_format(format), scales_elsewhere, p->weights.units, p->x, totals[0]};
   token.unpacking.has_zeros = has_zeros;
-  visit_units(format, unpack, multiply_at_once, &p->weights, &token);
+  visit_units(format, unpack, &p->weights, &token);
   p->sums[0] += quad_sums(totals[0]);
 }
 
 #define DEFINE_LOOP(NAME, name, CODES, ...)                                                                        \
-  static void lone_token_by_##NAME(const band_product *p) {                                                        \
+  FLAT void lone_token_by_##NAME(const band_product *p) {                                                          \
     if (takes_codes(FFN_##CODES##_CODES)) multiply_lone_token(ffn_format_of(FFN_##NAME), unpack_##name, false, p); \
   }
 FFN_UNPACKERS(DEFINE_LOOP)
 
-static void lone_token_by_int4_with_zeros(const band_product *p) {
+FLAT void lone_token_by_int4_with_zeros(const band_product *p) {
   multiply_lone_token(ffn_format_of(FFN_INT4), unpack_int4, true, p);
 }
 

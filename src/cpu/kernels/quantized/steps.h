@@ -8,12 +8,12 @@ enum { MOST_UNIT_BYTES = 3 * CACHE_LINE };  // of one row, in a format whose row
 // Copies `bytes` of each of a band's rows, from `at` on, fills up with zeros, and points the rows to their copies.
 void SIMD(ffn_cpu_pad_rows)(const uint8_t *rows[LANES], int64_t at, int64_t bytes, uint8_t *padded);
 
-// Is given each unit's source in turn. `index` counts units along a row.
-typedef void unit_visitor(void *state, unpacker *unpack, source from, int64_t index, int vector);
+// The file that includes this one defines it, and is given each unit's source in turn. `index` counts along a row.
+FFN_INLINE void visit_unit(void *state, unpacker *unpack, source from, int64_t index, int vector);
 
 // A step is a unit, or a block that has two. All rows take each step in turn, so that memory serves them together.
-// The first three arguments are constants.
-FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, unit_visitor *visit, const band *b, void *state) {
+// The first two arguments are constants.
+FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, void *state) {
   const ffn_pack pack = ffn_row_of(format).pack;
   const int parts = pack.columns > UNIT ? 2 : 1, vectors = b->vectors;
   const int64_t step_bytes = (int64_t)parts * UNIT / pack.columns * pack.bytes;
@@ -39,10 +39,10 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, unit_visitor *v
       for (int q = 0; q < QUADS; q++) {
         own[q] = rows[vector * QUADS + q] + at;
         UNROLL
-        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_to_l1(own[q] + ahead + line);
+        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_to_l2(own[q] + ahead + line);
       }
       UNROLL
-      for (int part = 0; part < parts; part++) visit(state, unpack, (source){own, part}, index + part, vector);
+      for (int part = 0; part < parts; part++) visit_unit(state, unpack, (source){own, part}, index + part, vector);
     }
   }
 }

@@ -9,14 +9,12 @@ void SIMD(ffn_cpu_pad_rows)(const uint8_t *rows[LANES], int64_t at, int64_t byte
   }
 }
 
-FFN_INLINE void store_unit(void *units, unpacker *unpack, source from, int64_t index, int vector) {
+FFN_INLINE void visit_unit(void *units, unpacker *unpack, source from, int64_t index, int vector) {
   unpack(from, (unit *)units + index * BAND_VECTORS + vector);
 }
 
-#define DEFINE_UNPACKING(NAME, name, ...)                                           \
-  static void unpack_band_of_##NAME(const band *b) {                                \
-    visit_units(ffn_format_of(FFN_##NAME), unpack_##name, store_unit, b, b->units); \
-  }
+#define DEFINE_UNPACKING(NAME, name, ...) \
+  FLAT void unpack_band_of_##NAME(const band *b) { visit_units(ffn_format_of(FFN_##NAME), unpack_##name, b, b->units); }
 FFN_UNPACKERS(DEFINE_UNPACKING)
 
 void SIMD(ffn_cpu_unpack)(const band *b) {

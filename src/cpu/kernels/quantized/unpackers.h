@@ -10,7 +10,10 @@ typedef struct {
   int part;
 } source;
 
+// A function that passes one on is FLAT. They cannot be always-inline, which fails through a pointer at some levels of
+// optimisation.
 typedef void unpacker(source from, unit *out);
+#define FLAT static __attribute__((flatten))
 
 FFN_INLINE words load(source from, int offset) { return quad_load(from.rows, offset); }
 
@@ -66,9 +69,9 @@ FFN_INLINE void unpack_neighbours(nibble_table table, bool high_first, source fr
   for (int v = 0; v < 8; v++) out->codes[v] = nibbles_of(table, packed[v / 2], v % 2 != high_first);
 }
 
-FFN_INLINE void unpack_int4(source from, unit *out) { unpack_neighbours(AS_THEY_ARE, false, from, out); }
-FFN_INLINE void unpack_e2m1(source from, unit *out) { unpack_neighbours(E2M1_TABLE, false, from, out); }
-FFN_INLINE void unpack_nf4(source from, unit *out) { unpack_neighbours(AS_THEY_ARE, true, from, out); }
+static inline void unpack_int4(source from, unit *out) { unpack_neighbours(AS_THEY_ARE, false, from, out); }
+static inline void unpack_e2m1(source from, unit *out) { unpack_neighbours(E2M1_TABLE, false, from, out); }
+static inline void unpack_nf4(source from, unit *out) { unpack_neighbours(AS_THEY_ARE, true, from, out); }
 
 FFN_INLINE void unpack_whole_bytes(uint32_t flip, source from, int first, int stride, unit *out) {
   UNROLL
@@ -80,8 +83,8 @@ FFN_INLINE void unpack_whole_bytes(uint32_t flip, source from, int first, int st
   }
 }
 
-FFN_INLINE void unpack_bytes(source from, unit *out) { unpack_whole_bytes(0, from, 0, 32, out); }
-FFN_INLINE void unpack_int8(source from, unit *out) { unpack_whole_bytes(128, from, 0, 32, out); }
+static inline void unpack_bytes(source from, unit *out) { unpack_whole_bytes(0, from, 0, 32, out); }
+static inline void unpack_int8(source from, unit *out) { unpack_whole_bytes(128, from, 0, 32, out); }
 
 // ---- GGUF's blocks of 32, one in each lane ----
 
@@ -104,24 +107,24 @@ FFN_INLINE void add_fifth_bits(words bits, unit *out) {
   }
 }
 
-FFN_INLINE void unpack_q4_0(source from, unit *out) {
+static inline void unpack_q4_0(source from, unit *out) {
   words head[4];
   unpack_small_blocks(AS_THEY_ARE, 18, from, out, head);
 }
 
-FFN_INLINE void unpack_q4_1(source from, unit *out) {
+static inline void unpack_q4_1(source from, unit *out) {
   words head[4];
   unpack_small_blocks(AS_THEY_ARE, 20, from, out, head);
   out->offset[0] = -quad_float16s_at(head[0], 2, 4);
 }
 
-FFN_INLINE void unpack_q5_0(source from, unit *out) {
+static inline void unpack_q5_0(source from, unit *out) {
   words head[4];
   unpack_small_blocks(AS_THEY_ARE, 22, from, out, head);
   add_fifth_bits(head[0] >> 16 | head[1] << 16, out);
 }
 
-FFN_INLINE void unpack_q5_1(source from, unit *out) {
+static inline void unpack_q5_1(source from, unit *out) {
   words head[4];
   unpack_small_blocks(AS_THEY_ARE, 24, from, out, head);
   add_fifth_bits(head[1], out);
@@ -129,19 +132,19 @@ FFN_INLINE void unpack_q5_1(source from, unit *out) {
   out->offset[1] = out->offset[0] = -quad_float16s_at(head[0], 2, 4);
 }
 
-FFN_INLINE void unpack_q8_0(source from, unit *out) {
+static inline void unpack_q8_0(source from, unit *out) {
   words head[4];
   load_lanes(from, 0, 34, head);
   unpack_whole_bytes(128, from, 2, 34, out);
   out->scale[0] = quad_float16s_at(head[0], 0, 4);
 }
 
-FFN_INLINE void unpack_iq4_nl(source from, unit *out) {
+static inline void unpack_iq4_nl(source from, unit *out) {
   words head[4];
   unpack_small_blocks(IQ4_TABLE, 18, from, out, head);
 }
 
-FFN_INLINE void unpack_gguf_mxfp4(source from, unit *out) {
+static inline void unpack_gguf_mxfp4(source from, unit *out) {
   words head[4];
   unpack_small_blocks(E2M1_TABLE, 17, from, out, head);
   out->scale[0] = half_of_e8m0(head[0] & 255);
@@ -149,7 +152,7 @@ FFN_INLINE void unpack_gguf_mxfp4(source from, unit *out) {
 
 // ---- GGUF's blocks of 256 ----
 
-FFN_INLINE void unpack_q2_k(source from, unit *out) {
+static inline void unpack_q2_k(source from, unit *out) {
   const words factors = load(from, 0), tail = load(from, 68);
   UNROLL
   for (int half = 0; half < 2; half++) {
@@ -165,7 +168,7 @@ FFN_INLINE void unpack_q2_k(source from, unit *out) {
   }
 }
 
-FFN_INLINE void unpack_q3_k(source from, unit *out) {
+static inline void unpack_q3_k(source from, unit *out) {
   const words tail = load(from, 94);
   UNROLL
   for (int half = 0; half < 2; half++) {
@@ -207,15 +210,15 @@ FFN_INLINE void unpack_k_nibbles(bool five_bits, source from, unit *out) {
   out->offset[0] = quad_spread(both, 1) * floats_of(from.part ? (minimums >> 2 & 48) | later >> 4 : minimums & 63);
 }
 
-FFN_INLINE void unpack_q4_k(source from, unit *out) { unpack_k_nibbles(false, from, out); }
+static inline void unpack_q4_k(source from, unit *out) { unpack_k_nibbles(false, from, out); }
 
-FFN_INLINE void unpack_q5_k(source from, unit *out) {
+static inline void unpack_q5_k(source from, unit *out) {
   unpack_k_nibbles(true, from, out);
   out->scale[1] = out->scale[0];
   out->offset[1] = out->offset[0];
 }
 
-FFN_INLINE void unpack_q6_k(source from, unit *out) {
+static inline void unpack_q6_k(source from, unit *out) {
   const words factors = load(from, 192);
   const vec scale = quad_float16s_at(load(from, 194), 14, 0) * vec_splat(0x1p-24F);  // for the top bytes
   UNROLL
@@ -231,7 +234,7 @@ FFN_INLINE void unpack_q6_k(source from, unit *out) {
   }
 }
 
-FFN_INLINE void unpack_iq4_xs(source from, unit *out) {
+static inline void unpack_iq4_xs(source from, unit *out) {
   const words head = load(from, 0);
   words packed[4];
   load_lanes(from, 8 + 64 * from.part, 16, packed);
