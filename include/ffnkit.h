@@ -34,7 +34,7 @@ extern "C" {
 #endif
 
 /* The most stack that a call takes on any thread, beyond what your callbacks and a GPU's driver do. */
-enum { FFN_STACK_BYTES = 24 << 10 };
+enum { FFN_STACK_BYTES = 32 << 10 };
 
 /* ---- Statuses ---- */
 

@@ -37,7 +37,7 @@ enum {
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_UNIT = 128,           // columns of a quantised weight that are unpacked together
   FFN_CPU_UNIT_BYTES = 3584,    // that a band of them is unpacked into
-  FFN_CPU_MOST_UNITS = 8,       // at a time; there is room for one more
+  FFN_CPU_MOST_UNITS = 32,      // at a time; there is room for one more
   FFN_CPU_PACKED_UNIT = 160,    // floats that a token's x for them may be packed into
   FFN_CPU_SCRATCH_ROW = 480,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
   FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most

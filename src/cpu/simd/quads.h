@@ -83,7 +83,5 @@ FFN_INLINE words float16s_of_e4m3(words high_bytes) {
   return fields | ((fields + 0x00800080U) & 0x40004000U);
 }
 
-// See ffn_half_of_e8m0.
-FFN_INLINE vec half_of_e8m0(words bytes) {
-  return (vec)words_select((words)((signed_words)bytes > 1), (bytes - 1) << 23, (bytes + 1) << 21);
-}
+// See ffn_half_of_e8m0. The second form is the larger just where the result is subnormal.
+FFN_INLINE vec half_of_e8m0(words bytes) { return vec_max((vec)((bytes - 1) << 23), (vec)((bytes + 1) << 21)); }

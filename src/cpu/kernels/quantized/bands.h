@@ -28,22 +28,23 @@ FFN_INLINE void clear_tile(vec tile[][BAND_VECTORS], int width) {
 }
 
 // `x_unit_bytes` is what one unit of one token takes.
-FFN_INLINE void multiply_bands(const ffn_cpu_block *block, int64_t x_unit_bytes, band_multiplier *multiply) {
+FFN_INLINE void multiply_bands(const ffn_cpu_block *block, bool lone, int64_t x_unit_bytes, band_multiplier *multiply) {
   const int64_t tokens = block->tokens, k = block->k, stream_rows = ffn_ceil_div(block->rows, LANES);
-  const int64_t span = ffn_max(X_SPAN_BYTES / (tokens * x_unit_bytes) * UNIT / CHUNK, 1) * CHUNK;
+  const int64_t chunk = lone ? FFN_CPU_MOST_UNITS * UNIT : CHUNK;
+  const int64_t span = ffn_max(X_SPAN_BYTES / (tokens * x_unit_bytes) * UNIT / chunk, 1) * chunk;
   vec *sums = block->scratch;  // [row of a stream][token]
   memset(sums, 0, (size_t)(stream_rows * tokens) * sizeof *sums);
   band_product p;
   begin_band(&p.weights, block);
   p.tokens = tokens;
+  p.weights.rows_to_next = 1;
+  p.weights.streams = span >= k;
 
   for (int64_t begin = 0; begin < k; begin += span)
     for (int64_t row = 0, end = ffn_min(begin + span, k); row < stream_rows; row++)
-      for (int64_t column = begin; column < end; column += CHUNK) {
-        const ffn_cpu_area area = {row, column, block->rows - row, ffn_min(CHUNK, k - column)};
+      for (int64_t column = begin; column < end; column += chunk) {
+        const ffn_cpu_area area = {row, column, block->rows - row, ffn_min(chunk, k - column)};
         move_band(&p.weights, block, area, BAND_VECTORS, stream_rows);
-        p.weights.next_row = column + CHUNK >= end;
-        p.weights.next_column = p.weights.next_row ? begin - column : CHUNK;
         p.x = (const char *)block->packed_x + column / UNIT * tokens * x_unit_bytes;
         p.units = ffn_ceil_div(area.columns, UNIT);
         p.sums = sums + row * tokens;

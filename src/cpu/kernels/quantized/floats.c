@@ -158,7 +158,7 @@ static void multiply_band(const band_product *p) {
 
 static void multiply(const ffn_cpu_block *block) {
   const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
-  multiply_bands(block, bytes_of_quads(lone, X_QUADS), lone ? lone_token_loop(block->weight) : multiply_band);
+  multiply_bands(block, lone, bytes_of_quads(lone, X_QUADS), lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
 const ffn_cpu_kernel SIMD(ffn_cpu_floats) = {

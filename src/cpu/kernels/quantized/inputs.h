@@ -7,7 +7,10 @@
 #include "cpu/kernels/operand.h"
 #include "cpu/kernels/quantized/unit.h"
 
-enum { CHUNK = MOST_COLUMNS, QUAD_BYTES = 16 };
+enum {
+  CHUNK = 8 * UNIT,  // columns whose units fit the first-level cache
+  QUAD_BYTES = 16,
+};
 
 // Such a token has loops of its own, which exist for the usual kinds of each format, and may sum in another order.
 FFN_INLINE bool is_lone(const ffn_weight_view *weight, int64_t tokens, bool batch_invariant) {

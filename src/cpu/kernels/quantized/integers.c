@@ -178,7 +178,7 @@ static void multiply_band(const band_product *p) {
 static void multiply(const ffn_cpu_block *block) {
   const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
   const int64_t unit_bytes = x_unit_bytes(ffn_unpacking_of_format(block->weight->format).codes, lone);
-  multiply_bands(block, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
+  multiply_bands(block, lone, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
 const ffn_cpu_kernel DOT_SIMD(ffn_cpu_integers) = {

@@ -28,14 +28,15 @@ FFN_INLINE bool plan_reading(ffn_dtype dtype, const band *b, const ffn_array *ar
   r->corner = ffn_array_element(array, b->corner.expert, 0, first);
   r->pitch = array->row_stride * bytes;
   r->step = step * bytes;
-  r->ahead = ffn_max(ffn_max(b->next_row, 1) * weight->row_step * r->pitch, 2 * (int64_t)CACHE_LINE);
+  r->ahead = ffn_max(b->rows_to_next * weight->row_step * r->pitch, 2 * (int64_t)CACHE_LINE);
   r->sharing_bits = __builtin_ctzll((uint64_t)sharing);
   r->elements[0] = lane_numbers() * 32 >> block_bits;
   r->elements[1] = (lane_numbers() * 32 + 16) >> block_bits;
 
   const int64_t excess = first + (b->columns - 1) / UNIT * step + 16 / bytes - weight->groups;
   const int64_t later_rows = (b->n - 1 - b->last_row) * weight->row_step;  // stored ones
-  return excess <= 0 || (array->row_stride == weight->groups && (later_rows >> r->sharing_bits) * weight->groups >= excess);
+  return excess <= 0 ||
+         (array->row_stride == weight->groups && (later_rows >> r->sharing_bits) * weight->groups >= excess);
 }
 
 FFN_INLINE void find_rows(const band *b, const reading *r, int vector, const uint8_t *rows[QUADS]) {
@@ -124,39 +125,31 @@ static bool read_zeros(const band *b) {
   return true;
 }
 
-// A row's scales or zero points, as [unit][half][lane]. Columns beyond the last take its value.
-static void look_up_row(const band *b, bool zeros, int64_t stored_row, float *values) {
+// Of one of a band's rows. Columns beyond the last take its value.
+static void look_up_row(const band *b, bool zeros, int row) {
   const ffn_weight_view *weight = b->weight;
+  const int32_t expert = b->corner.expert;
   int64_t group = b->corner.column / weight->block_columns, end = 0;
   float value = 0;
   for (int64_t column = 0; column < ffn_round_up(b->columns, UNIT); column += 16) {
     if (column >= end && column < b->columns) {
-      value = zeros ? ffn_zero_at(weight, b->corner.expert, stored_row, group)
-                    : ffn_scale_at(weight, b->corner.expert, stored_row, group);
+      value = zeros ? ffn_zero_at(weight, expert, b->stored_rows[row], group)
+                    : ffn_scale_at(weight, expert, b->stored_rows[row], group);
       end = ++group * weight->block_columns - b->corner.column;
     }
-    values[column / UNIT * 8 + column / 16 % 2 * 4 + column / 32 % 4] = value;
+    unit *out = b->units + column / UNIT * BAND_VECTORS + row / QUADS;
+    const int64_t half = column / 16 % 2, lane = row % QUADS * 4 + column / 32 % 4;
+    if (zeros) {
+      out->zero[half][lane] = (uint32_t)(value + (float)b->unpacking.centre) * 0x01010101U;
+      out->offset[half][lane] = value * out->scale[half & b->unpacking.fine][lane];
+    } else {
+      out->scale[half][lane] = value;
+    }
   }
 }
 
 static void look_up(const band *b, bool zeros) {
-  float values[QUADS][MOST_COLUMNS / 16];
-  const uint8_t *rows[QUADS];
-  for (int vector = 0; vector < b->vectors; vector++) {
-    for (int q = 0; q < QUADS; q++) {
-      look_up_row(b, zeros, b->stored_rows[vector * QUADS + q], values[q]);
-      rows[q] = (const uint8_t *)values[q];
-    }
-    for (int64_t i = 0; i < 2 * ffn_ceil_div(b->columns, UNIT); i++) {
-      unit *out = b->units + i / 2 * BAND_VECTORS + vector;
-      const vec value = (vec)quad_load(rows, 16 * i);
-      if (zeros)
-        set_zero(out, (int)i % 2, (words) __builtin_convertvector(value, signed_words) + b->unpacking.centre,
-                 b->unpacking.centre);
-      else
-        out->scale[i % 2] = value;
-    }
-  }
+  for (int row = 0; row < b->vectors * QUADS; row++) look_up_row(b, zeros, row);
 }
 
 // Lanes beyond the last column may have read another row's scale, which could be NaN.

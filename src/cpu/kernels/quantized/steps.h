@@ -3,7 +3,10 @@
 
 #include "cpu/kernels/quantized/unpackers.h"
 
-enum { MOST_UNIT_BYTES = 3 * CACHE_LINE };  // of one row, in a format whose rows can end within a unit
+enum {
+  MOST_UNIT_BYTES = 3 * CACHE_LINE,  // of one row, in a format whose rows can end within a unit
+  AHEAD_BYTES = LANES == 16 ? 512 : 256,
+};
 
 // Copies `bytes` of each of a band's rows, from `at` on, fills up with zeros, and points the rows to their copies.
 void SIMD(ffn_cpu_pad_rows)(const uint8_t *rows[LANES], int64_t at, int64_t bytes, uint8_t *padded);
@@ -24,8 +27,7 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
   const uint8_t *corner = expert + b->corner.column / pack.columns * pack.bytes, *rows[LANES];
   UNROLL
   for (int i = 0; i < LANES; i++) rows[i] = corner + b->stored_rows[i] * weight->row_stride;
-  const int64_t ahead =
-      b->next_row * weight->row_step * weight->row_stride + b->next_column / pack.columns * pack.bytes;
+  const int64_t ahead = b->streams ? AHEAD_BYTES : b->rows_to_next * weight->row_step * weight->row_stride;
 
   for (int64_t index = 0, at = 0; index < units; index += parts, at += step_bytes) {
     if (parts == 1 && index == whole_units) {

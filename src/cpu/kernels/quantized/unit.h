@@ -12,8 +12,7 @@
 
 enum {
   UNIT = FFN_CPU_UNIT,
-  MOST_COLUMNS = FFN_CPU_MOST_UNITS * UNIT,  // of a band
-  BAND_VECTORS = 4,                          // of rows, at most, so that a band has LANES rows
+  BAND_VECTORS = 4,  // of rows, at most, so that a band has LANES rows
 };
 
 // The second of each pair is for the last 16 columns of a lane, and is written only if the weight is fine.
@@ -32,7 +31,8 @@ typedef struct {
   int64_t n;         // of the whole weight
   ffn_place corner;  // its column is a multiple of 256
   int64_t last_row, columns;
-  int64_t next_row, next_column;  // how far on the next band lies, for prefetching
+  int64_t rows_to_next;  // from these to the next band's, for prefetching
+  bool streams;          // each row goes on where it ends, so that prefetches need reach only a little way
   int vectors;
   int64_t stored_rows[LANES];  // [vector][quad]
   unit *units;                 // [unit][BAND_VECTORS]

@@ -54,8 +54,8 @@ FFN_INLINE void decode_rows(const ffn_cpu_block *block, ffn_cpu_area area, value
   band b;
   begin_band(&b, block);
   move_band(&b, block, area, (int)ffn_ceil_div(area.rows, QUADS), 1);
-  b.next_row = area.rows;
-  b.next_column = 0;
+  b.rows_to_next = area.rows;
+  b.streams = false;
   SIMD(ffn_cpu_unpack)(&b);
   if (b.unpacking.codes == FFN_E4M3_CODES)
     store_band_as(FFN_E4M3_CODES, &b, store, to, pitch);
