@@ -115,8 +115,7 @@ def test_quantised_models_are_compared_with_16_bit_ones(capsys, folder, is_store
     assert compare(folder, *([] if is_stored_packed else ["--quantize", "int4", "--quantize-x"])) == 0
     output = capsys.readouterr().out
     assert "LlamaMLP by ffnkit.mlp with silu, in int4" in output
-    stock, ours = map(float, re.search(r"Memory for weights: (\S+) MB stock, (\S+) MB", output).groups())
-    assert ours < stock
+    assert 0.3 < float(re.search(r"Memory for weights: .* (\S+) times as much", output)[1]) < 0.6
     stock_error, our_error = map(float, re.search(r"RMS error (\S+) stock, (\S+) with", output).groups())
     assert our_error < 1.25 * stock_error if is_stored_packed else our_error > 2 * stock_error
 

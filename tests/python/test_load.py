@@ -8,6 +8,7 @@ import ffnkit
 import numpy as np
 import pytest
 import torch
+import transformers
 from checkpoints import assert_same_logits, edit_config, edit_tensors, read_tensors, scheme, tiny
 from ffnkit._models import rotations
 from ffnkit._models.packed import QuantizedExperts, QuantizedLinear, weights_of
@@ -37,7 +38,7 @@ def test_a_plain_checkpoint_is_patched(tmp_path):
     reference.save_pretrained(tmp_path)
     model = assert_loads(tmp_path, reference, attn_implementation="eager", rms_norm_eps=reference.config.rms_norm_eps)
     assert model.config._attn_implementation == "eager"
-    assert ffnkit.unpatch(model) == 11
+    assert ffnkit.unpatch(model) == 6
 
 
 @pytest.mark.parametrize(
@@ -56,14 +57,14 @@ def test_a_plain_checkpoint_is_patched(tmp_path):
     ],
 )
 def test_compressed_tensors(tmp_path, preset, weights, format):
-    reference = make.compressed_tensors(tiny(num_hidden_layers=1), tmp_path, scheme(preset, **weights))
+    reference = make.compressed_tensors(tiny(), tmp_path, scheme(preset, **weights))
     assert_loads(tmp_path, reference, format)
 
 
 def test_each_layer_has_its_own_group_in_any_shard(tmp_path, device):
     by_class, by_pattern = scheme("W4A16", group_size=32), scheme("W8A16", ["re:.*(up|q)_proj"], group_size=64)
     by_name = scheme("FP8_DYNAMIC", [Q])
-    original = tiny("qwen2", tie_word_embeddings=True)
+    original = tiny("qwen2", num_hidden_layers=2, tie_word_embeddings=True)
     ignore = ["lm_head", "re:.*o_proj"]
     reference = make.compressed_tensors(
         original, tmp_path, by_pattern, by_name, by_class, ignore=ignore, max_shard_size="10KB"
@@ -94,7 +95,7 @@ def test_gptq_with_zeros_of_zero_an_order_and_a_short_group(tmp_path, version):
 
 
 def test_gate_and_up_share_one_permutation(tmp_path):
-    make.gptq(tiny(), tmp_path, shuffled=lambda name: True)
+    make.gptq(tiny(num_hidden_layers=2), tmp_path, shuffled=lambda name: True)
     order = read_tensors(tmp_path)["model.layers.0.mlp.gate_proj.g_idx"]
     edit_tensors(tmp_path, {"model.layers.0.mlp.up_proj.g_idx": order})
     alike, unlike = (layer.mlp for layer in ffnkit.load(tmp_path).model.layers)
@@ -111,7 +112,7 @@ def test_symmetric_gptq_under_the_wrong_label(tmp_path, version, label):
 
 @pytest.mark.parametrize(("packing", "version"), [("auto_round", "gptq_v2"), ("auto_round:auto_gptq", "gptq")])
 def test_auto_rounds_own_export(tmp_path, packing, version):
-    reference = make.gptq(tiny(num_hidden_layers=1), tmp_path, version)
+    reference = make.gptq(tiny(), tmp_path, version)
     edit_config(tmp_path, quant_method="auto-round", packing_format=packing, checkpoint_format=None)
     assert_loads(tmp_path, reference, "int4")
 
@@ -121,6 +122,13 @@ def test_a_bias_that_only_the_checkpoint_has(tmp_path):
     reference.get_submodule(Q).bias = bias = torch.nn.Parameter(torch.randn(128))
     edit_tensors(tmp_path, {f"{Q}.bias": bias.data})
     assert_loads(tmp_path, reference, "int4")
+
+
+def test_a_subclass_of_linear_is_decoded_with_a_warning(tmp_path):
+    config = transformers.FalconConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
+    reference = make.gptq(transformers.FalconForCausalLM(config), tmp_path, is_chosen=lambda name: ".h." in name)
+    with pytest.warns(UserWarning, match="decodes each FalconLinear"):
+        assert_loads(tmp_path, reference)
 
 
 def test_a_quantised_head_is_untied(tmp_path):
@@ -136,7 +144,7 @@ def test_awq_with_the_mlp_fused(tmp_path, kind):
     model = assert_loads(tmp_path, reference, "int4")
     report = ffnkit.patch(model)
     assert_same_logits(model, reference)
-    assert list(report.calls.values()) == [1, 1] and not report.fallbacks and not report.skipped
+    assert list(report.calls.values()) == [1] and not report.fallbacks and not report.skipped
 
 
 def test_fp8_with_ragged_blocks(tmp_path):
@@ -181,11 +189,11 @@ def test_nf4_with_another_table(tmp_path):
 def test_experts_keep_their_own_tensor_scales(tmp_path, kind):
     reference = make.compressed_layers(tiny(kind), tmp_path, scheme("NVFP4A16"), "nvfp4-pack-quantized")
     model = assert_loads(tmp_path, reference, "nvfp4")
-    assert isinstance(model.model.layers[1].mlp.experts, QuantizedExperts)
+    assert isinstance(model.model.layers[0].mlp.experts, QuantizedExperts)
 
 
 def test_experts_keep_their_own_orders_beside_a_quantised_router(tmp_path):
-    original = tiny("mixtral", num_local_experts=8, num_hidden_layers=1)
+    original = tiny("mixtral", num_local_experts=8)
     reference = make.gptq(original, tmp_path, shuffled=lambda n: ".1." not in n, is_chosen=lambda n: "layers" in n)
     assert_loads(tmp_path, reference, "int4")
 
@@ -223,7 +231,7 @@ def rotation(kind, side="input", **options):
     ids=["sylvester", "both sides", "permuted and twice"],
 )
 def test_rotations_run_through_hadamard(tmp_path, transforms):
-    original = tiny(intermediate_size=320)
+    original = tiny(intermediate_size=320, num_hidden_layers=2)
     reference = make.compressed_tensors(original, tmp_path, scheme("W4A16", group_size=32), transforms=transforms)
     with mock.patch.object(rotations, "linear", side_effect=AssertionError):
         model = assert_loads(tmp_path, reference, "int4")
@@ -274,7 +282,7 @@ def group(**weights):
     ],
 )
 def test_configs_that_are_refused(tmp_path, settings, message):
-    make.gptq(tiny(num_hidden_layers=1), tmp_path)
+    make.gptq(tiny(), tmp_path)
     edit_config(tmp_path, **settings)
     assert_refused(tmp_path, message)
 
@@ -291,15 +299,13 @@ def test_configs_that_are_refused(tmp_path, settings, message):
     ],
 )
 def test_tensors_that_are_refused(tmp_path, changes, message):
-    make.gptq(tiny(num_hidden_layers=1), tmp_path)
+    make.gptq(tiny(), tmp_path)
     edit_tensors(tmp_path, changes)
     assert_refused(tmp_path, message)
 
 
 def test_compressed_tensors_that_are_refused(tmp_path):
-    make.compressed_layers(
-        tiny("mixtral", num_hidden_layers=1), tmp_path, scheme("W4A16", group_size=32), "pack-quantized"
-    )
+    make.compressed_layers(tiny("mixtral"), tmp_path, scheme("W4A16", group_size=32), "pack-quantized")
     edit_config(tmp_path, transform_config=transform("input"))
     assert_refused(tmp_path, "ffnkit rotates no experts")
     edit_config(tmp_path, transform_config=None, config_groups=group(num_bits=3, group_size=32))
@@ -313,9 +319,10 @@ def test_compressed_tensors_that_are_refused(tmp_path):
 
 
 def test_a_quantised_checkpoint_whose_config_does_not_say_so(tmp_path):
-    make.fp8(tiny(num_hidden_layers=1), tmp_path)
+    make.fp8(tiny(), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert_refused(tmp_path, "weight_scale_inv: it belongs to a way of quantising")
     (tmp_path / "hf_quant_config.json").write_text("{}")
     assert_refused(tmp_path, "ModelOpt")
@@ -323,7 +330,7 @@ def test_a_quantised_checkpoint_whose_config_does_not_say_so(tmp_path):
 
 @pytest.mark.parametrize("keywords", [{"quantization_config": {}}, {"tp_plan": "auto"}, {"offload_buffers": True}])
 def test_keywords_that_are_refused(tmp_path, keywords):
-    make.gptq(tiny(num_hidden_layers=1), tmp_path)
+    make.gptq(tiny(), tmp_path)
     assert_refused(tmp_path, f"^{next(iter(keywords))}: ", **keywords)
 
 
@@ -341,7 +348,7 @@ GEMMA = {"query_pre_attn_scalar": 32, "sliding_window": 4}
         ("qwen2", "qwen2", {"rope_parameters": LINEAR_ROPE}, {"rope.scaling.factor": 8.0}),
         ("qwen3", "qwen3", {}, {}),
         ("qwen3_moe", "qwen3moe", {}, {}),
-        ("gemma2", "gemma2", GEMMA, {}),
+        ("gemma2", "gemma2", GEMMA | {"num_hidden_layers": 2}, {}),
         (
             "gemma3_text",
             "gemma3",
@@ -363,9 +370,7 @@ def test_gguf(tmp_path, kind, architecture, options, fields):
 def test_gguf_in_parts_with_floats_and_llama_3s_frequencies(tmp_path):
     factors = np.linspace(1, 8, 16, dtype=np.float32)
     tensors = {"rope_freqs.weight": (factors, "F32")}
-    reference = make.gguf_file(
-        tiny(), tmp_path / "m.gguf", tensors=tensors, types=("F16", "BF16"), split_max_tensors=12
-    )
+    reference = make.gguf_file(tiny(), tmp_path / "m.gguf", tensors=tensors, types=("F16", "BF16"), split_max_tensors=8)
     reference.model.rotary_emb.inv_freq /= torch.from_numpy(factors)
     assert_loads(tmp_path, reference, gguf_file="m-00001-of-00002.gguf")
     assert_refused(tmp_path / "m-00002-of-00002.gguf", "expected the first of its 2 parts")
@@ -388,12 +393,12 @@ def test_gguf_in_parts_with_floats_and_llama_3s_frequencies(tmp_path):
     ],
 )
 def test_gguf_files_that_are_refused(tmp_path, options, message):
-    make.gguf_file(tiny(num_hidden_layers=1, intermediate_size=256), tmp_path / "model.gguf", **options)
+    make.gguf_file(tiny(intermediate_size=256), tmp_path / "model.gguf", **options)
     assert_refused(tmp_path / "model.gguf", message)
 
 
 def test_a_truncated_gguf_file(tmp_path):
     path = tmp_path / "model.gguf"
-    make.gguf_file(tiny(num_hidden_layers=1), path)
+    make.gguf_file(tiny(), path)
     path.write_bytes(path.read_bytes()[:-1000])
     assert_refused(path, "model.gguf: it is truncated")

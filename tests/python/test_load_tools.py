@@ -17,7 +17,7 @@ from ffnkit._models.packed import QuantizedLinear, weights_of
 from torch import nn
 
 MAKERS = {
-    "gptq": lambda folder: make.gptq(tiny("qwen2"), folder, shuffled=lambda name: True),
+    "gptq": lambda folder: make.gptq(tiny("qwen2", num_hidden_layers=2), folder, shuffled=lambda name: True),
     "experts": lambda folder: make.gptq(
         tiny("mixtral", num_local_experts=8), folder, is_chosen=lambda n: "layers" in n
     ),
@@ -129,7 +129,7 @@ def compiled(function, operators):
 
 
 def test_generating_eagerly_and_compiled(tmp_path):
-    reference = make.gptq(tiny(num_hidden_layers=1), tmp_path)
+    reference = make.gptq(tiny(), tmp_path)
     model, operators, prompt = ffnkit.load(tmp_path), set(), IDS[:, :1]
     options = {"max_new_tokens": 3, "do_sample": False, "attention_mask": torch.ones_like(prompt)}
     expected = reference.generate(prompt, **options)
@@ -260,7 +260,7 @@ def test_patch_takes_loaded_layers_and_gives_them_back(tmp_path, kind):
     model, reference = loaded_by_its_owner(kind, tmp_path)
     state = as_bytes(model.state_dict())
     report = ffnkit.patch(model)
-    assert len(report.replaced) == 10 and not report.skipped
+    assert len(report.replaced) == 5 and not report.skipped
     assert_same_logits(model, reference)
     assert report.calls["model.layers.0.mlp"] == 1 and not report.fallbacks
     assert as_bytes(model.state_dict()) == state  # the owner has neither expanded nor repacked it
@@ -275,7 +275,7 @@ def test_patch_takes_gptqmodels_layers_until_it_repacks_them(tmp_path, write):
     exact = logits(write(tiny(), tmp_path))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16, device_map="cpu")
     report = ffnkit.patch(model)
-    assert (logits(model) - exact).norm() < 0.01 * exact.norm() and sum(report.calls.values()) == 10
+    assert (logits(model) - exact).norm() < 0.01 * exact.norm() and sum(report.calls.values()) == 5
     ffnkit.unpatch(model)
     assert (logits(model) - exact).norm() < 0.01 * exact.norm()
     assert "repacked" in ffnkit.patch(model).skipped["model.layers.0.mlp"]
@@ -291,6 +291,13 @@ def test_patch_asks_the_layer_on_every_call(tmp_path):
     assert not torch.allclose(layer(x), before) and report.calls == {"": 2}
     with mock.patch.object(state, "packing_format_for_cpu", True, create=True):
         assert "repacked" in ffnkit.patch(layer).skipped[""]
+
+
+def test_unpatching_a_part_does_not_strand_compressed_layers(tmp_path):
+    model, reference = loaded_by_its_owner("int4", tmp_path)
+    ffnkit.patch(model)
+    ffnkit.unpatch(model.model.layers[0])
+    assert_same_logits(model, reference)
 
 
 def test_patch_leaves_layers_that_it_reads_unlike_their_owner(tmp_path):

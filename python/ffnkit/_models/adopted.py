@@ -149,11 +149,18 @@ def adopt(model: nn.Module) -> dict[str, str]:
     return skipped
 
 
-def release(module: nn.Module) -> None:
-    attributes = module.__dict__
-    attributes.pop(_VIEW, None)
-    if _OWN_FORWARD in attributes:
-        module.__class__, attributes["forward"] = nn.Linear, attributes.pop(_OWN_FORWARD)
-        attributes.pop("options", None)
-    if _HOOK_SET_ASIDE in attributes:
-        attributes[_HOOK] = module.register_forward_pre_hook(attributes.pop(_HOOK_SET_ASIDE))
+def _release_compressed(model: nn.Module) -> None:
+    for layer in model.modules():
+        if _OWN_FORWARD in layer.__dict__:
+            layer.__class__, layer.__dict__["forward"] = nn.Linear, layer.__dict__.pop(_OWN_FORWARD)
+            layer.__dict__.pop("options", None)
+    model.__dict__[_HOOK] = model.register_forward_pre_hook(model.__dict__.pop(_HOOK_SET_ASIDE))
+
+
+def release(model: nn.Module) -> None:
+    """compressed-tensors' layers go back only together with the hook, without which they cannot run."""
+    for module in model.modules():
+        if _HOOK_SET_ASIDE in module.__dict__:
+            _release_compressed(module)
+        if not isinstance(module, CompressedLinear):
+            module.__dict__.pop(_VIEW, None)

@@ -1,5 +1,6 @@
 """Puts packed weights into a model that transformers is loading, which then loads the other tensors around them."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -84,6 +85,8 @@ class Placer:
         elif type(module) is nn.Linear and not self.decode:
             module = self._pack(path, QuantizedLinear(weights[0], module.bias, module.weight.dtype))
         else:  # a router, an embedding or the like, which uses its weight in a way of its own
+            if isinstance(module, nn.Linear) and not self.decode:
+                warnings.warn(f"ffnkit decodes each {type(module).__name__}, which is no plain nn.Linear", stacklevel=1)
             self._expand(module, weights)
         module._is_hf_initialized = True
 

@@ -120,8 +120,7 @@ def _join_routers_and_experts(model: nn.Module, options: Options, report: PatchR
 
 def _remove_takeovers(model: nn.Module) -> int:
     removed = [uninstall(module) for module in model.modules()]
-    for module in model.modules():
-        release(module)
+    release(model)
     return sum(takeover is not None and takeover.kind is not Block for takeover in removed)
 
 
