@@ -64,7 +64,8 @@ def rows_under_a_zero(layout: Layout, zeros: Any) -> int:
 
 def _bounds(index: slice, length: int) -> tuple[int, int, int]:
     """The first index that a slice takes, how many it takes, and its step."""
-    start, stop, step = index.indices(int(length))
+    taken = range(int(length))[index]  # older versions of torch.compile cannot trace slice.indices
+    start, stop, step = taken.start, taken.stop, taken.step
     if step < 0:
         raise ValueError(f"index: expected a positive step, got {step}")
     count = max(ceil_div(stop - start, step), 0)
