@@ -28,6 +28,7 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(13)),
     PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),
     PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(20)),
     PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(20)),
     // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
     PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
@@ -46,6 +47,7 @@ static const ffn_cpu_entry entries[] = {
 #elif defined(__aarch64__)
     // These thresholds are estimates: NEON has run only under emulation.
     PRODUCT(integers, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED, UP_TO(15)),
     PRODUCT(floats, neon, neon, FFN_HAS_NEON, FFN_UNPACKED, UP_TO(15)),
     PRODUCT(dot, neon, neon, FFN_HAS_NEON, FFN_DENSE_ROWS, UP_TO(15)),
     PRODUCT(axpy, neon, neon, FFN_HAS_NEON, FFN_DENSE_COLUMNS, UP_TO(11)),

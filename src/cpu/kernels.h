@@ -39,6 +39,7 @@ enum {
   FFN_CPU_UNIT_BYTES = 3584,    // that a band of them is unpacked into
   FFN_CPU_MOST_UNITS = 32,      // at a time; there is room for one more
   FFN_CPU_PACKED_UNIT = 160,    // floats that a token's x for them may be packed into
+  FFN_CPU_LONE_ROOM = 10,       // tokens whose room a lone one may take instead
   FFN_CPU_SCRATCH_ROW = 480,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
   FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most
 };
@@ -46,6 +47,7 @@ enum {
 typedef struct {
   int row_multiple;        // blocks with a multiple of this many rows waste nothing
   int token_multiple;      // packed x has room for a multiple of this many
+  int fewest_tokens;       // and for at least this many
   bool takes_wide_blocks;  // of more than FFN_CPU_MAX_ROWS
   void (*pack)(const ffn_cpu_piece *piece);
   void (*multiply)(const ffn_cpu_block *block);
@@ -128,7 +130,7 @@ FFN_CPU_DECLARE_KERNELS(neon);
 FFN_CPU_DECLARE_KERNELS(avx2);
 FFN_CPU_DECLARE_KERNELS(avx512);
 extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_panel_avx512_bf16, ffn_cpu_rows_amx, ffn_cpu_columns_amx;
-extern const ffn_cpu_kernel ffn_cpu_integers_avx2, ffn_cpu_integers_avx512, ffn_cpu_integers_avx512_vnni,
-    ffn_cpu_integers_neon_dot, ffn_cpu_decoded_amx;
+extern const ffn_cpu_kernel ffn_cpu_floats_avx512_vnni, ffn_cpu_floats_neon_dot, ffn_cpu_integers_avx2,
+    ffn_cpu_integers_avx512, ffn_cpu_integers_avx512_vnni, ffn_cpu_integers_neon_dot, ffn_cpu_decoded_amx;
 ffn_cpu_widener ffn_cpu_widen_avx512_bf16;
 ffn_cpu_decoder ffn_cpu_decode_avx512_bf16;  // never called, since pairs are native

@@ -43,7 +43,8 @@ static int64_t padded(int64_t count) { return ffn_round_up(count, FFN_CPU_PADDIN
 
 // Room for packed tokens. Groups get some to spare for their padding.
 static int64_t pass_tokens(const ffn_product *product) {
-  return ffn_min(padded(product->groups.experts ? 2 * product->m : product->m), PASS_TOKENS);
+  const int64_t for_each = !product->groups.experts ? 1 : ffn_has_quantized_weight(product) ? FFN_CPU_LONE_ROOM : 2;
+  return ffn_min(padded(for_each * product->m), PASS_TOKENS);
 }
 
 // Room for one token's packed x. Quantised gate and up may each need a packing of their own.
@@ -249,7 +250,8 @@ static void run_pass(pass *p) {
     tokens += s->tokens;
   }
   const int64_t pieces = ffn_ceil_div(p->product->k, FFN_CPU_PACKING_STEP) * p->count * p->packings;
-  const int packers = (int)ffn_min(p->workers, tokens * p->product->k / PACKING_PER_THREAD);
+  const int64_t effort = ffn_has_quantized_weight(p->product) ? 4 : 1;
+  const int packers = (int)ffn_min(p->workers, effort * tokens * p->product->k / PACKING_PER_THREAD);
   ffn_cpu_parallel(p->context, packers, pieces, pack_piece, p);
   ffn_cpu_parallel(p->context, p->workers, items, multiply_block, p);
   p->packed_tokens = p->count = 0;
@@ -264,7 +266,8 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
   const int64_t size = few ? share : padded(share);
   ffn_report_kernel(p->context, entry->name);
   for (int64_t done = 0; done < rows; done += size) {
-    const int64_t tokens = ffn_min(size, rows - done), room = ffn_round_up(tokens, entry->kernel->token_multiple);
+    const int64_t tokens = ffn_min(size, rows - done),
+                  room = ffn_max(ffn_round_up(tokens, entry->kernel->token_multiple), entry->kernel->fewest_tokens);
     if (p->count == PASS_STRIPS || p->packed_tokens + room > pass_tokens(p->product)) run_pass(p);
     p->strips[p->count++] = (strip){.first = first + done,
                                     .tokens = tokens,

@@ -3,7 +3,7 @@
 
 #include "core/weight.h"
 
-// An unpacker gives a byte for each weight. The value of the first two kinds is (code - centre) · scale - offset.
+// An unpacker gives a byte for each weight. The value of the first two kinds is (code - centre) · scale - minimum.
 typedef enum {
   FFN_NARROW_CODES,  // at most 6 bits
   FFN_WIDE_CODES,
@@ -13,7 +13,7 @@ typedef enum {
 
 enum {
   FFN_FINE = 1,        // sums are scaled after 16 columns, not 32: the scale changes, or 16 bits would overflow
-  FFN_MINIMUM = 2,     // it has an offset even without zero points
+  FFN_MINIMUM = 2,     // else the minimum is zero
   FFN_ALTERNATES = 4,  // its codes come in the order 0 2 4 6, 1 3 5 7
 };
 
@@ -45,7 +45,7 @@ typedef struct {
   ffn_codes codes;
   uint32_t centre;
   bool fine, has_minimum, alternates;
-  bool has_zeros;  // each takes the place of the centre; the offset is then the same thing, said another way
+  bool has_zeros;  // each takes the place of the centre
 } ffn_unpacking;
 
 // With coarse scales, if they lie elsewhere, and no zero points.

@@ -7,10 +7,13 @@
 // Some kernels need a feature that their tier does not promise, and where it is present they replace another.
 static bool suits_this_chip(const char *kernel) {
 #if defined(__x86_64__)
-  if (strcmp(kernel, "avx512_vnni_integers") == 0) return __builtin_cpu_supports("avx512vnni");
-  if (strcmp(kernel, "avx512_integers") == 0) return !__builtin_cpu_supports("avx512vnni");
+  if (strstr(kernel, "vnni")) return __builtin_cpu_supports("avx512vnni");
+  if (strcmp(kernel, "avx512_integers") == 0 || strcmp(kernel, "avx512_floats") == 0)
+    return !__builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)
-  if (strcmp(kernel, "neon_dot_integers") == 0) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (strcmp(kernel, "neon_dot_integers") == 0 || strcmp(kernel, "neon_dot_floats") == 0) return has_dot;
+  if (strcmp(kernel, "neon_floats") == 0) return !has_dot;
 #endif
   return kernel != NULL;
 }

@@ -19,7 +19,9 @@ FFN_INLINE words quad_shuffle(words v, words control) {
 
 FFN_INLINE words quad_small_indices(words v) { return v + every_byte(0x70); }
 
-FFN_INLINE words quad_zip_bytes(words a, words b, bool high) { return (words)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b)); }
+FFN_INLINE words quad_zip_bytes(words a, words b, bool high) {
+  return (words)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+}
 
 FFN_INLINE words quad_zip(words a, words b, bool high) {
   return (words)(high ? _mm256_unpackhi_epi32((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi32((__m256i)a, (__m256i)b));
@@ -56,7 +58,7 @@ FFN_INLINE void quad_look_up(const float table[16], words codes, vec out[4]) {
 
 // Sums have 16 bits, and may wrap around on their way. The multiplication would saturate on wide codes.
 #define DOT_SIMD(name) name##_avx2
-enum { DOT_TAKES_WIDE_CODES = false };
+enum { DOT_TAKES_WIDE_CODES = false, DOT_TELLS_WIDE_CODES = true };
 
 // From the intrinsics, GCC adds the products up as a tree, and spills its branches.
 FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {

@@ -23,7 +23,9 @@ FFN_INLINE words quad_shuffle(words v, words control) {
 
 FFN_INLINE words quad_small_indices(words v) { return v + every_byte(0x70); }
 
-FFN_INLINE words quad_zip_bytes(words a, words b, bool high) { return (words)(high ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b)); }
+FFN_INLINE words quad_zip_bytes(words a, words b, bool high) {
+  return (words)(high ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b));
+}
 
 FFN_INLINE words quad_zip(words a, words b, bool high) {
   return (words)(high ? _mm512_unpackhi_epi32((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi32((__m512i)a, (__m512i)b));
@@ -46,7 +48,7 @@ FFN_INLINE void quad_look_up(const float table[16], words codes, vec out[4]) {
 
 #ifdef __AVX512VNNI__
 #define DOT_SIMD(name) name##_avx512_vnni
-enum { DOT_TAKES_WIDE_CODES = true };
+enum { DOT_TAKES_WIDE_CODES = true, DOT_TELLS_WIDE_CODES = false };
 
 // From the intrinsic, GCC copies the sums before and after.
 FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
@@ -61,7 +63,7 @@ FFN_INLINE words dot_total(words sums) { return sums; }
 
 #else  // as for AVX2
 #define DOT_SIMD(name) name##_avx512
-enum { DOT_TAKES_WIDE_CODES = false };
+enum { DOT_TAKES_WIDE_CODES = false, DOT_TELLS_WIDE_CODES = true };
 
 FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
   (void)wide;

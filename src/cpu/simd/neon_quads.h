@@ -15,7 +15,9 @@ FFN_INLINE words quad_shuffle(words v, words control) { return (words)vqtbl1q_u8
 
 FFN_INLINE words quad_small_indices(words v) { return v; }
 
-FFN_INLINE words quad_zip_bytes(words a, words b, bool high) { return (words)(high ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b)); }
+FFN_INLINE words quad_zip_bytes(words a, words b, bool high) {
+  return (words)(high ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+}
 
 FFN_INLINE words quad_zip(words a, words b, bool high) {
   return (words)(high ? vzip2q_u32((uint32x4_t)a, (uint32x4_t)b) : vzip1q_u32((uint32x4_t)a, (uint32x4_t)b));
@@ -41,7 +43,7 @@ FFN_INLINE void quad_look_up(const float table[16], words codes, vec out[4]) {
 
 #ifdef __ARM_FEATURE_DOTPROD
 #define DOT_SIMD(name) name##_neon_dot
-enum { DOT_TAKES_WIDE_CODES = true };
+enum { DOT_TAKES_WIDE_CODES = true, DOT_TELLS_WIDE_CODES = true };
 
 // Both factors are signed here, so wide codes lose 128.
 FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {

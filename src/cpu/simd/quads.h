@@ -12,7 +12,8 @@
 //   quad_zip_pairs(a, b, high)        a0 a1 b0 b1, or a2 a3 b2 b3
 //   quad_float16s(v, high)            the first or the last four float16, widened
 //   quad_look_up(table, codes, out)   out[b] = table[byte b of each lane], for 16 floats
-// and, where it can multiply bytes, DOT_SIMD(name) for external symbols, DOT_TAKES_WIDE_CODES, and:
+// and, where it can multiply bytes, DOT_SIMD(name) for external symbols, DOT_TAKES_WIDE_CODES,
+// DOT_TELLS_WIDE_CODES if it treats them in any way apart, and:
 //   dot_add(sums, codes, x, wide)     adds to each lane its four unsigned codes times its four signed inputs, less
 //                                     perhaps a multiple of the inputs that depends only on `wide`
 //   dot_negate(sums), dot_join(a, b)
@@ -30,6 +31,14 @@ typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
 
 FFN_INLINE words quad_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d) { return (words){IN_EVERY_QUAD(a, b, c, d)}; }
 FFN_INLINE words lane_numbers(void) { return quad_of(0, 1, 2, 3); }
+
+FFN_INLINE words quad_numbers(void) {
+  words v = {0};
+  UNROLL
+  for (uint32_t i = 0; i < LANES; i++) v[i] = i / 4;
+  return v;
+}
+
 FFN_INLINE words every_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
 
 #include QUADS_HEADER

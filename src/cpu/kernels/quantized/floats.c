@@ -3,6 +3,7 @@
 // A lane adds its 16 or 32 products in order, scales the sum, and adds those of a chunk in order; then the four lanes
 // are added, and then the chunks. A centre or a minimum is taken from each code, never from a sum, where it would
 // cancel.
+#include "cpu/kernels/quantized/digits.h"
 #include "cpu/kernels/quantized/lone_token.h"
 
 // A signed code is widened by moving it to the top of its lane, which makes it 2^24 times too large. Runs of x that
@@ -10,24 +11,36 @@
 #define TOP_BYTE 0x1p24F
 #define HUGE_INPUT 0x1p88F
 
-// The quads of a unit of x: one for each byte of the codes, and the factor that undoes the lowering.
-enum { FACTOR = 32, X_QUADS = 33 };
-_Static_assert(X_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "it fits");
+// The quads of a unit of x: one for each byte of the codes, and the factor that undoes the lowering. A lone token's
+// begins with its number of digits, and has those instead if that is not zero.
+enum {
+  FACTOR = 32,
+  X_QUADS = 33,
+  LONE_QUADS = 1 + (DIGITS_QUADS > (int)X_QUADS ? DIGITS_QUADS : X_QUADS),
+  LONE_ROOM = (LONE_QUADS * LANES + FFN_CPU_PACKED_UNIT - 1) / FFN_CPU_PACKED_UNIT,  // in tokens
+};
+_Static_assert(X_QUADS * 4 <= FFN_CPU_PACKED_UNIT && LONE_ROOM <= (int)FFN_CPU_LONE_ROOM, "they fit");
 
-static void pack_unit(const ffn_cpu_piece *p, bool alternates, int64_t token, int64_t column) {
-  unit_of_x x;
-  read_x(p, token, column, X_QUADS, &x);
-  const words modest = (words)(x.largest < HUGE_INPUT);
+static void store_floats(const unit_of_x *x, bool alternates, int first) {
+  const words modest = (words)(x->largest < HUGE_INPUT);
   const vec factor = (vec)words_select(modest, (words)vec_splat(1), (words)vec_splat(TOP_BYTE));
   const vec lowering = vec_splat(1) / factor;
-  for (int i = 0; i < 32; i++) store_input(&x, i, (words)(x.at[column_in_lane(alternates, i / 4, i % 4)] * lowering));
-  store_input(&x, FACTOR, (words)factor);
+  for (int i = 0; i < 32; i++)
+    store_input(x, first + i, (words)(x->at[column_in_lane(alternates, i / 4, i % 4)] * lowering));
+  store_input(x, first + FACTOR, (words)factor);
 }
 
 static void pack(const ffn_cpu_piece *p) {
-  const bool alternates = ffn_unpacking_of_format(p->weight->format).alternates;
+  const ffn_unpacking unpacking = ffn_unpacking_of(p->weight);
+  const bool lone = is_lone(p->weight, p->tokens, p->batch_invariant);
   for (int64_t token = 0; token < p->tokens; token += QUADS)
-    for (int64_t column = p->begin; column < p->end; column += UNIT) pack_unit(p, alternates, token, column);
+    for (int64_t column = p->begin; column < p->end; column += UNIT) {
+      unit_of_x x;
+      read_x(p, token, column, lone ? LONE_QUADS : X_QUADS, &x);
+      const uint32_t digits = lone && takes_digits(unpacking) ? store_digits(&x, &unpacking, 1) : 0;
+      if (lone) store_input(&x, 0, (words){digits});
+      if (!digits) store_floats(&x, unpacking.alternates, lone);
+    }
 }
 
 // The ways from a code to what is multiplied.
@@ -76,7 +89,10 @@ FFN_INLINE bool takes_codes(ffn_codes codes) { return (void)codes, true; }
 FFN_INLINE vec times_lone_token(ffn_unpacking u, const unit *weights, const char *x, int64_t index, vec total) {
   const way w = way_for(&u);
   const int part = u.fine ? 4 : 8;
-  x += index * bytes_of_quads(true, X_QUADS);
+  x += index * bytes_of_quads(true, LONE_QUADS);
+  const uint32_t digits = *(const uint32_t *)x;
+  x += bytes_of_quads(true, 1);
+  if (takes_digits(u) && digits) return add_digits(u, weights, x, digits, total);
   UNROLL
   for (int first = 0; first < 8; first += part) {
     vec sums[4];
@@ -158,8 +174,9 @@ static void multiply_band(const band_product *p) {
 
 static void multiply(const ffn_cpu_block *block) {
   const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
-  multiply_bands(block, lone, bytes_of_quads(lone, X_QUADS), lone ? lone_token_loop(block->weight) : multiply_band);
+  multiply_bands(block, lone, bytes_of_quads(lone, lone ? LONE_QUADS : X_QUADS),
+                 lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
-const ffn_cpu_kernel SIMD(ffn_cpu_floats) = {
-    .row_multiple = LANES, .token_multiple = QUADS, .pack = pack, .multiply = multiply};
+const ffn_cpu_kernel DOT_SIMD(ffn_cpu_floats) = {
+    .row_multiple = LANES, .token_multiple = 1, .fewest_tokens = LONE_ROOM, .pack = pack, .multiply = multiply};

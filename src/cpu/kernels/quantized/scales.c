@@ -10,6 +10,7 @@ typedef struct {
   const uint8_t *corner;       // of its row 0
   int64_t pitch, step, ahead;  // bytes to its next row, to the next unit, and to what is prefetched
   int sharing_bits;            // 2^this stored rows have one row of it
+  bool whole_units;            // each takes one element, so that a quad serves four
   words elements[2];           // which of a quad's goes to each lane, for either half
 } reading;
 
@@ -30,10 +31,12 @@ FFN_INLINE bool plan_reading(ffn_dtype dtype, const band *b, const ffn_array *ar
   r->step = step * bytes;
   r->ahead = ffn_max(b->rows_to_next * weight->row_step * r->pitch, 2 * (int64_t)CACHE_LINE);
   r->sharing_bits = __builtin_ctzll((uint64_t)sharing);
-  r->elements[0] = lane_numbers() * 32 >> block_bits;
-  r->elements[1] = (lane_numbers() * 32 + 16) >> block_bits;
+  r->whole_units = block == UNIT;
+  r->elements[0] = r->whole_units ? lane_numbers() * (uint32_t)varies : lane_numbers() * 32 >> block_bits;
+  r->elements[1] = r->whole_units ? r->elements[0] : (lane_numbers() * 32 + 16) >> block_bits;
 
-  const int64_t excess = first + (b->columns - 1) / UNIT * step + 16 / bytes - weight->groups;
+  const int64_t last_unit = (b->columns - 1) / UNIT, last_read = r->whole_units ? last_unit / 4 * 4 : last_unit;
+  const int64_t excess = first + last_read * step + 16 / bytes - weight->groups;
   const int64_t later_rows = (b->n - 1 - b->last_row) * weight->row_step;  // stored ones
   return excess <= 0 ||
          (array->row_stride == weight->groups && (later_rows >> r->sharing_bits) * weight->groups >= excess);
@@ -69,10 +72,21 @@ FFN_INLINE vec widen_scales(ffn_dtype dtype, words placed, float tensor_scale) {
   return quad_float16s(float16s_of_e4m3(placed), false) * vec_splat(256) * vec_splat(tensor_scale) * vec_splat(0.5F);
 }
 
+// Stores the lanes in a field of one unit or, for whole units, one lane each in that field of up to `count` units.
+FFN_INLINE void hand_out(words values, bool whole_units, int64_t count, void *field) {
+  if (!whole_units) memcpy(field, &values, sizeof values);
+  UNROLL
+  for (uint32_t j = 0; j < 4; j++) {
+    const vec spread = quad_spread((vec)values, j);
+    if (whole_units && j < count)
+      memcpy((char *)field + (size_t)j * BAND_VECTORS * sizeof(unit), &spread, sizeof spread);
+  }
+}
+
 FFN_INLINE bool read_scales_as(ffn_dtype dtype, const band *b) {
   reading r;
   if (!plan_reading(dtype, b, &b->weight->scales, b->weight->block_rows, &r)) return false;
-  const int64_t units = ffn_ceil_div(b->columns, UNIT);
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), units_in_a_quad = r.whole_units ? 4 : 1;
   const float tensor_scale = ffn_tensor_scale(b->weight, b->corner.expert);
   for (int half = 0; half <= b->unpacking.fine; half++) {
     const words control = control_for(dtype, r.elements[half]);
@@ -80,9 +94,10 @@ FFN_INLINE bool read_scales_as(ffn_dtype dtype, const band *b) {
       const uint8_t *rows[QUADS];
       find_rows(b, &r, vector, rows);
       unit *out = b->units + vector;
-#pragma GCC unroll 2
-      for (int64_t u = 0; u < units; u++, out += BAND_VECTORS)
-        out->scale[half] = widen_scales(dtype, quad_shuffle(quad_load(rows, u * r.step), control), tensor_scale);
+      for (int64_t u = 0; u < units; u += units_in_a_quad, out += units_in_a_quad * BAND_VECTORS) {
+        const vec scales = widen_scales(dtype, quad_shuffle(quad_load(rows, u * r.step), control), tensor_scale);
+        hand_out((words)scales, r.whole_units, units - u, &out->scale[half]);
+      }
     }
   }
   return true;
@@ -94,62 +109,71 @@ static bool read_scales(const band *b) {
   return dtype == FFN_FP8 ? read_scales_as(FFN_FP8, b) : WITH_DTYPE(read_scales_as, dtype, b);
 }
 
-FFN_INLINE void set_zero(unit *out, int half, words code, uint32_t centre) {
-  out->zero[half] = quad_shuffle(code, lane_numbers() * 0x04040404U);
-  out->offset[half] = floats_of(code - centre) * out->scale[half];
-}
-
-static bool read_zeros(const band *b) {
+FFN_INLINE bool read_zeros_as(ffn_dtype dtype, const band *b) {
   reading r;
-  const ffn_array *zeros = &b->weight->zeros;
-  const int sharing = ffn_zeros_in_an_element(b->weight->format, zeros->dtype);
-  if (!plan_reading(zeros->dtype, b, zeros, sharing, &r)) return false;
-  const int64_t units = ffn_ceil_div(b->columns, UNIT);
-  const uint32_t centre = b->unpacking.centre, mask = 2 * centre - 1, flip = sharing == 1 ? 128 : 0;
-  const uint32_t bits = sharing == 8 ? 4 : 8;
+  const int sharing = ffn_zeros_in_an_element(b->weight->format, dtype);
+  if (!plan_reading(dtype, b, &b->weight->zeros, sharing, &r)) return false;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), units_in_a_quad = r.whole_units ? 4 : 1;
+  const uint32_t centre = b->unpacking.centre, flip = dtype == FFN_INT8 ? 128 : 0, bits = sharing == 8 ? 4 : 8;
 
-  for (int vector = 0; vector < b->vectors; vector++) {
-    const uint8_t *rows[QUADS];
-    find_rows(b, &r, vector, rows);
-    words shifts = {0};
-    UNROLL
-    for (int i = 0; i < LANES; i++)
-      shifts[i] = (uint32_t)(b->stored_rows[vector * QUADS + i / 4] & (sharing - 1)) * bits;
-    for (int half = 0; half <= b->unpacking.fine; half++) {
-      const words control = control_for(zeros->dtype, r.elements[half]);
+  for (int half = 0; half <= b->unpacking.fine; half++) {
+    const words control = control_for(dtype, r.elements[half]);
+    for (int vector = 0; vector < b->vectors; vector++) {
+      const uint8_t *rows[QUADS];
+      find_rows(b, &r, vector, rows);
+      words shifts = {0};
+      UNROLL
+      for (int q = 0; q < QUADS; q++)
+        shifts =
+            words_select((words)(quad_numbers() == (uint32_t)q),
+                         (words){0} + (uint32_t)(b->stored_rows[vector * QUADS + q] & (sharing - 1)) * bits, shifts);
       unit *out = b->units + vector;
-      for (int64_t u = 0; u < units; u++, out += BAND_VECTORS)
-        set_zero(out, half, (quad_shuffle(quad_load(rows, u * r.step), control) >> shifts & mask) ^ flip, centre);
+      for (int64_t u = 0; u < units; u += units_in_a_quad, out += units_in_a_quad * BAND_VECTORS) {
+        const words codes = (quad_shuffle(quad_load(rows, u * r.step), control) >> shifts & (2 * centre - 1)) ^ flip;
+        hand_out(quad_shuffle(codes, lane_numbers() * 0x04040404U), r.whole_units, units - u, &out->zero[half]);
+        hand_out((words)floats_of(codes - centre), r.whole_units, units - u, &out->offset[half]);
+      }
     }
   }
   return true;
 }
 
-// Of one of a band's rows. Columns beyond the last take its value.
-static void look_up_row(const band *b, bool zeros, int row) {
+static bool read_zeros(const band *b) {
+  return b->weight->zeros.dtype == FFN_INT8 ? read_zeros_as(FFN_INT8, b) : read_zeros_as(FFN_INT32, b);
+}
+
+// Of one of a band's rows, for `lanes` lanes at a time: all four, or half of one. Columns beyond the last take its
+// value.
+FFN_INLINE void look_up_row(const band *b, bool zeros, int lanes, int row) {
   const ffn_weight_view *weight = b->weight;
   const int32_t expert = b->corner.expert;
-  int64_t group = b->corner.column / weight->block_columns, end = 0;
+  const uint64_t columns = (uint64_t)b->columns, step = lanes == 4 ? UNIT : 16;
+  int64_t group = b->corner.column ? b->corner.column / weight->block_columns : 0;
   float value = 0;
-  for (int64_t column = 0; column < ffn_round_up(b->columns, UNIT); column += 16) {
-    if (column >= end && column < b->columns) {
+  for (uint64_t column = 0, end = 0; column / UNIT * UNIT < columns; column += step) {
+    if (column >= end && column < columns) {
       value = zeros ? ffn_zero_at(weight, expert, b->stored_rows[row], group)
                     : ffn_scale_at(weight, expert, b->stored_rows[row], group);
-      end = ++group * weight->block_columns - b->corner.column;
+      end = (uint64_t)(++group * weight->block_columns - b->corner.column);
     }
     unit *out = b->units + column / UNIT * BAND_VECTORS + row / QUADS;
-    const int64_t half = column / 16 % 2, lane = row % QUADS * 4 + column / 32 % 4;
-    if (zeros) {
-      out->zero[half][lane] = (uint32_t)(value + (float)b->unpacking.centre) * 0x01010101U;
-      out->offset[half][lane] = value * out->scale[half & b->unpacking.fine][lane];
-    } else {
-      out->scale[half][lane] = value;
-    }
+    const size_t half = column / 16 % 2, place = (row % QUADS * 4 + column / 32 % 4) * sizeof(float),
+                 bytes = lanes * sizeof(float);
+    const vec values = vec_splat(value);
+    memcpy((char *)(zeros ? &out->offset[half] : &out->scale[half]) + place, &values, bytes);
+    if (!zeros) continue;
+    const words codes = every_byte((uint32_t)(value + (float)b->unpacking.centre));
+    memcpy((char *)&out->zero[half] + place, &codes, bytes);
   }
 }
 
 static void look_up(const band *b, bool zeros) {
-  for (int row = 0; row < b->vectors * QUADS; row++) look_up_row(b, zeros, row);
+  const bool whole_units = !b->unpacking.fine && (b->weight->groups == 1 || b->weight->block_columns % UNIT == 0);
+  for (int row = 0; row < b->vectors * QUADS; row++)
+    if (whole_units)
+      look_up_row(b, zeros, 4, row);
+    else
+      look_up_row(b, zeros, 1, row);
 }
 
 // Lanes beyond the last column may have read another row's scale, which could be NaN.

@@ -18,7 +18,8 @@ enum {
 // The second of each pair is for the last 16 columns of a lane, and is written only if the weight is fine.
 typedef struct {
   words codes[8];  // byte b of codes[v] is a lane's column 4v + b, unless the format alternates
-  vec scale[2], offset[2];
+  vec scale[2];
+  vec offset[2];  // the minimum, or the zero point less the centre
   words zero[2];  // as a code, in every byte
 } unit;
 

@@ -1,0 +1,91 @@
+// Multiplies integer codes by a plane: a unit of x as signed bytes, with a scale for each lane's run of 32.
+//
+// A lane sums a run's products exactly, from a start that takes away the codes' centre, and then scales the sum.
+#pragma once
+
+#include "cpu/kernels/quantized/bands.h"
+
+// The quads of a plane, after its 8 of bytes. A part is either half of each run, or all of it. Each has its start and
+// then the negated sum of its inputs, which for a minimum is scaled. A coarse weight reads only three cache lines.
+enum { SCALE = 8, WHOLE_RUN = 9, FIRST_HALF = 11, SECOND_HALF = 13, PLANE_QUADS = 16 };
+
+FFN_INLINE void store_part(const unit_of_x *x, int quad, words centres, words sums, vec scale) {
+  store_input(x, quad, dot_negate(centres));
+  store_input(x, quad + 1, (words)(-floats_of(sums) * scale));
+}
+
+// `first` is the quad of the unit where it begins.
+static void store_plane(const unit_of_x *x, const ffn_unpacking *unpacking, int first, const signed_words values[32],
+                        vec scale) {
+  words centres[2], sums[2];
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    centres[half] = sums[half] = (words){0};
+    for (int v = 4 * half; v < 4 * half + 4; v++) {
+      words codes = {0};
+      UNROLL
+      for (int b = 0; b < 4; b++) {
+        const words value = (words)values[column_in_lane(unpacking->alternates, v, b)];
+        codes |= (value & 255) << 8 * b;
+        sums[half] += value;
+      }
+      centres[half] = dot_add(centres[half], every_byte(unpacking->centre), codes, unpacking->codes == FFN_WIDE_CODES);
+      store_input(x, first + v, codes);
+    }
+  }
+  const vec sum_scale = unpacking->has_minimum ? scale : vec_splat(1);
+  store_input(x, first + SCALE, (words)scale);
+  store_part(x, first + WHOLE_RUN, dot_join(centres[0], centres[1]), sums[0] + sums[1], sum_scale);
+  store_part(x, first + FIRST_HALF, centres[0], sums[0], sum_scale);
+  store_part(x, first + SECOND_HALF, centres[1], sums[1], sum_scale);
+}
+
+// What the loop is compiled for.
+typedef struct {
+  ffn_codes codes;
+  bool fine, has_zeros, has_minimum, lone;
+  int width, height;  // planes, and vectors of rows
+} tile_kind;
+
+FFN_INLINE void multiply_part_by_planes(tile_kind kind, int part, const unit *weights, const char *const planes[],
+                                        vec totals[][BAND_VECTORS]) {
+  const int half = part == SECOND_HALF, first = 4 * half, end = part == WHOLE_RUN ? 8 : first + 4;
+  words sums[TILE_TOKENS][BAND_VECTORS];
+  UNROLL
+  for (int i = 0; i < kind.width * kind.height; i++)
+    sums[i / kind.height][i % kind.height] = load_input(kind.lone, planes[i / kind.height], part);
+  UNROLL
+  for (int v = first; v < end; v++) {
+    UNROLL
+    for (int i = 0; i < kind.width * kind.height; i++) {
+      const int r = i / kind.width, t = i % kind.width;
+      sums[t][r] =
+          dot_add(sums[t][r], weights[r].codes[v], load_input(kind.lone, planes[t], v), kind.codes == FFN_WIDE_CODES);
+    }
+  }
+  UNROLL
+  for (int i = 0; i < kind.width * kind.height; i++) {
+    const int t = i / kind.height, r = i % kind.height;
+    const vec x_scale = (vec)load_input(kind.lone, planes[t], SCALE),
+              x_sum = (vec)load_input(kind.lone, planes[t], part + 1);
+    vec sum = floats_of(dot_total(sums[t][r]));
+    if (kind.has_zeros) sum = vec_fma(weights[r].offset[half], x_sum, sum);
+    if (kind.has_minimum) totals[t][r] = vec_fma(weights[r].offset[half], x_sum, totals[t][r]);
+    totals[t][r] = vec_fma(sum, weights[r].scale[half] * x_scale, totals[t][r]);
+  }
+}
+
+// Adds to totals[t][r] the products of weights[r] and planes[t].
+FFN_INLINE void multiply_by_planes(tile_kind kind, const unit *weights, const char *const planes[],
+                                   vec totals[][BAND_VECTORS]) {
+  multiply_part_by_planes(kind, kind.fine ? FIRST_HALF : WHOLE_RUN, weights, planes, totals);
+  if (kind.fine) multiply_part_by_planes(kind, SECOND_HALF, weights, planes, totals);
+}
+
+// The same for one plane of a lone token.
+FFN_INLINE vec add_lone_plane(ffn_unpacking u, const unit *weights, const char *plane, vec total) {
+  vec totals[1][BAND_VECTORS];
+  totals[0][0] = total;
+  multiply_by_planes((tile_kind){u.codes, u.fine, u.has_zeros, u.has_minimum, true, 1, 1}, weights, &plane, totals);
+  return totals[0][0];
+}
