@@ -25,6 +25,7 @@ static const ffn_cpu_entry entries[] = {
     // AMX pads the tokens to 16, and at 5 already takes no longer than dot at 4.
     PRODUCT(columns, amx, avx512, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
     PRODUCT(rows, amx, avx512, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5)),
+    // Decoding to bfloat16 takes about as long as a dozen tokens in the next kernels.
     PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(13)),
     PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),
     PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
