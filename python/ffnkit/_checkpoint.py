@@ -112,6 +112,8 @@ def _columns_in(format: Format, data: Any, given: int | None) -> int:
     most: int = (length // format.pack_bytes if is_gguf else length) * format.pack_columns
     if given is None:
         return most
+    if not hasattr(given, "__index__"):
+        raise TypeError(f"columns: expected an integer, got {given!r}")
     least = most if is_gguf else max(most - format.pack_columns + 1, 0)
     if not least <= operator.index(given) <= most:
         raise ValueError(f"columns: expected {least} to {most}, to match data, got {given}")

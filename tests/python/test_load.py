@@ -28,6 +28,13 @@ def assert_loads(path, reference, *expected_formats, **keywords):
     return model
 
 
+def drop_from_config(folder, setting=None):
+    """One setting of the quantization_config, or all of it."""
+    config = json.loads((folder / "config.json").read_text())
+    del (config["quantization_config"] if setting else config)[setting or "quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def assert_refused(path, message, **keywords):
     with pytest.raises(ValueError, match=message):
         ffnkit.load(path, **keywords)
@@ -117,6 +124,15 @@ def test_auto_rounds_own_export(tmp_path, packing, version):
     assert_loads(tmp_path, reference, "int4")
 
 
+def test_a_group_size_of_a_layers_own_with_a_short_last_group(tmp_path):
+    reference = make.gptq(tiny(), tmp_path, size=128)  # 192 columns under two scales are not 96 + 96
+    edit_tensors(tmp_path, {name: None for name in read_tensors(tmp_path) if name.endswith("g_idx")})
+    edit_config(tmp_path, group_size=64, dynamic={"+:.*_proj": {"group_size": 128}, "-:lm_head": {}})
+    assert_loads(tmp_path, reference, "int4")
+    edit_config(tmp_path, group_size=96)
+    assert_refused(tmp_path, r"down_proj: group_size: .* to give 2 groups, got \[96, 128\]")
+
+
 def test_a_bias_that_only_the_checkpoint_has(tmp_path):
     reference = make.gptq(tiny(), tmp_path)
     reference.get_submodule(Q).bias = bias = torch.nn.Parameter(torch.randn(128))
@@ -174,6 +190,12 @@ def test_fp8_with_exponents_for_scales_and_packed_e2m1(tmp_path, scale_type):
 )
 def test_nf4(tmp_path, options):
     assert_loads(tmp_path, make.nf4(tiny(intermediate_size=320), tmp_path, **options), "nf4")
+
+
+def test_nf4_from_before_configs_named_their_method(tmp_path):
+    reference = make.nf4(tiny(), tmp_path)
+    drop_from_config(tmp_path, "quant_method")
+    assert_loads(tmp_path, reference, "nf4")
 
 
 def test_nf4_with_another_table(tmp_path):
@@ -320,12 +342,28 @@ def test_compressed_tensors_that_are_refused(tmp_path):
 
 def test_a_quantised_checkpoint_whose_config_does_not_say_so(tmp_path):
     make.fp8(tiny(), tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["quantization_config"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    drop_from_config(tmp_path)
     assert_refused(tmp_path, "weight_scale_inv: it belongs to a way of quantising")
     (tmp_path / "hf_quant_config.json").write_text("{}")
     assert_refused(tmp_path, "ModelOpt")
+
+
+@pytest.mark.parametrize(("kind", "layers", "scale"), [("llama", "up_proj", "SCB"), ("qwen3_moe", "experts", "scale")])
+def test_codes_are_never_taken_for_values(tmp_path, kind, layers, scale):
+    def pack(name, weight):
+        return {"weight": weight.to(torch.float8_e4m3fn), scale: torch.tensor(2.0)}, weight
+
+    make.rewritten(tiny(kind), tmp_path, pack, {"quant_method": "fp8"}, is_chosen=lambda name: layers in name)
+    assert_refused(tmp_path, "_proj.weight: it is stored as F8_E4M3, but has no scales")
+    drop_from_config(tmp_path)
+    assert_refused(tmp_path, f"_proj.{scale}: it belongs to a way of quantising")
+
+
+def test_a_truncated_safetensors_file(tmp_path):
+    make.gptq(tiny(), tmp_path)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    assert_refused(tmp_path, r"model\.safetensors: it is truncated")
 
 
 @pytest.mark.parametrize("keywords", [{"quantization_config": {}}, {"tp_plan": "auto"}, {"offload_buffers": True}])
@@ -395,6 +433,13 @@ def test_gguf_in_parts_with_floats_and_llama_3s_frequencies(tmp_path):
 def test_gguf_files_that_are_refused(tmp_path, options, message):
     make.gguf_file(tiny(intermediate_size=256), tmp_path / "model.gguf", **options)
     assert_refused(tmp_path / "model.gguf", message)
+
+
+def test_gguf_takes_keywords_as_a_folder_does(tmp_path):
+    path = tmp_path / "model.gguf"
+    model = assert_loads(path, make.gguf_file(tiny(), path, types=["Q8_0"]), "q8_0", use_cache=False)
+    assert model.config.use_cache is False and model.name_or_path == model.config.name_or_path == str(tmp_path)
+    assert_refused(path, "dtype: expected a torch dtype or its name, got 'bf16'", dtype="bf16")
 
 
 def test_a_truncated_gguf_file(tmp_path):

@@ -245,6 +245,10 @@ def test_code_that_reads_a_layers_weight_gets_its_values():
         torch.testing.assert_close(product, model(x))
     with pytest.raises(TypeError, match="cannot be changed in place"):
         nn.init.normal_(weight)
+    with pytest.raises(TypeError, match="cannot be changed in place"):
+        weight.data = torch.zeros(8, 32)
+    assert torch.equal(weight.to(torch.float16), weight.dequantize().half())
+    assert weight.to("meta").format == "int4" and weight.to("meta").dtype is torch.float32
 
 
 # ---- Layers that their owners have loaded ----

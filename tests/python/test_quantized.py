@@ -126,6 +126,8 @@ def test_an_order_that_only_counts_is_dropped():
 def test_columns_leaves_out_padding():
     given = arguments("int4_zeros", 8, 128)
     assert torch.equal(Quantized(**given, columns=123).dequantize(), Quantized(**given).dequantize()[:, :123])
+    with pytest.raises(TypeError, match="columns: expected an integer"):
+        Quantized(**given, columns=123.0)
 
 
 def test_arrays_may_have_any_strides(device):

@@ -15,7 +15,7 @@ from ffnkit._packed import Parts
 from ffnkit._quantized import Quantized
 
 _BUFFERS = tuple(f"packed_{part}" for part in Parts._fields)
-_READING_METHODS = ("T", "float", "mT", "reshape", "size", "t", "transpose", "unsqueeze", "view")
+_READING_METHODS = ("T", "float", "mT", "reshape", "size", "t", "transpose", "type", "unsqueeze", "view")
 
 
 class Options(NamedTuple):
@@ -91,6 +91,18 @@ class _LayerWeight(Quantized):
     @property
     def data(self) -> NoReturn:
         self._refuse_change()
+
+    @data.setter
+    def data(self, _: Any) -> NoReturn:
+        self._refuse_change()
+
+    def to(self, *arguments: Any, **keywords: Any) -> Any:
+        """It stays packed unless a dtype is asked for."""
+        if any(isinstance(each, (torch.dtype, Tensor)) for each in (*arguments, *keywords.values())):
+            return self.dequantize(self.dtype).to(*arguments, **keywords)
+        weight = super().to(*arguments, **keywords)
+        weight.dtype = self.dtype
+        return weight
 
     def __getattr__(self, name: str) -> Any:
         if name not in _READING_METHODS:

@@ -22,7 +22,9 @@ class _Grouped(Reader):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        if not config.get("dynamic") and not config.get("extra_config"):
+        # The settings of the layers that have their own.
+        self.exceptions = [own for name in ("dynamic", "extra_config") for own in (config.get(name) or {}).values()]
+        if not self.exceptions:
             expect("bits", config.get("bits", config.get("w_bit")), 4)
         for option in ("rotation", "adapter", "is_marlin_format"):
             expect(option, config.get(option) or None, None)
@@ -31,12 +33,22 @@ class _Grouped(Reader):
         return True
 
     def _block(self, layer: Layer) -> tuple[int, int] | None:
-        """None for a layer with a group size of its own, whose scales must then divide it evenly."""
-        columns = layer.shape[-1]
-        size = self.config.get("group_size", self.config.get("q_group_size")) or -1
-        size = columns if size < 0 else size
-        varies = self.config.get("dynamic") or self.config.get("extra_config")
-        return None if varies and len(layer["scales"]) != ceil_div(columns, size) else (1, size)
+        """A config may vary the group size by layer, and the scales then show which of its sizes this one has.
+
+        They cannot show more, since the last group may be short. None leaves it to the layer's `g_idx`.
+        """
+        columns, groups = layer.shape[-1], len(layer["scales"])
+        usual = self.config.get("group_size", self.config.get("q_group_size")) or -1
+        named = {usual, *(own.get("group_size") or usual for own in self.exceptions if isinstance(own, dict))}
+        sizes = {size if 0 < size < columns else columns for size in named}
+        fitting = sorted(size for size in sizes if len(sizes) == 1 or ceil_div(columns, size) == groups)
+        if len(fitting) == 1:
+            return 1, fitting[0]
+        if "g_idx" in layer.tensors:
+            return None
+        raise ValueError(
+            f"group_size: expected one of {sorted(sizes)} to give {groups} groups, got {fitting or 'none'}"
+        )
 
 
 class Gptq(_Grouped):

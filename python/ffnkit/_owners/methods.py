@@ -21,6 +21,6 @@ _READERS: dict[str, Callable[[Config], Reader]] = {
 
 
 def reader_for(config: Config) -> Reader:
-    method = config.get("quant_method")
+    method = config.get("quant_method", "bitsandbytes" if "load_in_4bit" in config else None)  # once it had no name
     expect("quant_method", method, *_READERS)
     return _READERS[str(method)](config)

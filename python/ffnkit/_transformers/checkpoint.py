@@ -65,6 +65,14 @@ def _ignore(model: Any, patterns: list[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = (set if isinstance(known, set) else list)([*(known or ()), *patterns])
 
 
+def _refuse_bare_codes(names: Names, files: Files, taken: set[str]) -> None:
+    """transformers would cast them to floats, as if their scales were 1."""
+    for key in sorted(files.narrow.keys() - taken):
+        target = names.state.get(names.target(key)[0])
+        if target is not None and target.is_floating_point():
+            raise ValueError(f"{key}: it is stored as {files.narrow[key]}, but has no scales that ffnkit knows")
+
+
 class Checkpoint(Source):
     def __init__(self, config: Config, key_mapping: dict[str, str] | None) -> None:
         try:
@@ -110,6 +118,7 @@ class Checkpoint(Source):
         extras = self._find_extras(names, files)
         self.slots = find_slots(model, names, files.path_of.keys() - extras.keys(), self.reader.marks)
         keys = [key for slot in self.slots.values() for entry in slot.entries for key in entry.keys.values()]
+        _refuse_bare_codes(names, files, {*keys, *extras})
         mapped = files.map([*keys, *extras])
         self.tensors = {key: mapped[key] for key in keys}
         self.extras = {name: mapped[key] for key, name in extras.items()}

@@ -16,8 +16,9 @@ from ffnkit._transformers.quantizer import Settings, Source
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NOT_FOR_PACKED_LAYERS = ("device_mesh", "distributed_config", "offload_buffers", "tp_plan", "tp_size", "use_kernels")
 _PART_OF_A_QUANTISED_LAYER = re.compile(
-    r"(weight|proj)_(global_)?scale|^scales?$|zero_point|qweight|qzeros|weight_packed|absmax|_blocks$"
+    r"(weight|proj)_(global_)?scale|^scales?$|zero_point|qweight|qzeros|weight_packed|absmax|_blocks$|^SCB$"
 )
+_LAYER_OF_AN_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")  # which is no module, since a model stacks its experts
 
 Keywords = dict[str, Any]
 Findings = dict[str, Any]  # transformers' account of the keys that were missing or unexpected
@@ -44,7 +45,7 @@ def _check_findings(model: Any, findings: Findings) -> None:
     modules = dict(model.named_modules())
     for key in unused:
         path, _, name = key.rpartition(".")
-        if path in modules and _PART_OF_A_QUANTISED_LAYER.search(name):
+        if _LAYER_OF_AN_EXPERT.sub("", path) in modules and _PART_OF_A_QUANTISED_LAYER.search(name):
             raise ValueError(f"{key}: it belongs to a way of quantising that the config or ffnkit does not know")
 
 
@@ -61,6 +62,15 @@ def _from_source(cls: Any, name: str | None, config: Any, source: Source, decode
     return model, findings
 
 
+def _dtype_for_gguf(given: Any) -> torch.dtype:
+    if given == "auto":  # a GGUF file names none
+        return torch.bfloat16
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype: expected a torch dtype or its name, got {given!r}")
+    return dtype
+
+
 def _load_gguf(name: str, file: str, decode: bool, keywords: Keywords) -> Loaded:
     if importlib.util.find_spec("gguf") is None:
         raise ImportError("a GGUF file needs the gguf package, which is not installed; run: pip install gguf")
@@ -72,12 +82,17 @@ def _load_gguf(name: str, file: str, decode: bool, keywords: Keywords) -> Loaded
     if (split := re.fullmatch(r"(.+)-00001-of-(\d{5})\.gguf", file)) and not os.path.isdir(name):
         for part in range(2, int(split[2]) + 1):
             cached_file(name, f"{split[1]}-{part:05}-of-{split[2]}.gguf", **hub)
-    dtype = "bfloat16" if keywords["dtype"] == "auto" else keywords["dtype"]  # a GGUF file names none
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    dtype = _dtype_for_gguf(keywords["dtype"])
     source = GgufFile(cached_file(name, file, **hub), dtype)
     cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source.config)]
-    keywords = keywords | {"dtype": dtype, "state_dict": source.dense}
-    model, findings = _from_source(cls, None, copy.deepcopy(source.config), source, decode, keywords)
+    config, rest = copy.deepcopy(source.config), {"dtype": dtype, "state_dict": source.dense}
+    for keyword in keywords.keys() - rest.keys():
+        if hasattr(config, keyword):  # as in from_pretrained
+            setattr(config, keyword, keywords[keyword])
+        else:
+            rest[keyword] = keywords[keyword]
+    model, findings = _from_source(cls, None, config, source, decode, rest)
+    model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
     source.finish(model)
     return model, findings
 
