@@ -39,6 +39,7 @@ def test_real_checkpoints(device, capsys, arguments, layers, text):
     ("arguments", "message"),
     [
         (["./no/such/folder"], "cannot load ./no/such/folder: there is no such folder"),
+        (["none.gguf"], "cannot load none.gguf: there is no such file"),
         (["{folder}"], "cannot load"),
         (["not a model's name"], "cannot load"),
         (["--device", "tpu"], "--device: expected cpu, cuda or cuda:N"),

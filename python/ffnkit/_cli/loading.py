@@ -49,7 +49,10 @@ def _loading(name: str) -> Iterator[str]:
     if not sys.stderr.isatty():
         library.logging.disable_progress_bar()
     path = os.path.expanduser(name)
-    if name.startswith(("/", ".", "~")) and not os.path.isdir(path) and not name.endswith(".gguf"):
+    is_gguf = name.endswith(".gguf")
+    if is_gguf and not os.path.exists(path):
+        raise CommandError(f"cannot load {name}: there is no such file")
+    if not is_gguf and name.startswith(("/", ".", "~")) and not os.path.isdir(path):
         raise CommandError(f"cannot load {name}: there is no such folder")
     try:
         yield path
