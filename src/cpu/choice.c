@@ -18,6 +18,8 @@
       OTHER(route, isa, ROUTE, features, route), OTHER(hadamard, isa, HADAMARD, features, hadamard), \
       OTHER(dequantize, isa, DEQUANTIZE, features, dequantize)
 
+enum { TOKENS_BEYOND_INTEGERS = 52 };
+
 // The first entry that fits is taken. `dot` and `axpy` serve while memory is the limit, and each hands over at the
 // number of tokens from which the next kernel was measured to be faster. `ffnkit-bench --tokens` shows the steps.
 static const ffn_cpu_entry entries[] = {
@@ -25,12 +27,12 @@ static const ffn_cpu_entry entries[] = {
     // AMX pads the tokens to 16, and at 5 already takes no longer than dot at 4.
     PRODUCT(columns, amx, avx512, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
     PRODUCT(rows, amx, avx512, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5)),
-    // Decoding to bfloat16 takes about as long as a dozen tokens in the next kernels.
-    PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(13)),
+    // Decoding to bfloat16 takes as long as 7 tokens in floats, or TOKENS_BEYOND_INTEGERS in integers.
+    PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(7)),
     PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),
     PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(20)),
-    PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(20)),
+    PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(12)),
     // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
     PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
     PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
@@ -48,8 +50,8 @@ static const ffn_cpu_entry entries[] = {
 #elif defined(__aarch64__)
     // These thresholds are estimates: NEON has run only under emulation.
     PRODUCT(integers, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(floats, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED, UP_TO(15)),
-    PRODUCT(floats, neon, neon, FFN_HAS_NEON, FFN_UNPACKED, UP_TO(15)),
+    PRODUCT(floats, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(floats, neon, neon, FFN_HAS_NEON, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(dot, neon, neon, FFN_HAS_NEON, FFN_DENSE_ROWS, UP_TO(15)),
     PRODUCT(axpy, neon, neon, FFN_HAS_NEON, FFN_DENSE_COLUMNS, UP_TO(11)),
     PRODUCT(panel, neon, neon, FFN_HAS_NEON, FFN_ANY_PRODUCT, FROM(1)),
@@ -106,14 +108,17 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
   return false;
 }
 
-// For batch invariance, every count takes the kernel for this one: dot for dense rows, unless there is AMX; integers or
-// floats for what unpacks; and else panel.
+// For batch invariance, every count takes the kernel for this one: a kernel for few tokens where rows are dense or
+// unpack, unless there is AMX, and else panel.
 static int64_t invariant_tokens(const ffn_product *product) {
   return meets(product, FFN_DENSE_ROWS) || meets(product, FFN_UNPACKED) ? 8 : INT64_MAX;
 }
 
 static bool fits(const ffn_cpu_entry *entry, const ffn_product *product, int64_t tokens) {
   if (tokens < entry->fewest_tokens || tokens > entry->most_tokens || !meets(product, entry->need)) return false;
+  if (entry->need == FFN_UNPACKED_TO_BFLOAT16 && tokens < TOKENS_BEYOND_INTEGERS &&
+      meets(product, FFN_UNPACKED_INTEGERS))
+    return false;
   return !(entry->features & FFN_HAS_AMX) || ffn_cpu_claim_amx();
 }
 

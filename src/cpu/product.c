@@ -22,7 +22,7 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
-  FEWEST_QUANTIZED_WEIGHTS = 1 << 18,  // their rows are short, and several make one stream
+  FEWEST_QUANTIZED_WEIGHTS = 1 << 20,  // their rows are short, and several make one stream
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
