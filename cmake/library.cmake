@@ -27,9 +27,11 @@ set_source_files_properties(src/api/info.c PROPERTIES COMPILE_DEFINITIONS
                             "FFN_BUILD_DESCRIPTION=\"${ffn_build_description}\"")
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS src/cpu/kernels/*.c)
-# GCC leaves independent chains of instructions one after another unless it is asked to weave them together.
+# GCC leaves independent chains of instructions one after another unless it is asked to weave them together. For scalar
+# code that takes it far longer than it is worth.
+set(weaves "$<AND:$<C_COMPILER_ID:GNU>,$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,ffnkit_scalar>>>")
 set_source_files_properties(src/cpu/kernels/act_and_mul.c PROPERTIES COMPILE_OPTIONS
-                            "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+                            "$<${weaves}:-fschedule-insns>;$<${weaves}:-fsched-pressure>")
 set(quantized src/cpu/kernels/quantized)
 list(APPEND cpu_kernels ${quantized}/decode.c)
 ffn_add_instruction_set(scalar scalar "${cpu_kernels}")
@@ -44,6 +46,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   ffn_add_instruction_set(avx512_vnni avx512 "${dot_kernels}" ${avx512} -mavx512vnni)
   ffn_add_instruction_set(avx512_bf16 avx512_bf16 "${pair_kernels}" ${avx512} -mavx512bf16)
   ffn_add_instruction_set(amx avx512 src/cpu/kernels/amx/tile.c ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  if(FFN_SANITIZE)
+    # Instrumenting these takes minutes, which are wasted on a machine that cannot run them.
+    file(STRINGS /proc/cpuinfo runs_avx512 REGEX avx512vl LIMIT_COUNT 1)
+    if(NOT runs_avx512)
+      foreach(name avx512 avx512_vnni avx512_bf16 amx)
+        get_target_property(options ffnkit_${name} COMPILE_OPTIONS)
+        list(REMOVE_ITEM options ${ffn_sanitizer_options})
+        set_target_properties(ffnkit_${name} PROPERTIES COMPILE_OPTIONS "${options}")
+      endforeach()
+    endif()
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   ffn_add_instruction_set(neon neon "${cpu_kernels}")
   ffn_add_instruction_set(neon_dot neon "${dot_kernels}" -march=armv8.2-a+dotprod)

@@ -52,26 +52,31 @@ FFN_INLINE void multiply_part_by_planes(tile_kind kind, int part, const unit *we
   const int half = part == SECOND_HALF, first = 4 * half, end = part == WHOLE_RUN ? 8 : first + 4;
   words sums[TILE_TOKENS][BAND_VECTORS];
   UNROLL
-  for (int i = 0; i < kind.width * kind.height; i++)
-    sums[i / kind.height][i % kind.height] = load_input(kind.lone, planes[i / kind.height], part);
+  for (int t = 0; t < kind.width; t++) {
+    UNROLL
+    for (int r = 0; r < kind.height; r++) sums[t][r] = load_input(kind.lone, planes[t], part);
+  }
   UNROLL
   for (int v = first; v < end; v++) {
     UNROLL
-    for (int i = 0; i < kind.width * kind.height; i++) {
-      const int r = i / kind.width, t = i % kind.width;
-      sums[t][r] =
-          dot_add(sums[t][r], weights[r].codes[v], load_input(kind.lone, planes[t], v), kind.codes == FFN_WIDE_CODES);
+    for (int r = 0; r < kind.height; r++) {
+      UNROLL
+      for (int t = 0; t < kind.width; t++)
+        sums[t][r] =
+            dot_add(sums[t][r], weights[r].codes[v], load_input(kind.lone, planes[t], v), kind.codes == FFN_WIDE_CODES);
     }
   }
   UNROLL
-  for (int i = 0; i < kind.width * kind.height; i++) {
-    const int t = i / kind.height, r = i % kind.height;
-    const vec x_scale = (vec)load_input(kind.lone, planes[t], SCALE),
-              x_sum = (vec)load_input(kind.lone, planes[t], part + 1);
-    vec sum = floats_of(dot_total(sums[t][r]));
-    if (kind.has_zeros) sum = vec_fma(weights[r].offset[half], x_sum, sum);
-    if (kind.has_minimum) totals[t][r] = vec_fma(weights[r].offset[half], x_sum, totals[t][r]);
-    totals[t][r] = vec_fma(sum, weights[r].scale[half] * x_scale, totals[t][r]);
+  for (int t = 0; t < kind.width; t++) {
+    const vec x_scale = (vec)load_input(kind.lone, planes[t], SCALE);
+    const vec x_sum = (vec)load_input(kind.lone, planes[t], part + 1);
+    UNROLL
+    for (int r = 0; r < kind.height; r++) {
+      vec sum = floats_of(dot_total(sums[t][r]));
+      if (kind.has_zeros) sum = vec_fma(weights[r].offset[half], x_sum, sum);
+      if (kind.has_minimum) totals[t][r] = vec_fma(weights[r].offset[half], x_sum, totals[t][r]);
+      totals[t][r] = vec_fma(sum, weights[r].scale[half] * x_scale, totals[t][r]);
+    }
   }
 }
 
