@@ -26,7 +26,7 @@ static ffn_call *describe(mlp_call *mlp, const ffn_context *context, const ffn_m
   ffn_set_inner_output(call, gate_and_up, HIDDEN_ROW_ALIGNMENT);
   ffn_set_down(call, gate_and_up, &mlp->down, args.down, args.down_bias);
   ffn_set_output(call, &mlp->down, &args.out, args.x.dtype);
-  if (!call->status) ffn_limit_pieces(&mlp->whole, ffn_out_row_bytes(gate_and_up));
+  if (!call->status) ffn_limit_pieces(&mlp->whole, &mlp->down, ffn_out_row_bytes(gate_and_up));
   return call;
 }
 

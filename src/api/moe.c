@@ -23,10 +23,10 @@ static void list_steps(const ffn_stepped_call *whole, int64_t first_token, int64
   const moe_call *layer = (const moe_call *)whole;
   ffn_mixing mixing = mixing_of_piece(layer->mixing, first_token, tokens);
   const int64_t slots = tokens * mixing.choices.top_k;
-  const ffn_groups groups = ffn_steps_group(list, mixing.choices, tokens, mixing.experts);
+  ffn_product grouped = whole->product;
+  grouped.groups = ffn_steps_group(list, mixing.choices, tokens, mixing.experts);
 
-  ffn_product *gate_and_up = ffn_steps_multiply(list, &whole->product, first_token, slots);
-  gate_and_up->groups = groups;
+  ffn_product *gate_and_up = ffn_steps_multiply(list, &grouped, first_token, slots);
   gate_and_up->out = ffn_steps_take(list, slots * ffn_out_row_bytes(gate_and_up));
 
   ffn_product *down = ffn_steps_multiply_result(list, &layer->down);
@@ -69,7 +69,7 @@ static ffn_call *describe(moe_call *layer, const ffn_context *context, const ffn
 
   const int64_t slot_bytes = ffn_out_row_bytes(gate_and_up) + ffn_out_row_bytes(down) + (int64_t)sizeof(int32_t);
   gate_and_up->groups.rows_per_x = (int32_t)ffn_max(top_k, 1);
-  ffn_limit_pieces(&layer->whole, gate_and_up->groups.rows_per_x * slot_bytes);
+  ffn_limit_pieces(&layer->whole, down, gate_and_up->groups.rows_per_x * slot_bytes);
   return call;
 }
 

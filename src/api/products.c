@@ -33,10 +33,8 @@ void ffn_stepped_call_open(ffn_stepped_call *whole, const ffn_context *context, 
   whole->list_steps = list_steps ? list_steps : list_one_product;
 }
 
-void ffn_limit_pieces(ffn_stepped_call *whole, int64_t token_bytes) {
-  const ffn_product *first = &whole->product;
-  if (first->batch_invariant)
-    token_bytes += ffn_tidy_stride(first->x_dtype, first->k) * ffn_dtype_bytes(first->x_dtype);
+void ffn_limit_pieces(ffn_stepped_call *whole, const ffn_product *down, int64_t token_bytes) {
+  token_bytes += ffn_steps_copy_bytes(&whole->product, down);
   whole->piece = ffn_min(whole->tokens, ffn_max(PIECE_BYTES / ffn_max(token_bytes, 1), 1));
 }
 

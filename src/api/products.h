@@ -18,8 +18,8 @@ struct ffn_stepped_call {
 // With NULL for the lister, the operation is that one product.
 void ffn_stepped_call_open(ffn_stepped_call *whole, const ffn_context *context, ffn_step_lister *list_steps);
 
-// Limits the pieces by the bytes of workspace that each token takes, apart from any copy of x.
-void ffn_limit_pieces(ffn_stepped_call *whole, int64_t token_bytes);
+// Limits the pieces by the bytes of workspace that each token takes, apart from any copies of the inputs.
+void ffn_limit_pieces(ffn_stepped_call *whole, const ffn_product *down, int64_t token_bytes);
 
 // Begins the first product: of an x that the caller then supplies, or of this one.
 ffn_product *ffn_begin_product(ffn_stepped_call *whole, int64_t m, int64_t k, ffn_dtype x_dtype);

@@ -190,6 +190,7 @@ static void check_quantized(reading *r) {
   if (w->dtype != FFN_NVFP4) check_absent(r, ".tensor_scale", &w->tensor_scale);
   r->view.tensor_scale = check_list(r, ".tensor_scale", &w->tensor_scale, 1, 0);
   r->view.permutation = check_list(r, ".permutation", &w->permutation, w->columns, ffn_max(w->columns, 1));
+  r->view.permuted = is_present(&w->permutation);
 }
 
 static void refuse_format(ffn_call *call, const char *name, ffn_dtype dtype) {

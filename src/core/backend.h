@@ -28,7 +28,8 @@ typedef struct {
   ffn_status (*allocate)(const ffn_context *context, size_t bytes, void **memory);
   void (*release)(const ffn_context *context, void *memory);
 
-  // Optional, both or neither. The first depends on sizes alone, and may be called outside enter and leave.
+  // Optional, both or neither. The first depends on sizes alone, and may be called outside enter and leave. If it is
+  // true, the product gets a tidy x, and loses any permutation that its weights share.
   bool (*needs_tidy_x)(const ffn_context *context, const ffn_product *product);
   ffn_status (*tidy)(const ffn_context *context, const ffn_tidying *tidying);
 

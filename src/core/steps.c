@@ -38,47 +38,75 @@ ffn_groups ffn_steps_group(ffn_steps *list, ffn_choices choices, int64_t tokens,
 
 static bool is_empty(const ffn_product *product) { return product->m == 0 || product->n == 0; }
 
-// Again the memory is taken either way, since the size of a workspace may not depend on a pointer.
-static ffn_operand tidy_x(ffn_steps *list, const ffn_product *product, ffn_operand x, int64_t rows) {
-  const ffn_tidying job = {.from = x,
-                           .rows = rows / product->groups.rows_per_x,
-                           .columns = product->k,
-                           .dtype = product->x_dtype,
-                           .to_stride = ffn_tidy_stride(product->x_dtype, product->k)};
-  void *copy = ffn_steps_take(list, job.rows * job.to_stride * ffn_dtype_bytes(job.dtype));
-  if (job.rows == 0 || job.columns == 0 || ffn_is_tidy(&job)) return x;
-  ffn_tidying *step = &add(list, FFN_STEP_TIDY)->tidying;
-  *step = job;
-  step->to = copy;
-  return (ffn_operand){copy, job.to_stride, 1};
+static bool needs_tidy_x(const ffn_steps *list, const ffn_product *product) {
+  return list->backend->needs_tidy_x && list->backend->needs_tidy_x(list->context, product);
 }
 
-ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, int64_t first_token, int64_t rows) {
-  ffn_operand x = product->x;
-  if (first_token) x.data = ffn_element(x.data, product->x_dtype, first_token * x.row_stride);
-  const ffn_backend *backend = list->backend;
-  if (backend->needs_tidy_x && backend->needs_tidy_x(list->context, product)) x = tidy_x(list, product, x, rows);
+static int64_t tidy_row_bytes(const ffn_product *p) {
+  return ffn_tidy_stride(p->x_dtype, p->k) * ffn_dtype_bytes(p->x_dtype);
+}
+
+// Again the memory is taken either way, since the size of a workspace may not depend on a pointer.
+static void tidy_x(ffn_steps *list, ffn_product *p) {
+  const bool by_expert = p->groups.experts && p->weight[0].permuted;
+  ffn_tidying job = {.from = p->x,
+                     .rows = p->m / p->groups.rows_per_x,
+                     .columns = p->k,
+                     .dtype = p->x_dtype,
+                     .to_stride = ffn_tidy_stride(p->x_dtype, p->k)};
+  job.to = ffn_steps_take(list, (by_expert ? p->m : job.rows) * tidy_row_bytes(p));
+  const bool permutes =
+      p->weight[0].permutation.data && ffn_is_same_list(&p->weight[0].permutation, &ffn_last_weight(p)->permutation);
+  if (is_empty(p) || p->k == 0 || (!permutes && ffn_is_tidy(&job))) return;
+  if (permutes) {
+    job.permutation = p->weight[0].permutation;
+    job.settled = p->constant_weights && (!by_expert || p->groups.settled);
+    for (int i = 0; i < ffn_weight_count(p); i++)
+      p->weight[i].permutation = (ffn_list){0}, p->weight[i].permuted = false;
+  }
+  if (permutes && by_expert) {
+    job.groups = p->groups;
+    job.rows = p->m;
+    p->groups.rows_per_x = 1;
+  }
+  add(list, FFN_STEP_TIDY)->tidying = job;
+  p->x = (ffn_operand){job.to, job.to_stride, 1};
+}
+
+static ffn_product *add_product(ffn_steps *list, const ffn_product *product) {
   ffn_product *copy = &add(list, FFN_STEP_PRODUCT)->product;
   *copy = *product;
-  copy->x = x;
-  copy->m = rows;
   return copy;
 }
 
+ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, int64_t first_token, int64_t rows) {
+  ffn_product part = *product;
+  part.m = rows;
+  if (first_token) part.x.data = ffn_element(part.x.data, part.x_dtype, first_token * part.x.row_stride);
+  if (needs_tidy_x(list, &part)) tidy_x(list, &part);
+  return add_product(list, &part);
+}
+
 ffn_product *ffn_steps_multiply_result(ffn_steps *list, const ffn_product *product) {
-  ffn_product *first = &list->steps[list->count - 1].product, *second = &add(list, FFN_STEP_PRODUCT)->product;
-  *second = *product;
-  second->m = first->m;
-  second->x = (ffn_operand){first->out, first->out_stride, 1};
-  second->groups = first->groups;
-  second->groups.rows_per_x = 1;
-  first->next.weight = second->weight[0];
-  first->next.n = second->n;
-  // A back end starts a product only when all work before the previous one has ended, unless that one's weights were
-  // declared constant too. So nothing can still be writing this one's weights or groups.
-  second->constant_weights |= !is_empty(first);
-  second->groups.settled = second->groups.experts && !is_empty(first);
-  return second;
+  ffn_product *first = &list->steps[list->count - 1].product, second = *product;
+  second.m = first->m;
+  second.x = (ffn_operand){first->out, first->out_stride, 1};
+  second.groups = first->groups;
+  second.groups.rows_per_x = 1;
+  first->next.weight = second.weight[0];
+  first->next.n = second.n;
+  // A back end starts what follows a product only when all work before that product has ended, unless its weights were
+  // declared constant. So nothing can still be writing the second one's weights or groups.
+  second.constant_weights |= !is_empty(first);
+  second.groups.settled = second.groups.experts && !is_empty(first);
+  if (second.weight[0].permuted && needs_tidy_x(list, &second)) tidy_x(list, &second);  // it is aligned already
+  return add_product(list, &second);
+}
+
+int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second) {
+  const int64_t slots = first->groups.rows_per_x;
+  const int64_t x_rows = first->weight[0].permuted ? slots : first->batch_invariant;
+  return x_rows * tidy_row_bytes(first) + (second->weight[0].permuted ? slots * tidy_row_bytes(second) : 0);
 }
 
 void ffn_steps_mix(ffn_steps *list, const ffn_mixing *mixing) { add(list, FFN_STEP_MIX)->mixing = *mixing; }

@@ -18,7 +18,7 @@ typedef struct {
   };
 } ffn_step;
 
-enum { FFN_MAX_STEPS = 5 };  // an expert layer has a sort, a tidying, two products and a mixing
+enum { FFN_MAX_STEPS = 6 };  // an expert layer has a sort, two products with a copy of x each, and a mixing
 
 typedef struct {
   const ffn_backend *backend;
@@ -40,6 +40,9 @@ ffn_groups ffn_steps_group(ffn_steps *list, ffn_choices choices, int64_t tokens,
 // These return the list's copy, which may still be changed. The second's x is the result of the step before it.
 ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, int64_t first_token, int64_t rows);
 ffn_product *ffn_steps_multiply_result(ffn_steps *list, const ffn_product *product);
+
+// The most that those two take for each token, for their copies of x and of the first one's result.
+int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second);
 
 void ffn_steps_mix(ffn_steps *list, const ffn_mixing *mixing);
 

@@ -1,4 +1,4 @@
-// A copy of x in aligned rows that do not overlap.
+// A copy of x in aligned rows that do not overlap, with its columns in the order that a weight stores them.
 #pragma once
 
 #include "core/product.h"
@@ -11,6 +11,9 @@ typedef struct {
   ffn_dtype dtype;
   void *to;
   int64_t to_stride;
+  ffn_list permutation;  // optional
+  ffn_groups groups;     // if each expert has a permutation; then the copy has a row for each of out's
+  bool settled;          // those two may be read before the previous kernel has ended
 } ffn_tidying;
 
 FFN_INLINE int64_t ffn_tidy_stride(ffn_dtype dtype, int64_t columns) {

@@ -20,6 +20,7 @@ typedef struct {
   ffn_array scales, zeros;
   int64_t block_rows, block_columns, groups;
   ffn_list tensor_scale, order, permutation;
+  bool permuted;  // known without a pointer, as the size of a workspace must be
 } ffn_weight_view;
 
 enum { FFN_WEIGHT_PARTS = 6 };  // the arrays that it may point to
@@ -39,6 +40,10 @@ FFN_INLINE const char *ffn_native_address(ffn_dtype dtype, const ffn_weight_view
 
 FFN_INLINE int64_t ffn_stored_row(const ffn_weight_view *weight, int64_t row) {
   return weight->first_row + row * weight->row_step;
+}
+
+FFN_INLINE bool ffn_is_same_list(const ffn_list *a, const ffn_list *b) {
+  return a->data == b->data && a->expert_stride == b->expert_stride;
 }
 
 // Clamped to [0, limit), since nobody has checked it on a GPU.

@@ -46,9 +46,10 @@ static const entry kernels[] = {
     {"portable_tile", FFN_TIER_PORTABLE, accepts_all, ffn_run_portable_tile},
 };
 
-// For batch invariance, how x lies must not decide whether the tensor cores are used.
+// The tensor-core kernels take no permutation. And for batch invariance, how x lies must not decide whether they run.
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product) {
-  return product->batch_invariant && ffn_suits_tensor_cores(product) && context->max_tier >= FFN_TIER_SM80;
+  if (context->max_tier < FFN_TIER_SM80 || product->x_dtype == FFN_FLOAT32) return false;
+  return product->batch_invariant || product->weight[0].permuted;
 }
 
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job) {

@@ -22,4 +22,12 @@ FFN_EXTERN_C const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bo
 FFN_EXTERN_C const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped);
 
 FFN_EXTERN_C const void *ffn_dequantize_kernel(void);  // takes an ffn_decoding, in any number of blocks
-FFN_EXTERN_C const void *ffn_tidy_kernel(void);        // takes an ffn_tidying of a 16-bit type
+
+// A block copies `span` columns of one row. If `staged`, that is the whole row, which passes through shared memory.
+typedef struct {
+  int64_t span;
+  uint32_t spans;
+  bool staged;
+} ffn_tidy_plan;
+
+FFN_EXTERN_C const void *ffn_tidy_kernel(void);  // takes an ffn_tidying of a 16-bit type, and an ffn_tidy_plan

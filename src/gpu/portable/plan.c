@@ -33,12 +33,22 @@ ffn_status ffn_run_dequantize(const ffn_context *context, const char *name, cons
   return ffn_gpu_start(context, &launch, (const void *[]){job});
 }
 
+// Few rows are spread over many blocks, which take no shared memory from the neighbouring kernels.
 ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_tidying *job) {
+  enum { MANY_ROWS = 64, MOST_STAGED_BYTES = 60 << 10, STATIC_BYTES = 16 };
+  const int64_t row_bytes = job->to_stride * ffn_dtype_bytes(job->dtype);
+  const bool whole_rows = job->rows > MANY_ROWS;
+  ffn_tidy_plan plan = {.span = whole_rows ? job->columns : 2 * FFN_PORTABLE_THREADS,
+                        .staged = whole_rows && job->permutation.data && row_bytes <= MOST_STAGED_BYTES};
+  plan.spans = (uint32_t)ffn_ceil_div(job->columns, plan.span);
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_tidy_kernel(),
-                                 .blocks = ffn_ceil_div(job->rows * job->columns, FFN_PORTABLE_THREADS),
-                                 .threads = FFN_PORTABLE_THREADS};
-  return ffn_gpu_start(context, &launch, (const void *[]){job});
+                                 .blocks = job->rows * ffn_ceil_div(job->columns, plan.span),
+                                 .threads = FFN_PORTABLE_THREADS,
+                                 .shared_bytes = plan.staged ? (int)row_bytes : 0,
+                                 .static_shared_bytes = STATIC_BYTES,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job, &plan});
 }
 
 ffn_status ffn_run_act_and_mul(const ffn_context *context, const char *name, const ffn_gating *job) {
