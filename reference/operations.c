@@ -69,7 +69,7 @@ static evaluation exact_relu(double g) { return (evaluation){.value = g < 0 ? 0 
 static evaluation exact_relu2(double g) { return (evaluation){.value = g < 0 ? 0 : g * g, .relative_error = EPSILON}; }
 
 static evaluation evaluate(int32_t function, double g) {
-#define EVALUATE(NAME, name, common) \
+#define EVALUATE(NAME, name) \
   if (function == FFN_##NAME) return exact_##name(g);
   FFN_ACTIVATIONS(EVALUATE, FFN_SKIP)
   abort();  // a preset, which the caller should have replaced

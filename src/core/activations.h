@@ -5,23 +5,23 @@
 
 // FFN_##NAME is each one's constant in ffnkit.h.
 //
-// FUNCTION(NAME, name, common) needs three formulas, and does not compile without them: vec_##name in
-// cpu/kernels/gate.h, name##_of in gpu/device/gate.cuh and exact_##name in reference/operations.c. The wgmma kernel has
-// a fast epilogue for each common one, which costs compile time.
+// FUNCTION(NAME, name) needs three formulas, and does not compile without them: vec_##name in
+// cpu/kernels/gate.h, name##_of in gpu/device/gate.cuh and exact_##name in reference/operations.c. The wgmma kernel
+// compiles each for every sum in a thread's registers, which takes time.
 //
 // PRESET(NAME, name, FUNCTION, alpha, gate_limit, up_limit, up_offset) is a function with other defaults.
 #define FFN_ACTIVATIONS(FUNCTION, PRESET)               \
-  FUNCTION(SILU, silu, true)                            \
-  FUNCTION(GELU, gelu, true)                            \
-  FUNCTION(GELU_TANH, gelu_tanh, true)                  \
-  FUNCTION(RELU, relu, true)                            \
+  FUNCTION(SILU, silu)                                  \
+  FUNCTION(GELU, gelu)                                  \
+  FUNCTION(GELU_TANH, gelu_tanh)                        \
+  FUNCTION(RELU, relu)                                  \
   PRESET(SWIGLU_OAI, swiglu_oai, SILU, 1.702F, 7, 7, 1) \
-  FUNCTION(RELU2, relu2, false)                         \
+  FUNCTION(RELU2, relu2)                                \
   PRESET(GELU_QUICK, gelu_quick, SILU, 1.702F, 0, 0, 0)
 
 #define FFN_SKIP(...)
 
-#define FFN_FUNCTION_CODE(NAME, name, common) FFN_FUNCTION_##NAME,
+#define FFN_FUNCTION_CODE(NAME, name) FFN_FUNCTION_##NAME,
 typedef enum { FFN_ACTIVATIONS(FFN_FUNCTION_CODE, FFN_SKIP) } ffn_function;
 
 #define FFN_PLUS_ONE(...) +1  // NOLINT(bugprone-macro-parentheses)

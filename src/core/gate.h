@@ -14,11 +14,6 @@ typedef struct {
   float alpha, gate_limit, activated_limit, up_limit, up_offset;
 } ffn_gate;
 
-FFN_CONSTEXPR bool ffn_is_common(ffn_function function) {
-#define FFN_IF_COMMON(NAME, name, common) (function == FFN_FUNCTION_##NAME && (common)) ||
-  return FFN_ACTIVATIONS(FFN_IF_COMMON, FFN_SKIP) false;
-}
-
 #define FFN_LOG2_E 1.44269504F
 #define FFN_EXP2_SHIFT 32.0F
 #define FFN_EXP2_UNSHIFT 0x1p-32F

@@ -4,7 +4,7 @@
 #include "formats/formats.h"
 
 const ffn_activation_row *ffn_find_activation(int32_t constant) {
-#define FUNCTION_ROW(NAME, name, common) [FFN_##NAME] = {#name, FFN_FUNCTION_##NAME, {.function = FFN_##NAME}},
+#define FUNCTION_ROW(NAME, name) [FFN_##NAME] = {#name, FFN_FUNCTION_##NAME, {.function = FFN_##NAME}},
 #define PRESET_ROW(NAME, name, FUNCTION, alpha, gate_limit, up_limit, up_offset) \
   [FFN_##NAME] = {#name, FFN_FUNCTION_##FUNCTION, {FFN_##FUNCTION, alpha, gate_limit, 0, up_limit, up_offset}},
   static const ffn_activation_row rows[FFN_ACTIVATION_COUNT] = {FFN_ACTIVATIONS(FUNCTION_ROW, PRESET_ROW)};

@@ -1,5 +1,10 @@
-// The ways of the wgmma kernel to divide its work that only some sizes reach.
-#include "gpu/wgmma/shape.h"
+// The ways of the wgmma kernel to divide its work that only some sizes reach, and its epilogue in every shape of tile.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/backend.h"
+#include "gpu/wgmma/given_shape.h"
 #include "tests/c/test.h"
 
 static const struct {
@@ -68,4 +73,125 @@ TEST(products, tails_and_splits, ON_GPU) {
     spec.transpose_a = !sizes[i].tall;  // which tall tiles do not take
     test_problem(spec);
   }
+}
+
+typedef struct {
+  ffn_context context;
+  ffn_wgmma_chip chip;
+  ffn_product product;
+  buffer out;
+  char *expected;
+  int shapes[2];  // wide and tall ones that have been compared
+} comparison;
+
+// `offset` is in bytes. An output that is not aligned takes the slow epilogue, which other tests compare with float64.
+static const char *run_in_shape(comparison *c, ffn_wgmma_shape shape, int offset) {
+  memset(c->out.host, POISON, c->out.bytes);
+  buffer_upload(&c->out);
+  c->product.out = c->out.data + offset;
+  EXPECT_OK(ffn_launch_wgmma(&c->context, "sm90_wgmma", &c->product, &c->chip, shape));
+  buffer_download(&c->out);
+  return c->out.host + offset;
+}
+
+static void compare_in_shape(void *user_data, const ffn_wgmma_shape *shape) {
+  comparison *c = user_data;
+  if (shape->splits > 1) return;
+  const size_t bytes = c->out.bytes - FFN_OPERAND_BYTES;
+  if (!c->expected) c->expected = memcpy(allocate_or_die(bytes), run_in_shape(c, *shape, FFN_OPERAND_BYTES), bytes);
+  EXPECT_THAT(memcmp(run_in_shape(c, *shape, 0), c->expected, bytes) == 0, "other bits in %s tiles of %d by %d",
+              shape->tall ? "tall" : "wide", shape->tokens, shape->width);
+  c->shapes[shape->tall]++;
+}
+
+static void expect_the_slow_bits(const ffn_product *product) {
+  comparison c = {.context = test_context, .product = *product};
+  void *previous = NULL;
+  if (!EXPECT_OK(ffn_gpu_backend.resolve(&c.context)) || !EXPECT_OK(ffn_gpu_backend.enter(&c.context, &previous)))
+    return;
+  c.chip = ffn_wgmma_chip_of(&c.context);
+  c.out = buffer_new(FFN_DEVICE_GPU, (size_t)(product->m * product->n + 1) * FFN_OPERAND_BYTES);
+  ffn_wgmma_each_shape(&c.chip, product, ffn_tile_layout_of(product), compare_in_shape, &c);
+  ffn_gpu_backend.leave(previous);
+  EXPECT(c.shapes[0] > 0 && c.shapes[1] > 0 && buffer_guards_intact(&c.out));
+  buffer_free(&c.out);
+  free(c.expected);
+}
+
+static const void *data_of(const problem *p, role which) {
+  const tensor *t = &p->tensors[which];
+  return p->buffers[t->home].data + t->offset * element_bytes(t->dtype);
+}
+
+static ffn_weight_view weight_of(const problem *p, role which) {
+  return (ffn_weight_view){
+      .format = ffn_format_of(p->spec.dtype), .data = data_of(p, which), .row_stride = p->spec.k, .column_stride = 1};
+}
+
+enum { ALPHA = 1, GATE_BIAS = 2, UP_BIAS = 4, RESIDUAL = 8, STEPWISE = 16, LIMITS = 32, OFFSET = 64, SLOPE = 128 };
+
+static ffn_gate gate_with(int options, ffn_function function, ffn_dtype dtype) {
+  return (ffn_gate){.function = options & SLOPE ? FFN_FUNCTION_SILU : function,
+                    .step_dtype = options & STEPWISE ? dtype : FFN_FLOAT32,
+                    .plain = options < STEPWISE,
+                    .alpha = options & SLOPE ? 1.702F : 1,
+                    .gate_limit = options & LIMITS ? 0.7F : INFINITY,
+                    .activated_limit = options & LIMITS ? 0.3F : INFINITY,
+                    .up_limit = options & LIMITS ? 0.6F : INFINITY,
+                    .up_offset = options & OFFSET ? 0.9F : 0};
+}
+
+// x is as wide as the output, so it does for the residual.
+static ffn_product product_with(int options, const problem *p) {
+  const problem_spec *s = &p->spec;
+  const ffn_addend absent = {0}, residual = {data_of(p, X), s->k, 1, s->dtype};
+  const ffn_addend gate_bias = {data_of(p, GATE_ADDEND), 0, 1, s->addend_dtype};
+  const ffn_addend up_bias = {data_of(p, UP_ADDEND), 0, 1, s->addend_dtype};
+  return (ffn_product){.m = s->m,
+                       .n = s->n,
+                       .k = s->k,
+                       .x_dtype = s->dtype,
+                       .x = {data_of(p, X), s->k, 1},
+                       .weight = {weight_of(p, GATE), weight_of(p, UP)},
+                       .groups.rows_per_x = 1,
+                       .alpha = options & ALPHA ? 0.3F : 1,
+                       .beta = -1.7F,
+                       .bias = {options & GATE_BIAS ? gate_bias : absent, options & UP_BIAS ? up_bias : absent},
+                       .residual = options & RESIDUAL ? residual : absent,
+                       .out_dtype = s->dtype,
+                       .out_stride = s->n};
+}
+
+// batch_invariant relies on this.
+TEST(products, the_fast_epilogue_gives_the_bits_of_the_slow_one, ON_GPU) {
+  if (test_context.max_tier != FFN_TIER_SM90) return;
+  int turn = 0;
+  FOR_EACH (int, options, 0, ALPHA | GATE_BIAS, UP_BIAS | LIMITS, RESIDUAL | OFFSET, STEPWISE, GATE_BIAS | UP_BIAS,
+            SLOPE, 2 * SLOPE - 1)
+    FOR_EACH (int, factors, 0, 1, 2) {  // of the gate: none, an activation, or up too
+      if ((++turn % 4 != 1 && test_quick) || !test_next_case()) continue;
+      problem_spec spec = test_spec(OP_GATED_LINEAR, 380, 328, 328);
+      spec.dtype = turn % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
+      spec.addend_dtype = turn % 4 < 2 ? FFN_FLOAT32 : spec.dtype;
+      problem p = problem_new(FFN_DEVICE_GPU, spec);
+      ffn_product product = product_with(options, &p);
+      product.activates = factors > 0;
+      product.paired = factors > 1;
+      product.gate = gate_with(options, (ffn_function)((turn + 2) % FFN_FUNCTION_COUNT), spec.dtype);
+      expect_the_slow_bits(&product);
+      problem_free(&p);
+    }
+}
+
+// Groups of several pieces of tokens, each with its own biases.
+TEST(experts, biases_and_clamped_gates_in_tall_tiles, ON_GPU) {
+  FOR_EACH (ffn_rounding, rounding, FFN_ROUND_ONCE, FFN_ROUND_STEPWISE)
+    FOR_EACH (ffn_dtype, addend, FFN_BFLOAT16, FFN_FLOAT32)
+      FOR_EACH (int64_t, m, 90, 450) {
+        problem_spec spec = test_spec(OP_MOE, m, 328, 264);
+        spec.activation.function = FFN_SWIGLU_OAI;
+        spec.rounding = rounding;
+        spec.addend_dtype = addend;
+        test_problem(spec);
+      }
 }

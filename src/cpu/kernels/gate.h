@@ -65,7 +65,7 @@ FFN_INLINE vec vec_relu(vec g) { return vec_max(vec_zero(), g); }
 FFN_INLINE vec vec_relu2(vec g) { return vec_relu(g) * vec_relu(g); }
 
 FFN_INLINE vec vec_activate(ffn_function function, vec g) {
-#define ACTIVATE(NAME, name, common) \
+#define ACTIVATE(NAME, name) \
   case FFN_FUNCTION_##NAME: return vec_##name(g);
   switch (function) { FFN_ACTIVATIONS(ACTIVATE, FFN_SKIP) }
   __builtin_unreachable();

@@ -62,8 +62,7 @@ DEVICE void finish_halves(const ffn_product &p, const row_span &tokens, int toke
     if (p.activates) {
       four up = {{1, 1, 1, 1}};
       if (p.paired) up = add(scale(second, p.alpha), 1, p.bias[1], tokens.expert, column, count);
-      UNROLL
-      for (int i = 0; i < 4; i++) values.at[i] = apply_gate(p.gate, values.at[i], up.at[i]);
+      apply_gate(p.gate, values.at, up.at);
     }
     values = add(values, p.beta, p.residual, row, column, count);
     store_four(p.out_dtype, ffn_element(p.out, p.out_dtype, row * p.out_stride + column), values, count);

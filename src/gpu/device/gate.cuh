@@ -6,9 +6,21 @@
 #include "core/gate.h"
 #include "gpu/device/elements.cuh"
 
-// Unlike fmaxf and fminf, these keep a NaN.
+// Unlike fmaxf and fminf, these keep a NaN. The limit is not zero.
+#if __CUDA_ARCH__ >= 800
+DEVICE float at_least(float limit, float value) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+DEVICE float at_most(float limit, float value) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+#else
 DEVICE float at_least(float limit, float value) { return value < limit ? limit : value; }
 DEVICE float at_most(float limit, float value) { return value > limit ? limit : value; }
+#endif
 
 // 1 / (1 + 2^t) from t / 2. Squaring reaches beyond the range of exp2 without the rounding of adding a shift to t.
 DEVICE float logistic_of_half(float half_t) {
@@ -35,27 +47,105 @@ DEVICE float gelu_of(float g) { return scale_gate(g, normal_cdf(g)); }
 DEVICE float gelu_tanh_of(float g) {
   return scale_gate(g, logistic_of_half(g * fmaf(g * g, FFN_GELU_TANH_CUBIC / 2, FFN_GELU_TANH_LINEAR / 2)));
 }
-DEVICE float relu_of(float g) { return at_least(0, g); }
+DEVICE float relu_of(float g) { return g < 0 ? 0 : g; }
 DEVICE float relu2_of(float g) { return relu_of(g) * relu_of(g); }
 
-DEVICE float activate(ffn_function function, float g) {
-#define ACTIVATE(NAME, name, common) \
-  case FFN_FUNCTION_##NAME: return name##_of(g);
-  switch (function) { FFN_ACTIVATIONS(ACTIVATE, FFN_SKIP) }
-  __builtin_unreachable();
+template <ffn_function FUNCTION>
+DEVICE float activate(float g) {
+#define ACTIVATE(NAME, name) \
+  if constexpr (FUNCTION == FFN_FUNCTION_##NAME) g = name##_of(g);
+  FFN_ACTIVATIONS(ACTIVATE, FFN_SKIP)
+  return g;
 }
 
-// The gate's result, before its last rounding.
-DEVICE float apply_gate(const ffn_gate &gate, float g, float u) {
-  if (gate.plain) return activate(gate.function, g) * u;
+// The rest works on a thread's values in place, one option after another, so that an option not taken costs them all
+// one branch. Values beyond the first `wanted` may be left out.
+template <int COUNT, class Visit>
+DEVICE void for_each_wanted(int wanted, Visit visit) {
+  constexpr int TOGETHER = 16;  // enough to hide the latency of each other's instructions
+  UNROLL
+  for (int i = 0; i < COUNT; i++) {
+    if (i > 0 && i % TOGETHER == 0 && i >= wanted) break;
+    visit(i);
+  }
+}
 
-  const ffn_dtype step = gate.step_dtype;
-  g = round_to(step, at_most(gate.gate_limit, g));
-  u = round_to(step, at_most(gate.up_limit, at_least(-gate.up_limit, u)));
-  if (gate.up_offset != 0) u = round_to(step, u + gate.up_offset);
-  if (gate.alpha == 1)
-    g = activate(gate.function, g);
-  else  // three operations in eager PyTorch, so three roundings
-    g = scale_gate(g, round_to(step, logistic_of_half(round_to(step, g * gate.alpha) * (-FFN_LOG2_E / 2))));
-  return round_to(step, at_most(gate.activated_limit, g)) * u;
+template <int COUNT, class Change>
+DEVICE void change_each(float (&values)[COUNT], Change change, int wanted = COUNT) {
+  for_each_wanted<COUNT>(wanted, [&](int i) { values[i] = change(values[i]); });
+}
+
+template <int COUNT>
+DEVICE void round_each(ffn_dtype dtype, float (&values)[COUNT]) {
+  if (dtype == FFN_FLOAT32) return;
+  UNROLL
+  for (int i = 0; i + 1 < COUNT; i += 2) {
+    const uint32_t pair = narrow_pair(dtype, values[i], values[i + 1]);
+    values[i] = widen(dtype, pair);
+    values[i + 1] = widen(dtype, pair >> 16);
+  }
+  if (COUNT % 2) values[COUNT - 1] = round_to(dtype, values[COUNT - 1]);
+}
+
+template <int COUNT>
+DEVICE void limit_and_round(float limit, ffn_dtype step, float (&values)[COUNT]) {
+  if (limit <= FLT_MAX) change_each(values, [&](float value) { return at_most(limit, value); });
+  round_each(step, values);
+}
+
+// With an alpha it is three operations in eager PyTorch, so three roundings; the caller makes the last.
+DEVICE float silu_with_options(const ffn_gate &gate, float g) {
+  const ffn_dtype step = gate.alpha == 1 ? FFN_FLOAT32 : gate.step_dtype;
+  return scale_gate(g, round_to(step, logistic_of_half(round_to(step, g * gate.alpha) * (-FFN_LOG2_E / 2))));
+}
+
+// The gate's result is the product of two factors. This makes the first from g.
+template <int COUNT>
+DEVICE void make_gate_factors(const ffn_gate &gate, float (&g)[COUNT], int wanted = COUNT) {
+  if (!gate.plain) limit_and_round(gate.gate_limit, gate.step_dtype, g);
+  with_constant<0, FFN_FUNCTION_COUNT - 1>(gate.function, [&](auto known) {
+    constexpr ffn_function FUNCTION = (ffn_function) decltype(known)::value;
+    if constexpr (FUNCTION == FFN_FUNCTION_SILU)
+      change_each(
+          g, [&](float value) { return silu_with_options(gate, value); }, wanted);
+    else
+      change_each(
+          g, [](float value) { return activate<FUNCTION>(value); }, wanted);
+  });
+  if (!gate.plain) limit_and_round(gate.activated_limit, gate.step_dtype, g);
+}
+
+template <int COUNT>
+DEVICE void make_up_factors(const ffn_gate &gate, float (&u)[COUNT]) {
+  if (gate.plain) return;
+  if (gate.up_limit <= FLT_MAX)
+    change_each(u, [&](float value) { return at_most(gate.up_limit, at_least(-gate.up_limit, value)); });
+  round_each(gate.step_dtype, u);
+  if (gate.up_offset == 0) return;
+  change_each(u, [&](float value) { return value + gate.up_offset; });
+  round_each(gate.step_dtype, u);
+}
+
+// Most models' gate, which takes a short cut.
+DEVICE bool is_swiglu(const ffn_gate &gate) { return gate.plain && gate.function == FFN_FUNCTION_SILU; }
+
+template <int COUNT>
+DEVICE void apply_swiglu(float (&g)[COUNT], const float (&u)[COUNT], int wanted = COUNT) {
+  for_each_wanted<COUNT>(wanted, [&](int i) { g[i] = silu_of(g[i]) * u[i]; });
+}
+
+// Leaves in g the gate's results, before their last rounding.
+template <int COUNT>
+DEVICE void apply_gate(const ffn_gate &gate, float (&g)[COUNT], float (&u)[COUNT]) {
+  if (is_swiglu(gate)) return apply_swiglu(g, u);
+  make_gate_factors(gate, g);
+  make_up_factors(gate, u);
+  UNROLL
+  for (int i = 0; i < COUNT; i++) g[i] *= u[i];
+}
+
+DEVICE float apply_gate(const ffn_gate &gate, float g, float u) {
+  float gates[] = {g}, ups[] = {u};
+  apply_gate(gate, gates, ups);
+  return gates[0];
 }

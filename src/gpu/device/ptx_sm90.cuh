@@ -19,6 +19,9 @@ DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// Starts to bring one line into the L2 cache.
+DEVICE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // ---- The copy engine. A load adds its bytes to a barrier as they land. ----
 
 // For lines that a few blocks want, once. Lines that many blocks want get no policy at all: with one, even
@@ -81,6 +84,12 @@ DEVICE void store_matrices(uint32_t address, uint4 m) {
   if (TRANSPOSE) STORE_MATRICES(".trans");
   if (!TRANSPOSE) STORE_MATRICES("");
 #undef STORE_MATRICES
+}
+
+// One 8 × 8 matrix of 16-bit elements, laid out as load_matrices leaves it.
+DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // ---- Clusters ----

@@ -45,11 +45,12 @@ DEVICE void pin_registers(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// Tells the compiler that the old values are no longer wanted.
+// Tells the compiler that the old values are no longer wanted. It costs no instruction. An empty asm would not reach
+// ptxas, which would then keep them, and so could not change sums in place without spilling.
 template <int COUNT>
 DEVICE void forget_registers(float (&sums)[COUNT]) {
   UNROLL
-  for (int i = 0; i < COUNT; i++) asm volatile("" : "=f"(sums[i]));
+  for (int i = 0; i < COUNT; i++) asm volatile("{ .reg .f32 nothing; mov.f32 %0, nothing; }" : "=f"(sums[i]));
 }
 
 // Describes an operand in lines of 128 swizzled bytes. Groups of 8 lines are 1 KB apart, and the 64 × 64 squares of a

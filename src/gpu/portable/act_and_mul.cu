@@ -14,22 +14,17 @@ static __global__ void __launch_bounds__(FFN_GATING_THREADS) act_and_mul(const _
   wait_for_earlier_kernels();
   if (token >= job.m) return;
 
-  float inputs[2 * COUNT], results[COUNT];
+  float inputs[2 * COUNT], gates[COUNT], ups[COUNT];
   const int64_t first = token * job.x_stride + (INTERLEAVED ? 2 : 1) * column;
   load_run<DTYPE, COUNT>(job.x, first, inputs);
   load_run<DTYPE, COUNT>(job.x, first + (INTERLEAVED ? COUNT : job.n), inputs + COUNT);
-  const auto gate_all = [&](auto gate) {
-    UNROLL
-    for (int i = 0; i < COUNT; i++)
-      results[i] = INTERLEAVED ? gate(inputs[2 * i], inputs[2 * i + 1]) : gate(inputs[i], inputs[COUNT + i]);
-  };
-  if (job.gate.plain)
-    with_constant<0, FFN_FUNCTION_COUNT - 1>(job.gate.function, [&](auto function) {
-      gate_all([](float g, float u) { return activate((ffn_function) decltype(function)::value, g) * u; });
-    });
-  else
-    gate_all([&](float g, float u) { return apply_gate(job.gate, g, u); });
-  store_run<DTYPE, COUNT>(job.out, token * job.out_stride + column, results);
+  UNROLL
+  for (int i = 0; i < COUNT; i++) {
+    gates[i] = inputs[INTERLEAVED ? 2 * i : i];
+    ups[i] = inputs[INTERLEAVED ? 2 * i + 1 : COUNT + i];
+  }
+  apply_gate(job.gate, gates, ups);
+  store_run<DTYPE, COUNT>(job.out, token * job.out_stride + column, gates);
 }
 
 template <ffn_dtype DTYPE>

@@ -1,4 +1,4 @@
-// The parts of ffn_run_wgmma, for the program that times every shape. Only between the back end's enter and leave.
+// The parts of ffn_run_wgmma, for programs that time or test every shape. Only between the back end's enter and leave.
 #pragma once
 
 #include "gpu/wgmma/shape.h"

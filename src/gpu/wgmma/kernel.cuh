@@ -19,8 +19,6 @@
 #include "gpu/wgmma/loads.cuh"
 #include "gpu/wgmma/splits.cuh"
 
-constexpr int NO_GATE = -1;
-
 // A stage is free once every consumer warp of both blocks of the pair has finished with it.
 template <class Schedule>
 DEVICE void release_stage(uint32_t empty, const Schedule &tiles) {
@@ -59,24 +57,6 @@ DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmm
   if (lead && warpgroup + 1 < warpgroups) pass_turn(warpgroup);
   wgmma_wait<0>();
   release_stage(in_use, tiles);
-}
-
-// Calls store(constant<function>) for a product whose gate, if it has one, is plain and common.
-template <class Store>
-DEVICE void with_plain_gate(const ffn_product &p, Store store) {
-  if (!p.paired) return store(constant<NO_GATE>());
-  with_constant<0, FFN_FUNCTION_COUNT - 1>(p.gate.function, [&](auto function) {
-    if constexpr (ffn_is_common((ffn_function) decltype(function)::value)) store(function);
-  });
-}
-
-// What such a product makes of its sums. `up` counts only if there is a gate.
-template <int FUNCTION>
-DEVICE float plain_result(const ffn_product &p, float sum, float up) {
-  if constexpr (FUNCTION == NO_GATE)
-    return sum * p.alpha;
-  else
-    return activate((ffn_function)FUNCTION, sum) * up;
 }
 
 // Sets up the barriers, lets the next kernel start, and finds the groups. Called by every thread.

@@ -33,7 +33,8 @@ typedef struct {
   ffn_operand_maps x, tail_x, weight[2];
   CUtensorMap out;
   ffn_tile_layout layout;
-  bool plain_output;  // it is aligned and has a plain epilogue of a common function; for wide tiles, `out` describes it
+  bool stores_lines;    // the epilogue stays in registers; for wide tiles, `out` describes the output
+  bool scales_or_adds;  // there is an alpha, a bias or a residual
   bool evicts_weights_first;
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
   int tile_outputs;
@@ -52,7 +53,12 @@ FFN_CONSTEXPR int ffn_wgmma_threads(int width) { return 128 * (ffn_wgmma_max_war
 // Floats for each token of a split's sums.
 FFN_INLINE int ffn_wgmma_sums_pitch(int width) { return width + 8; }
 
-// Columns in one box of the output, for a tile of `outputs` columns.
+// Then a wide tile is stored as a whole, and otherwise half by half.
+FFN_INLINE bool ffn_wgmma_stores_sums(const ffn_product *p, const ffn_wgmma_plan *plan) {
+  return !p->activates && !plan->scales_or_adds;
+}
+
+// Columns in one box of the output, where `outputs` columns are stored together.
 FFN_INLINE int ffn_wgmma_box_width(int outputs) { return outputs % 64 == 0 ? 64 : outputs % 32 == 0 ? 32 : 16; }
 
 // These take an ffn_product and an ffn_wgmma_plan. `width` is the weight rows of a tile.

@@ -29,10 +29,18 @@ static bool map_weight(ffn_operand_maps *maps, const ffn_product *p, const ffn_w
   return map_operand(maps, all, layout.weight_transposed, weight->column_stride, tile_rows);
 }
 
-static bool has_plain_output(const ffn_product *p, ffn_tile_layout layout) {
-  if (!ffn_has_plain_epilogue(p) || (p->paired && !ffn_is_common(p->gate.function)) || layout.interleaved) return false;
-  return p->out_dtype == p->x_dtype && p->n % FFN_CHUNK_ELEMENTS == 0 && p->out_stride > 0 &&
-         p->out_stride < FFN_MAX_COPY_STRIDE && ffn_runs_aligned(p->out, p->out_stride);
+// Whether a matrix of the output's shape has x's type, and rows of whole aligned chunks.
+static bool lies_in_chunks(const ffn_product *p, const void *data, ffn_dtype dtype, int64_t row_stride) {
+  return dtype == p->x_dtype && p->n % FFN_CHUNK_ELEMENTS == 0 && ffn_runs_aligned(data, row_stride) &&
+         row_stride > 0 && row_stride < FFN_MAX_GATHER_STRIDE;
+}
+
+static bool can_store_lines(const ffn_product *p, ffn_tile_layout layout) {
+  const ffn_addend *residual = &p->residual;
+  const bool reads_pairs = !p->groups.experts && residual->column_stride == 1 &&
+                           lies_in_chunks(p, residual->data, residual->dtype, residual->row_stride);
+  if (layout.interleaved || (residual->data && !reads_pairs)) return false;
+  return lies_in_chunks(p, p->out, p->out_dtype, p->out_stride);
 }
 
 static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
@@ -41,10 +49,10 @@ static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) 
   if (plan->tail.units) mapped &= map_x(&plan->tail_x, p, layout, plan->tail.tile_tokens);
   for (int i = 0; i < (layout.interleaved ? 1 : ffn_weight_count(p)); i++)
     mapped &= map_weight(&plan->weight[i], p, &p->weight[i], layout, plan->tile_outputs);
-  if (plan->plain_output && !tall)
-    mapped &= map_matrices(&plan->out, (matrices){p->out, p->n, p->m, p->out_stride, 1, 0}, 16,
-                           ffn_wgmma_box_width(plan->tile_outputs));
-  return mapped;
+  if (tall || !plan->stores_lines) return mapped;
+  const int width = plan->tile_outputs * ffn_weight_count(p);
+  const int box = ffn_wgmma_box_width(ffn_wgmma_stores_sums(p, plan) ? width : width / 2);
+  return mapped && map_matrices(&plan->out, (matrices){p->out, p->n, p->m, p->out_stride, 1, 0}, 16, box);
 }
 
 // A cluster stays within one group of multiprocessors, and the groups differ from chip to chip, so ask the driver.
@@ -117,7 +125,8 @@ ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const 
                             const ffn_wgmma_chip *chip, ffn_wgmma_shape shape) {
   const ffn_tile_layout layout = ffn_tile_layout_of(product);
   ffn_wgmma_plan plan = {.layout = layout,
-                         .plain_output = shape.splits == 1 && has_plain_output(product, layout),
+                         .stores_lines = shape.splits == 1 && can_store_lines(product, layout),
+                         .scales_or_adds = product->alpha != 1 || ffn_has_addend(product),
                          .evicts_weights_first = evicts_weights_first(product, &shape),
                          .pair = shape.pair,
                          .tile_outputs = shape.width / ffn_weight_count(product),
