@@ -92,9 +92,7 @@ class _TorchAdapter(_Adapter):
         self.unusual_keys = ~(keys(key.BackendSelect) | keys(key.ADInplaceOrView)).raw_repr()
 
     def empty(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
-        # Each keyword, and a shape as one tuple, would cost torch some tenths of a microsecond.
-        dtype = self.dtypes[code]
-        return like.new_empty(*shape) if dtype is like.dtype else like.new_empty(*shape, dtype=dtype)
+        return like.new_empty(*shape, dtype=self.dtypes[code])
 
     def zeros(self, like: Any, shape: tuple[int, ...], code: int) -> Any:
         return like.new_zeros(*shape)

@@ -27,13 +27,27 @@ static PyObject *adopt(call *c, PyObject *object, void **data) {
   return object;
 }
 
+// The usual case of torch's adapter. Its Python, its keyword and a shape as one argument would each take time.
+static PyObject *new_empty(const tensor *like, PyObject *shape) {
+  PyObject *method = PyObject_GetAttr(like->object, names.new_empty);
+  PyObject *made = method ? PyObject_Call(method, shape, NULL) : NULL;
+  Py_XDECREF(method);
+  return made;
+}
+
+static PyObject *make_tensor(PyObject *method, const tensor *like, PyObject *shape, ffn_dtype dtype) {
+  if (method == names.empty && like->framework.is_torch && dtype == like->dtype) return new_empty(like, shape);
+  PyObject *code = PyLong_FromLong(dtype), *adapter = like->framework.adapter;
+  PyObject *made = code ? PyObject_CallMethodObjArgs(adapter, method, like->object, shape, code, NULL) : NULL;
+  Py_XDECREF(code);
+  return made;
+}
+
 // Its shape is the first `leading` dimensions of `like`, and then `columns`.
 static PyObject *allocate(call *c, PyObject *method, const tensor *like, int leading, ffn_matrix *matrix) {
-  PyObject *shape = shape_tuple(like->shape, leading, matrix->columns), *code = PyLong_FromLong(matrix->dtype);
-  PyObject *adapter = like->framework.adapter;
-  PyObject *made = shape && code ? PyObject_CallMethodObjArgs(adapter, method, like->object, shape, code, NULL) : NULL;
+  PyObject *shape = shape_tuple(like->shape, leading, matrix->columns);
+  PyObject *made = shape ? make_tensor(method, like, shape, matrix->dtype) : NULL;
   Py_XDECREF(shape);
-  Py_XDECREF(code);
   return adopt(c, made, &matrix->data);
 }
 

@@ -1,6 +1,7 @@
 #include "torch.h"
 
 #include <dlfcn.h>
+#include <string.h>
 
 #include "ffnkit.h"
 
@@ -36,12 +37,14 @@ static struct {
   int32_t (*get_storage_size)(void **handle, int64_t *bytes);
   int32_t (*get_storage_offset)(void **handle, int64_t *elements);
   bool (*is_neg)(void **handle);  // at::native::is_neg; without it, Tensor.is_neg takes 0.1 µs more
+  void *library;
 } compiled;
 
 static bool find_compiled_functions(void) {
   const char *path = PyUnicode_AsUTF8AndSize(python.library, NULL);
   void *library = path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
   if (!library) return false;
+  compiled.library = library;
   *(void **)&compiled.get_num_threads = dlsym(library, "torch_get_num_threads");
   *(void **)&compiled.get_storage_size = dlsym(library, "aoti_torch_get_storage_size");
   *(void **)&compiled.get_storage_offset = dlsym(library, "aoti_torch_get_storage_offset");
@@ -79,12 +82,27 @@ static int truth_of(PyObject *answer) {
   return truth;
 }
 
-static int has_unusual_keys(PyObject *keys) {
+// Asking takes as long as all the other checks. So a thread does not ask while its keys, which are compared only as
+// bytes, are what they were when the answer was no. If torch does not show where they lie, it asks every time.
+static int has_unusual_keys(void) {
+  static _Thread_local struct {
+    bool has_looked;
+    const void *present;
+    uint64_t usual[2];
+  } own;
+  if (own.present && memcmp(own.present, own.usual, sizeof own.usual) == 0) return 0;
+
+  PyObject *keys = PyObject_CallNoArgs(python.added_keys);
   PyObject *bits = keys ? PyObject_CallFunctionObjArgs(python.bits_of_keys, keys, NULL) : NULL;
   const int found = bits ? (PyLong_AsUnsignedLongLongMask(bits) & unusual_keys) != 0 : -1;
   Py_XDECREF(bits);
   Py_XDECREF(keys);
-  return found;
+  if (found) return found;
+
+  if (!own.has_looked) own.present = dlsym(compiled.library, "_ZN3c104impl26raw_local_dispatch_key_setE");
+  own.has_looked = true;
+  if (own.present) memcpy(own.usual, own.present, sizeof own.usual);
+  return 0;
 }
 
 static int is_not_negative(PyObject *number) {
@@ -95,7 +113,7 @@ static int is_not_negative(PyObject *number) {
 
 int torch_is_watched(void) {
   int watched = truth_of(PyObject_CallNoArgs(python.has_function_modes));
-  if (!watched) watched = has_unusual_keys(PyObject_CallNoArgs(python.added_keys));
+  if (!watched) watched = has_unusual_keys();
   if (!watched) watched = is_not_negative(PyObject_GetAttr(python.forward_ad, python.forward_ad_level));
   if (!watched) watched = truth_of(PyObject_CallNoArgs(python.is_profiling));
   if (!watched) watched = truth_of(PyObject_GetAttr(python.profiler, python.profiler_flag));

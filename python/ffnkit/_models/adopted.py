@@ -86,7 +86,7 @@ class CompressedLinear(nn.Linear):
 
 PROJECTIONS[CompressedLinear] = Projection(
     "ffnkit._models.adopted.CompressedLinear.forward",
-    (packed_layers, "linear", "ffnkit._operations.linear"),
+    (packed_layers, "call", "ffnkit._calls.call"),
     lambda layer: (layer.packed, stored(layer, "bias")),
 )
 

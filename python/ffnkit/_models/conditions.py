@@ -16,6 +16,7 @@ from ffnkit._frameworks import intercepts
 from ffnkit._info import gpu_problem
 from ffnkit._models.facts import Facts
 from ffnkit._models.install import is_own_forward
+from ffnkit._models.packed import autocast_dtype
 from ffnkit._models.projections import ABSENT
 from ffnkit._quantized import Quantized
 
@@ -127,11 +128,10 @@ def types_problem(inputs: tuple[Any, ...], weights: dict[str, Any]) -> str | Non
 
 
 def autocast_problem(x: Tensor, weights: dict[str, Any]) -> str | None:
-    kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
-    if not torch.is_autocast_enabled(kind):
+    if not (wanted := autocast_dtype(x)):
         return None
     dtypes = [(x if type(weight) is Quantized else weight).dtype for weight in weights.values()]
-    return None if set(dtypes) <= {torch.get_autocast_dtype(kind)} else "autocast asks for another dtype"
+    return None if set(dtypes) <= {wanted} else "autocast asks for another dtype"
 
 
 def tensor_problem(tensor: Any) -> str | None:

@@ -44,9 +44,8 @@ class Linear(Plan):
         return _weights_of(self.layers, modules)
 
     def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
-        batch_invariant, quantize_x = options
         x, weight, bias = inputs[0], weights["weight"], weights.get("bias")
-        return linear(x, weight, bias, batch_invariant=batch_invariant, quantize_x=quantize_x)
+        return linear(x, weight, bias, batch_invariant=options.batch_invariant, quantize_x=options.quantize_x)
 
 
 def _projection_of_input(expression: Any) -> str:
@@ -115,7 +114,7 @@ class Mlp(Plan):
             gate, up = self.split.gate_and_up(gate, 0)
             if gate_bias is not None:
                 gate_bias, up_bias = self.split.gate_and_up(gate_bias, 0)
-        batch_invariant, quantize_x = options
+        batch_invariant, quantize_x = options.batch_invariant, options.quantize_x
         keywords: Any = {"activation": self.activation, "batch_invariant": batch_invariant, "quantize_x": quantize_x}
         if gate_bias is not None or up_bias is not None:
             keywords |= {"gate_bias": gate_bias, "up_bias": up_bias}

@@ -1,16 +1,19 @@
 """Layers whose weights stay packed. Their own forward is ffnkit's, with a gradient for x and none for the weight."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ffnkit._activation import Activation
+from ffnkit._calls import call
 from ffnkit._experts import moe
 from ffnkit._models.gates import Split
-from ffnkit._operations import linear
+from ffnkit._options import flags
 from ffnkit._packed import Parts
 from ffnkit._quantized import Quantized
 
@@ -18,17 +21,36 @@ _BUFFERS = tuple(f"packed_{part}" for part in Parts._fields)
 _READING_METHODS = ("T", "float", "mT", "reshape", "size", "t", "transpose", "type", "unsqueeze", "view")
 
 
-class Options(NamedTuple):
+@dataclass
+class Options:
     """What `patch` or `load` was told, and passes on to each call."""
 
     batch_invariant: bool = False
     quantize_x: bool = False
+    flags: int = field(init=False)  # both, as the extension takes them
+
+    def __post_init__(self) -> None:
+        self.flags = flags(False, self.batch_invariant, self.quantize_x)
+
+
+may_autocast = torch._C._is_any_autocast_enabled  # far quicker than asking about one kind of device
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def moved(part: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """What a module's `to` or `half` would make of it, but for any change of dtype."""
     probe = convert(part.new_empty(0))
     return convert(part) if probe.dtype is part.dtype else part.to(probe.device)
+
+
+@functools.cache
+def _present_buffers(present: tuple[bool, ...]) -> tuple[tuple[int, str], ...]:
+    """Layers share them, because whatever a layer has to itself has left the cache by the next token."""
+    return tuple((index, name) for index, name in enumerate(_BUFFERS) if present[index])
 
 
 class PackedWeight(nn.Module):
@@ -40,15 +62,16 @@ class PackedWeight(nn.Module):
         for name, part in zip(_BUFFERS, weight.parts, strict=True):
             self.register_buffer(name, part)
         self._packed = weight
-        self._present = tuple((index, name) for index, name in enumerate(_BUFFERS) if weight.parts[index] is not None)
+        self._present = _present_buffers(tuple(part is not None for part in weight.parts))
         return self
 
     @property
     def packed(self) -> Quantized:
         """Made anew if a buffer has been replaced, as accelerate and torch.export do behind the module's back."""
         weight, buffers = self._packed, self._buffers
+        parts = weight.parts
         for index, name in self._present:
-            if buffers[name] is not weight.parts[index]:
+            if buffers[name] is not parts[index]:
                 weight = Quantized.of(Parts(*(buffers[name] for name in _BUFFERS)), weight.layout)
                 if not torch.compiler.is_compiling():
                     self._packed = weight
@@ -124,12 +147,12 @@ class _LayerWeight(Quantized):
 
 def packed_linear(x: Tensor, weight: Quantized, bias: Tensor | None, options: Options) -> Tensor:
     """What `F.linear` would give, under autocast too."""
-    kind = "cuda" if x.is_cuda else "cpu"  # device.type is slow
-    if torch.is_autocast_enabled(kind):
-        x = x.to(torch.get_autocast_dtype(kind))
+    if may_autocast() and (dtype := autocast_dtype(x)):
+        x = x.to(dtype)
     if bias is not None and bias.dtype is not x.dtype:
         bias = bias.float()
-    return linear(x, weight, bias, batch_invariant=options.batch_invariant, quantize_x=options.quantize_x)
+    result: Tensor = call("linear", x, weight, bias, 0, options.flags, None)
+    return result
 
 
 class QuantizedLinear(PackedWeight, nn.Linear):
@@ -154,7 +177,9 @@ class QuantizedLinear(PackedWeight, nn.Linear):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        return packed_linear(input, self.packed, self.bias, self.options)
+        # `self.bias` looks among the parameters only after a failed search.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        return packed_linear(input, self.packed, bias, self.options)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, format={self.packed.format}"

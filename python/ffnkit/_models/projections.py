@@ -45,7 +45,7 @@ PROJECTIONS: dict[type, Projection] = {
     ),
     packed.QuantizedLinear: Projection(
         "ffnkit._models.packed.QuantizedLinear.forward",
-        (packed, "linear", "ffnkit._operations.linear"),
+        (packed, "call", "ffnkit._calls.call"),
         _packed_weight_and_bias,
     ),
 }

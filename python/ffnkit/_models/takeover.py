@@ -14,13 +14,13 @@ from ffnkit._models import conditions
 from ffnkit._models.compiling import real
 from ffnkit._models.facts import Facts
 from ffnkit._models.hooks import unless_changed, with_unhooked_children
-from ffnkit._models.packed import Options
+from ffnkit._models.packed import Options, may_autocast
 from ffnkit._models.plans import Modules, Plan, Tensors
 from ffnkit._models.symbols import NotEquivalent
 from ffnkit._models.tracer import Tracer
 
 
-@dataclass
+@dataclass(slots=True)
 class Ready:
     """A plan that can run now, but for any hooks on the children that it skips."""
 
@@ -87,7 +87,7 @@ class Takeover:
         if weights and not problem:
             problem = (
                 conditions.types_problem(inputs, weights)
-                or conditions.autocast_problem(x, weights)
+                or (conditions.autocast_problem(x, weights) if may_autocast() else None)
                 or plan.module_problem(module, x)
             )
         ready = Ready(plan, modules, weights, hooks)
