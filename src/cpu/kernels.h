@@ -37,9 +37,9 @@ enum {
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_UNIT = 128,           // columns of a quantised weight that are unpacked together
   FFN_CPU_UNIT_BYTES = 3584,    // that a band of them is unpacked into
-  FFN_CPU_MOST_UNITS = 32,      // at a time; there is room for one more
+  FFN_CPU_MOST_UNITS = 8,       // at a time; there is room for one more
   FFN_CPU_PACKED_UNIT = 160,    // floats that a token's x for them may be packed into
-  FFN_CPU_LONE_ROOM = 10,       // tokens whose room a lone one may take instead
+  FFN_CPU_LONE_ROOM = 4,        // tokens whose room a lone one may take instead
   FFN_CPU_SCRATCH_ROW = 480,    // a block's scratch is FFN_CPU_MAX_ROWS rows of this many floats, plus one per token
   FFN_CPU_HADAMARD_STEP = 128,  // floats that the transform widens at a time, at most
 };
@@ -47,7 +47,7 @@ enum {
 typedef struct {
   int row_multiple;        // blocks with a multiple of this many rows waste nothing
   int token_multiple;      // packed x has room for a multiple of this many
-  int fewest_tokens;       // and for at least this many
+  int lone_room;           // if it has a way of its own for one token: the tokens whose room that takes
   bool takes_wide_blocks;  // of more than FFN_CPU_MAX_ROWS
   void (*pack)(const ffn_cpu_piece *piece);
   void (*multiply)(const ffn_cpu_block *block);
@@ -109,8 +109,8 @@ typedef struct {
   int64_t row, column, rows, columns;
 } ffn_cpu_area;
 
-// The same for quantised weights. The area starts at a multiple of 256 columns. Its rows may be padded to a whole unit,
-// and with finite values other than zero.
+// The same for quantised weights. The area starts at a multiple of 256 columns, and has at most FFN_CPU_MOST_UNITS. Its
+// rows may be padded to a whole unit, and with finite values other than zero.
 typedef void ffn_cpu_decoder(const ffn_cpu_block *block, ffn_cpu_area area, float *to, int64_t to_stride);
 
 typedef void ffn_cpu_dequantizer(const ffn_decoding *job, int32_t expert, int64_t first_row, int64_t rows);

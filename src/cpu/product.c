@@ -2,6 +2,9 @@
 //
 // A strip is up to FFN_CPU_MAX_TOKENS tokens of one expert, with the kernel that suits so many. A pass packs the x of
 // as many strips as fit the head of the workspace, and then multiplies them. Each worker's sums and scratch follow.
+//
+// A lone token that meets quantised weights is packed by each worker for itself instead. That takes less time than
+// waking the workers once more, and than fetching what other cores have packed.
 #include "cpu/product.h"
 
 #include <string.h>
@@ -22,7 +25,8 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
-  FEWEST_QUANTIZED_WEIGHTS = 1 << 20,  // their rows are short, and several make one stream
+  SHORTEST_STREAM = 1 << 13,            // of quantised weights, since each begins by waiting for memory
+  OWN_PACKING_STEP = 4 * FFN_CPU_UNIT,  // a whole vector of units
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
@@ -70,9 +74,13 @@ static int64_t units_floats(const ffn_product *product) {
                                            : 0;
 }
 
+static int64_t floats_before_scratch(const ffn_product *product) {
+  return 2 * sums_floats(product) + units_floats(product);
+}
+
 static int64_t worker_floats(const ffn_product *product) {
   const int64_t scratch_row = FFN_CPU_SCRATCH_ROW + padded(ffn_min(product->m, FFN_CPU_MAX_TOKENS));
-  return 2 * sums_floats(product) + units_floats(product) + FFN_CPU_MAX_ROWS * scratch_row;
+  return floats_before_scratch(product) + FFN_CPU_MAX_ROWS * scratch_row;
 }
 
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
@@ -87,7 +95,7 @@ typedef struct {
   int64_t first, tokens;
   int32_t expert;
   const ffn_cpu_entry *entry;
-  float *packed;
+  float *packed;  // NULL if each worker packs it
   int64_t column_blocks, first_item;
 } strip;
 
@@ -101,7 +109,10 @@ typedef struct {
   int64_t packed_tokens;
   int count;
   strip strips[PASS_STRIPS];
+  uint8_t last_strips[FFN_MAX_THREADS];  // that each worker took
 } pass;
+
+static float *memory_of(const pass *p, int worker) { return p->worker_memory + worker * worker_floats(p->product); }
 
 // A kernel that takes pairs sees each as one float32.
 static bool takes_pairs(const strip *s) { return s->entry->need == FFN_BFLOAT16_PAIRS; }
@@ -118,8 +129,20 @@ static ffn_weight_view weight_for(const pass *p, const strip *s, int slot) {
   return weight;
 }
 
-static float *packed_for(const pass *p, const strip *s, int slot) {
-  return s->packed + (slot && p->packings == 2 ? packing_floats(p->product) : 0);
+static int64_t lone_floats(const pass *p, const ffn_cpu_kernel *kernel) {
+  return kernel->lone_room * packed_floats(p->product);
+}
+
+// A worker's own packing lies in its scratch, of which a lone token needs only one float for each row.
+static bool workers_pack(const pass *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
+  const int64_t room = (int64_t)FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW;
+  return tokens == 1 && kernel->lone_room && p->packings * lone_floats(p, kernel) <= room;
+}
+
+static float *packed_for(const pass *p, const strip *s, int slot, float *memory) {
+  const bool second = slot && p->packings == 2;
+  if (s->packed) return s->packed + second * packing_floats(p->product);
+  return memory + floats_before_scratch(p->product) + FFN_CPU_MAX_ROWS + second * lone_floats(p, s->entry->kernel);
 }
 
 FFN_INLINE void permute_row(size_t bytes, char *to, const char *row, const int32_t *columns, int64_t count) {
@@ -149,30 +172,41 @@ static ffn_operand gather(const pass *p, const strip *s, const ffn_list *permuta
   return (ffn_operand){gathered, FFN_CPU_PACKING_STEP, 1};
 }
 
-static void pack_piece(void *job, int64_t item, int worker) {
-  const pass *p = job;
+// Of more than FFN_CPU_PACKING_STEP columns only for one token.
+static void pack_columns(const pass *p, const strip *s, int slot, int64_t begin, int64_t columns, float *memory) {
   const ffn_product *product = p->product;
-  const int slot = (int)(item % p->packings);
-  const strip *s = &p->strips[item / p->packings % p->count];
   const ffn_weight_view weight = weight_for(p, s, slot);
   ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : product->x_dtype,
                          .weight = &weight,
                          .x = product->x,
                          .tokens = s->tokens,
                          .k = inputs_of(p, s),
-                         .begin = item / p->packings / p->count * FFN_CPU_PACKING_STEP,
-                         .packed = packed_for(p, s, slot),
+                         .begin = begin,
+                         .packed = packed_for(p, s, slot, memory),
                          .batch_invariant = product->batch_invariant};
-  piece.end = ffn_min(piece.begin + FFN_CPU_PACKING_STEP, piece.k);
+  piece.end = ffn_min(begin + columns, piece.k);
   if (piece.begin >= piece.end) return;
 
   ffn_operand *x = &piece.x;
   if (takes_pairs(s)) x->row_stride /= 2;
   if (product->groups.order || weight.permutation.data)
-    *x = gather(p, s, &weight.permutation, &piece, p->worker_memory + worker * worker_floats(product));
+    *x = gather(p, s, &weight.permutation, &piece, memory);
   else
     x->data = ffn_element(x->data, piece.x_dtype, s->first * x->row_stride + piece.begin * x->column_stride);
   s->entry->kernel->pack(&piece);
+}
+
+static void pack_piece(void *job, int64_t item, int worker) {
+  const pass *p = job;
+  const strip *s = &p->strips[item / p->packings % p->count];
+  const int64_t begin = item / p->packings / p->count * FFN_CPU_PACKING_STEP;
+  if (s->packed) pack_columns(p, s, (int)(item % p->packings), begin, FFN_CPU_PACKING_STEP, memory_of(p, worker));
+}
+
+static void pack_for_one_worker(const pass *p, const strip *s, float *memory) {
+  for (int slot = 0; slot < p->packings; slot++)
+    for (int64_t begin = 0; begin < p->product->k; begin += OWN_PACKING_STEP)
+      pack_columns(p, s, slot, begin, OWN_PACKING_STEP, memory);
 }
 
 // Blocks differ in width by at most the kernel's row multiple.
@@ -182,19 +216,21 @@ static int64_t first_column_of(const strip *s, int64_t n, int64_t column_block) 
   return ffn_min(unit * multiple, n);
 }
 
-static void multiply_block(void *job, int64_t item, int worker) {
-  const pass *p = job;
+static const strip *strip_of(const pass *p, int64_t item) {
   const strip *s = &p->strips[p->count - 1];
   while (s->first_item > item) s--;
-  const ffn_product *product = p->product;
-  float *memory = p->worker_memory + worker * worker_floats(product);
+  return s;
+}
 
+// Items [begin, end) of one strip, as one block.
+static void multiply_block(const pass *p, const strip *s, int64_t begin, int64_t end, float *memory) {
+  const ffn_product *product = p->product;
   ffn_cpu_sums result = {.expert = s->expert,
                          .first_token = s->first,
                          .tokens = s->tokens,
-                         .first_column = first_column_of(s, product->n, item - s->first_item),
+                         .first_column = first_column_of(s, product->n, begin - s->first_item),
                          .sums_step = p->interleaved ? 2 : 1};
-  result.columns = first_column_of(s, product->n, item - s->first_item + 1) - result.first_column;
+  result.columns = first_column_of(s, product->n, end - s->first_item) - result.first_column;
   result.sums_stride = padded(result.columns * result.sums_step) + FFN_CPU_PADDING / 2;  // spreads over cache sets
   result.sums[0] = memory;
   result.sums[1] = memory + (p->interleaved ? 1 : sums_floats(product));
@@ -205,14 +241,14 @@ static void multiply_block(void *job, int64_t item, int worker) {
                                  .rows = result.columns * result.sums_step,
                                  .k = inputs_of(p, s),
                                  .n = product->n,
-                                 .packed_x = packed_for(p, s, slot),
+                                 .packed_x = packed_for(p, s, slot, memory),
                                  .weight = &weight,
                                  .expert = s->expert,
                                  .first_row = result.first_column * result.sums_step,
                                  .sums = memory + slot * sums_floats(product),
                                  .sums_stride = result.sums_stride,
                                  .units = memory + 2 * sums_floats(product),
-                                 .scratch = memory + 2 * sums_floats(product) + units_floats(product),
+                                 .scratch = memory + floats_before_scratch(product),
                                  .batch_invariant = product->batch_invariant};
     if (block.k == 0)
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
@@ -222,14 +258,44 @@ static void multiply_block(void *job, int64_t item, int worker) {
   s->entry->epilogue(product, &result);
 }
 
+static void multiply_item(void *job, int64_t item, int worker) {
+  multiply_block(job, strip_of(job, item), item, item + 1, memory_of(job, worker));
+}
+
+// Here an item is the kernel's row multiple, and neighbours are joined into blocks of even width.
+static void multiply_range(void *job, int64_t begin, int64_t end, int worker) {
+  pass *p = job;
+  float *memory = memory_of(p, worker);
+  while (begin < end) {
+    const strip *s = strip_of(p, begin);
+    const int number = (int)(s - p->strips);
+    if (p->last_strips[worker] != number) {
+      p->last_strips[worker] = (uint8_t)number;
+      if (!s->packed) pack_for_one_worker(p, s, memory);
+    }
+    const int64_t items = ffn_min(end, s->first_item + s->column_blocks) - begin;
+    const int64_t blocks = ffn_ceil_div(items, FFN_CPU_MAX_ROWS / s->entry->kernel->row_multiple);
+    const int64_t width = ffn_ceil_div(items, blocks);
+    multiply_block(p, s, begin, begin + width, memory);
+    begin += width;
+  }
+}
+
+// Each block reads all of its x, so more tokens want more rows.
+static int64_t shortest_range(const pass *p, int64_t items) {
+  const strip *s = &p->strips[0];
+  const int64_t for_streams = ffn_ceil_div(SHORTEST_STREAM, ffn_max(p->product->k, 1));
+  const int64_t for_tokens = ffn_ceil_div(ffn_min(s->tokens, FFN_CPU_MAX_ROWS), s->entry->kernel->row_multiple);
+  return ffn_min(ffn_max(for_streams, for_tokens), ffn_ceil_div(items, p->workers));
+}
+
 static int64_t narrowest_block(const ffn_product *product, int64_t tokens) {
-  if (ffn_has_quantized_weight(product))
-    return ffn_max(FEWEST_QUANTIZED_WEIGHTS / ffn_max(product->k, 1), NARROWEST_ROWS);
   return product->weight[0].column_stride == 1 ? ffn_min(padded(tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
 }
 
 static int64_t count_column_blocks(const pass *p, const strip *s) {
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(p->product->n, multiple);
+  if (ffn_has_quantized_weight(p->product)) return units;
   // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
   const bool wide = s->entry->kernel->takes_wide_blocks;
   const int64_t max_rows = (wide ? DENSE_COLUMNS_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->interleaved ? 2 : 1);
@@ -247,13 +313,18 @@ static void run_pass(pass *p) {
     s->column_blocks = count_column_blocks(p, s);
     s->first_item = items;
     items += s->column_blocks;
-    tokens += s->tokens;
+    if (s->packed) tokens += s->tokens;
   }
   const int64_t pieces = ffn_ceil_div(p->product->k, FFN_CPU_PACKING_STEP) * p->count * p->packings;
   const int64_t effort = ffn_has_quantized_weight(p->product) ? 4 : 1;
   const int packers = (int)ffn_min(p->workers, effort * tokens * p->product->k / PACKING_PER_THREAD);
-  ffn_cpu_parallel(p->context, packers, pieces, pack_piece, p);
-  ffn_cpu_parallel(p->context, p->workers, items, multiply_block, p);
+  if (tokens > 0) ffn_cpu_parallel(p->context, packers, pieces, pack_piece, p);
+  if (ffn_has_quantized_weight(p->product) && items > 0) {
+    memset(p->last_strips, PASS_STRIPS, (size_t)p->workers);
+    ffn_cpu_parallel_ranges(p->context, p->workers, items, shortest_range(p, items), multiply_range, p);
+  } else {
+    ffn_cpu_parallel(p->context, p->workers, items, multiply_item, p);
+  }
   p->packed_tokens = p->count = 0;
 }
 
@@ -266,14 +337,15 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
   const int64_t size = few ? share : padded(share);
   ffn_report_kernel(p->context, entry->name);
   for (int64_t done = 0; done < rows; done += size) {
-    const int64_t tokens = ffn_min(size, rows - done),
-                  room = ffn_max(ffn_round_up(tokens, entry->kernel->token_multiple), entry->kernel->fewest_tokens);
+    const int64_t tokens = ffn_min(size, rows - done);
+    const int64_t room = ffn_max(ffn_round_up(tokens, entry->kernel->token_multiple), entry->kernel->lone_room);
     if (p->count == PASS_STRIPS || p->packed_tokens + room > pass_tokens(p->product)) run_pass(p);
+    float *packed = p->packed + p->packed_tokens * packed_floats(p->product);
     p->strips[p->count++] = (strip){.first = first + done,
                                     .tokens = tokens,
                                     .expert = expert,
                                     .entry = entry,
-                                    .packed = p->packed + p->packed_tokens * packed_floats(p->product)};
+                                    .packed = workers_pack(p, entry->kernel, tokens) ? NULL : packed};
     p->packed_tokens += room;
   }
 }

@@ -8,3 +8,9 @@ typedef void (*ffn_cpu_work)(void *job, int64_t item, int worker);
 
 // Runs items [0, count) on up to `workers` threads. Items may not wait for one another.
 void ffn_cpu_parallel(const ffn_context *context, int workers, int64_t count, ffn_cpu_work work, void *job);
+
+// The same for items that are cheaper together. Ranges shrink as the work runs out, so that all threads end at once
+// however their speeds differ. Only the last is shorter than `shortest`.
+typedef void (*ffn_cpu_range_work)(void *job, int64_t begin, int64_t end, int worker);
+void ffn_cpu_parallel_ranges(const ffn_context *context, int workers, int64_t count, int64_t shortest,
+                             ffn_cpu_range_work work, void *job);

@@ -120,6 +120,32 @@ static void make_x_tiny_and_huge(const problem *p) {
 
 TEST(formats, tiny_and_huge_x, ON_BOTH) { for_each_product(0, make_x_tiny_and_huge); }
 
+// A lone token is split into as many planes as each unit of 128 columns needs, or else left in floats. Every fourth
+// input is large, by a factor that differs among the units, and meets a weight of zero.
+TEST(formats, each_unit_of_a_lone_token_keeps_its_small_inputs, ON_CPU) {
+  enum { UNIT = 128 };
+  static const int exponents[K / UNIT] = {0, 17, 50, 31};
+  test_budget = 6e4;
+  FOR_EACH (int64_t, block, 32, UNIT) {
+    if (!test_next_case()) continue;
+    problem_spec spec = quantized_spec(OP_LINEAR, FFN_INT4, 1, N, K);
+    spec.dtype = FFN_BFLOAT16;
+    spec.out_dtype = FFN_FLOAT32;
+    spec.quantized[0].block_columns = block;
+    problem p = problem_new(test_context.device, spec);
+    for (int64_t column = 0; column < K; column++)
+      set_x(&p, 0, column, ldexp(1 + (double)(column % 127) / 128, column % 4 ? 0 : exponents[column / UNIT]));
+    for (int64_t row = 0; row < N; row++)
+      for (int64_t column = 0; column < K; column += 4) {
+        uint8_t *pair = quantized_element(&p, GATE, DATA, 0, row, column / 8) + column % 8 / 2;
+        *pair = (*pair & 0xf0) | 8;
+      }
+    run(&p);
+    expect_right(&p);
+    problem_free(&p);
+  }
+}
+
 static void make_weights_huge(const problem *p) {
   for (int64_t row = 0; row < N; row++) quantized_set_scale(p, GATE, row, 25 * row, 0x1p15);
   run(p);

@@ -106,3 +106,20 @@ TEST(formats, many_outputs_of_each_family, ON_BOTH | NATIVE) {
         test_problem(spec);
       }
 }
+
+// On a CPU its codes stay in order where a scale covers whole units, and each thread packs it unless it is very long.
+TEST(formats, lone_tokens_under_wide_scales, ON_BOTH) {
+  test_budget = 2e5;
+  int turn = 0;
+  FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_INT8, FFN_INT8_PACKED, FFN_FP8, FFN_NF4)
+    FOR_EACH (int64_t, k, 384, 1216, 1408, 24576)
+      FOR_EACH (int64_t, block, 64, 128, WHOLE) {
+        if (is_left_out(++turn, 5)) continue;
+        problem_spec spec = quantized_spec(OP_LINEAR, format, 1, k > 2000 ? 5 : 37, k);
+        spec.dtype = turn % 4 ? FFN_BFLOAT16 : FFN_FLOAT32;
+        spec.out_dtype = FFN_FLOAT32;
+        spec.quantized[0].block_columns = block;
+        spec.quantized[0].zeros_dtype = format == FFN_INT4 && turn % 2 ? FFN_INT32 : 0;
+        test_problem(spec);
+      }
+}

@@ -92,7 +92,7 @@ TEST(threads, same_bits_with_quantised_weights, ON_CPU) {
   FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_Q4_K)
     FOR_EACH_X_ROUNDING (rounding)
       FOR_EACH (operation, op, OP_LINEAR, OP_MOE)
-        FOR_EACH (int64_t, m, 3, 42) {
+        FOR_EACH (int64_t, m, 1, 3, 42) {
           if (is_left_out(++turn, 11) || !test_next_case()) continue;
           problem_spec spec = quantized_spec(op, format, m, 203, op == OP_MOE ? 512 : 1152);
           spec.x_rounding = rounding;

@@ -4,6 +4,7 @@
 // row of each and CHUNK columns. It is unpacked into the cache, and then meets every token, a tile of them at a time.
 #pragma once
 
+#include "core/decode.h"
 #include "cpu/kernels/quantized/inputs.h"
 
 enum {
@@ -16,6 +17,7 @@ typedef struct {
   band weights;
   const char *x;  // the first token's first unit
   int64_t units, tokens;
+  int64_t k;  // of the whole product
   vec *sums;  // for each token, a lane for each stream
 } band_product;
 
@@ -27,23 +29,40 @@ FFN_INLINE void clear_tile(vec tile[][BAND_VECTORS], int width) {
   for (int i = 0; i < width * BAND_VECTORS; i++) tile[i / BAND_VECTORS][i % BAND_VECTORS] = vec_zero();
 }
 
+// The beginning of each, which no earlier step has asked for.
+FFN_INLINE void prefetch_streams(const void *first, int64_t pitch, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += CACHE_LINE)
+    for (int stream = 0; stream < LANES; stream++) prefetch_to_l2((const char *)first + stream * pitch + line);
+}
+
+FFN_INLINE void start_streams(const ffn_cpu_block *block, int64_t stream_rows) {
+  const ffn_weight_view *weight = block->weight;
+  const int64_t row = ffn_stored_row(weight, block->first_row), rows = stream_rows * weight->row_step;
+  if (weight->scales.data && weight->block_rows == 1)
+    prefetch_streams(ffn_array_element(&weight->scales, block->expert, row, 0),
+                     rows * weight->scales.row_stride * ffn_element_bytes(weight->scales.dtype), SCALES_AHEAD_BYTES);
+  prefetch_streams((const char *)weight->data + block->expert * weight->expert_stride + row * weight->row_stride,
+                   rows * weight->row_stride, AHEAD_BYTES);
+}
+
 // `x_unit_bytes` is what one unit of one token takes.
-FFN_INLINE void multiply_bands(const ffn_cpu_block *block, bool lone, int64_t x_unit_bytes, band_multiplier *multiply) {
+FFN_INLINE void multiply_bands(const ffn_cpu_block *block, int64_t x_unit_bytes, band_multiplier *multiply) {
   const int64_t tokens = block->tokens, k = block->k, stream_rows = ffn_ceil_div(block->rows, LANES);
-  const int64_t chunk = lone ? FFN_CPU_MOST_UNITS * UNIT : CHUNK;
-  const int64_t span = ffn_max(X_SPAN_BYTES / (tokens * x_unit_bytes) * UNIT / chunk, 1) * chunk;
+  const int64_t span = ffn_max(X_SPAN_BYTES / (tokens * x_unit_bytes) * UNIT / CHUNK, 1) * CHUNK;
+  start_streams(block, stream_rows);
   vec *sums = block->scratch;  // [row of a stream][token]
   memset(sums, 0, (size_t)(stream_rows * tokens) * sizeof *sums);
   band_product p;
   begin_band(&p.weights, block);
   p.tokens = tokens;
+  p.k = k;
   p.weights.rows_to_next = 1;
   p.weights.streams = span >= k;
 
   for (int64_t begin = 0; begin < k; begin += span)
     for (int64_t row = 0, end = ffn_min(begin + span, k); row < stream_rows; row++)
-      for (int64_t column = begin; column < end; column += chunk) {
-        const ffn_cpu_area area = {row, column, block->rows - row, ffn_min(chunk, k - column)};
+      for (int64_t column = begin; column < end; column += CHUNK) {
+        const ffn_cpu_area area = {row, column, block->rows - row, ffn_min(CHUNK, k - column)};
         move_band(&p.weights, block, area, BAND_VECTORS, stream_rows);
         p.x = (const char *)block->packed_x + column / UNIT * tokens * x_unit_bytes;
         p.units = ffn_ceil_div(area.columns, UNIT);

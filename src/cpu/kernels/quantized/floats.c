@@ -17,7 +17,7 @@ enum {
   FACTOR = 32,
   X_QUADS = 33,
   LONE_QUADS = 1 + (DIGITS_QUADS > (int)X_QUADS ? DIGITS_QUADS : X_QUADS),
-  LONE_ROOM = (LONE_QUADS * LANES + FFN_CPU_PACKED_UNIT - 1) / FFN_CPU_PACKED_UNIT,  // in tokens
+  LONE_ROOM = (LONE_QUADS * 4 * LONE_COPIES + FFN_CPU_PACKED_UNIT - 1) / FFN_CPU_PACKED_UNIT,  // in tokens
 };
 _Static_assert(X_QUADS * 4 <= FFN_CPU_PACKED_UNIT && LONE_ROOM <= (int)FFN_CPU_LONE_ROOM, "they fit");
 
@@ -30,17 +30,41 @@ static void store_floats(const unit_of_x *x, bool alternates, int first) {
   store_input(x, first + FACTOR, (words)factor);
 }
 
+// Where a unit has one scale, it does not matter which lane takes which columns.
+FFN_INLINE bool keeps_order(const ffn_weight_view *weight, int64_t k) {
+  const bool one_scale = weight->groups == 1 || weight->block_columns % UNIT == 0;
+  return ffn_row_of(weight->format).scaling >= FFN_WITH_SCALES && one_scale && k % UNIT == 0;
+}
+
+static void pack_lone_token(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, int64_t column) {
+  const int columns_in_a_word = unpacking->alternates ? 8 : 4;
+  unit_of_x x;
+  read_x(p, 0, column, LONE_QUADS, keeps_order(p->weight, p->k) ? columns_in_a_word : 32, &x);
+  const words digits = takes_digits(*unpacking) ? store_digits(&x, unpacking, 1) : (words){0};
+  store_input(&x, 0, digits);
+
+  words unwanted[1 + X_QUADS];
+  bool needs_floats = false;
+  for (int q = 0; q < QUADS; q++) {
+    needs_floats |= !digits[4 * q];
+    if (digits[4 * q]) x.packed[q] = (char *)unwanted;
+  }
+  if (needs_floats) store_floats(&x, unpacking->alternates, 1);
+}
+
+static void pack_tokens(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, int64_t column) {
+  for (int64_t token = 0; token < p->tokens; token += QUADS) {
+    unit_of_x x;
+    read_x(p, token, column, X_QUADS, 32, &x);
+    store_floats(&x, unpacking->alternates, 0);
+  }
+}
+
 static void pack(const ffn_cpu_piece *p) {
   const ffn_unpacking unpacking = ffn_unpacking_of(p->weight);
   const bool lone = is_lone(p->weight, p->tokens, p->batch_invariant);
-  for (int64_t token = 0; token < p->tokens; token += QUADS)
-    for (int64_t column = p->begin; column < p->end; column += UNIT) {
-      unit_of_x x;
-      read_x(p, token, column, lone ? LONE_QUADS : X_QUADS, &x);
-      const uint32_t digits = lone && takes_digits(unpacking) ? store_digits(&x, &unpacking, 1) : 0;
-      if (lone) store_input(&x, 0, (words){digits});
-      if (!digits) store_floats(&x, unpacking.alternates, lone);
-    }
+  for (int64_t column = p->begin; column < p->end; column += columns_read_together(p))
+    (lone ? pack_lone_token : pack_tokens)(p, &unpacking, column);
 }
 
 // The ways from a code to what is multiplied.
@@ -174,9 +198,9 @@ static void multiply_band(const band_product *p) {
 
 static void multiply(const ffn_cpu_block *block) {
   const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
-  multiply_bands(block, lone, bytes_of_quads(lone, lone ? LONE_QUADS : X_QUADS),
+  multiply_bands(block, bytes_of_quads(lone, lone ? LONE_QUADS : X_QUADS),
                  lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
 const ffn_cpu_kernel DOT_SIMD(ffn_cpu_floats) = {
-    .row_multiple = LANES, .token_multiple = 1, .fewest_tokens = LONE_ROOM, .pack = pack, .multiply = multiply};
+    .row_multiple = LANES, .token_multiple = 1, .lone_room = LONE_ROOM, .pack = pack, .multiply = multiply};

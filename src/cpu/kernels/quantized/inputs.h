@@ -1,14 +1,13 @@
 // Arranges x to meet units.
 //
-// It is packed as [chunk][token][unit], and a unit is a list of quads, each of which is broadcast to all rows. A lone
-// token has each quad repeated to a whole vector instead, which an instruction can take straight from the cache.
+// It is packed as [chunk][token][unit], and a unit is a list of quads, each of which is broadcast to all rows.
 #pragma once
 
 #include "cpu/kernels/operand.h"
 #include "cpu/kernels/quantized/unit.h"
 
 enum {
-  CHUNK = 8 * UNIT,  // columns whose units fit the first-level cache
+  CHUNK = FFN_CPU_MOST_UNITS * UNIT,  // columns whose units fit the first-level cache
   QUAD_BYTES = 16,
 };
 
@@ -20,46 +19,56 @@ FFN_INLINE bool is_lone(const ffn_weight_view *weight, int64_t tokens, bool batc
          (!unpacking.has_zeros || weight->format.code == FFN_FORMAT_INT4);
 }
 
-FFN_INLINE int64_t bytes_of_quads(bool lone, int64_t quads) {
-  return quads * (lone ? (int64_t)sizeof(words) : QUAD_BYTES);
-}
+// Of each of a lone token's quads. A whole vector of them can be taken by an instruction straight from the cache, but
+// four would fill it.
+enum { LONE_COPIES = QUADS <= 2 ? QUADS : 1 };
+
+FFN_INLINE int64_t bytes_of_quads(bool lone, int64_t quads) { return quads * QUAD_BYTES * (lone ? LONE_COPIES : 1); }
 
 FFN_INLINE words load_input(bool lone, const char *x, int quad) {
-  return lone ? ((const words *)x)[quad] : quad_broadcast(x + bytes_of_quads(false, quad));
+  const char *from = x + bytes_of_quads(lone, quad);
+  return lone && LONE_COPIES == (int)QUADS ? *(const words *)from : quad_broadcast(from);
 }
 
-// One unit of x, with a token in each quad. Columns beyond the last are zero, and tokens beyond the last repeat it.
+// A unit of x in each quad: those of several tokens or, if there is only one, several of its own. Columns beyond the
+// last are zero, and quads beyond the last repeat it.
 typedef struct {
   vec at[32];   // each lane's columns
   vec largest;  // magnitude, or NaN if any is not finite
   bool lone;
-  char *packed[QUADS];  // where each token's unit goes
+  char *packed[QUADS];  // where each unit goes
 } unit_of_x;
 
-FFN_INLINE void read_x(const ffn_cpu_piece *p, int64_t token, int64_t column, int unit_quads, unit_of_x *x) {
-  const int64_t tokens = ffn_min(QUADS, p->tokens - token), columns = ffn_min(UNIT, p->end - column);
-  float natural[QUADS][UNIT];
-  if (columns < UNIT) memset(natural, 0, sizeof natural);
-  widen(p->x_dtype, operand_at(p->x_dtype, p->x, token, column - p->begin), tokens, columns, natural[0], UNIT);
+FFN_INLINE int64_t columns_read_together(const ffn_cpu_piece *p) { return p->tokens == 1 ? QUADS * UNIT : UNIT; }
+
+// A lane takes `run` neighbouring columns in its turn: all 32, unless the codes stay as they lie.
+static void read_x(const ffn_cpu_piece *p, int64_t token, int64_t column, int unit_quads, int run, unit_of_x *x) {
+  const int64_t tokens = ffn_min(QUADS, p->tokens - token),
+                columns = ffn_min(columns_read_together(p), p->end - column);
+  float natural[QUADS * UNIT];
+  if (columns % UNIT) memset(natural, 0, sizeof natural);
+  widen(p->x_dtype, operand_at(p->x_dtype, p->x, token, column - p->begin), tokens, columns, natural, UNIT);
 
   const int64_t chunk = column / CHUNK * CHUNK, units = ffn_ceil_div(ffn_min(CHUNK, p->k - chunk), UNIT);
+  const int64_t first = chunk / UNIT * p->tokens + token * units + column % CHUNK / UNIT;
+  const int64_t filled = tokens * ffn_ceil_div(columns, UNIT), step = p->tokens == 1 ? 1 : units;
   const uint8_t *rows[QUADS];
   x->lone = is_lone(p->weight, p->tokens, p->batch_invariant);
   UNROLL
   for (int q = 0; q < QUADS; q++) {
-    const int64_t own = ffn_min(q, tokens - 1),
-                  index = chunk / UNIT * p->tokens + (token + own) * units + column % CHUNK / UNIT;
-    rows[q] = (const uint8_t *)natural[own];
-    x->packed[q] = (char *)p->packed + bytes_of_quads(x->lone, index * unit_quads);
+    const int64_t own = ffn_min(q, filled - 1);
+    rows[q] = (const uint8_t *)(natural + own * UNIT);
+    x->packed[q] = (char *)p->packed + bytes_of_quads(x->lone, (first + own * step) * unit_quads);
   }
 
   vec largest[4], poison[4];
   UNROLL
   for (int j = 0; j < 4; j++) largest[j] = poison[j] = vec_zero();
   for (int i = 0; i < 32; i += 4) {
+    const int within = i & (run - 1), start = 4 * (i - within) + within;
     words square[4];
     UNROLL
-    for (int j = 0; j < 4; j++) square[j] = quad_load(rows, (32 * j + i) * (int64_t)sizeof(float));
+    for (int j = 0; j < 4; j++) square[j] = quad_load(rows, (start + run * j) * (int64_t)sizeof(float));
     quad_transpose(square);
     UNROLL
     for (int j = 0; j < 4; j++) {
@@ -73,10 +82,10 @@ FFN_INLINE void read_x(const ffn_cpu_piece *p, int64_t token, int64_t column, in
 }
 
 FFN_INLINE void store_input(const unit_of_x *x, int quad, words v) {
-  if (x->lone) {
-    ((words *)x->packed[0])[quad] = v;
-    return;
-  }
   UNROLL
-  for (int q = 0; q < QUADS; q++) quad_store(x->packed[q] + bytes_of_quads(false, quad), v, q);
+  for (int q = 0; q < QUADS; q++) {
+    char *to = x->packed[q] + bytes_of_quads(x->lone, quad);
+    quad_store(to, v, q);
+    if (x->lone && LONE_COPIES == 2) quad_store(to + QUAD_BYTES, v, q);
+  }
 }

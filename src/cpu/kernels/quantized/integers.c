@@ -12,6 +12,7 @@
 _Static_assert(2 * PLANE_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "both planes fit");
 
 FFN_INLINE bool takes_codes(ffn_codes codes) { return codes == FFN_NARROW_CODES || codes == FFN_WIDE_CODES; }
+FFN_INLINE bool keeps_order(const ffn_weight_view *weight, int64_t k) { return (void)weight, (void)k, false; }
 FFN_INLINE int planes_for(ffn_codes codes) { return codes == FFN_WIDE_CODES && !DOT_TAKES_WIDE_CODES ? 2 : 1; }
 
 // The nearest integer is in the low bits of a float from 2^23 on. Tiny runs are raised first, or the factor would
@@ -29,7 +30,7 @@ static void pack_unit(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, in
   const int planes = planes_for(unpacking->codes);
   unit_of_x x;
   signed_words rounded[32], high[32];
-  read_x(p, token, column, planes * PLANE_QUADS, &x);
+  read_x(p, token, column, planes * PLANE_QUADS, 32, &x);
   round_x(&x, rounded);
   const vec scale = x.largest / vec_splat(127);
   if (planes == 2) {
@@ -45,7 +46,8 @@ static void pack_unit(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, in
 static void pack(const ffn_cpu_piece *p) {
   const ffn_unpacking unpacking = ffn_unpacking_of(p->weight);
   for (int64_t token = 0; token < p->tokens; token += QUADS)
-    for (int64_t column = p->begin; column < p->end; column += UNIT) pack_unit(p, &unpacking, token, column);
+    for (int64_t column = p->begin; column < p->end; column += columns_read_together(p))
+      pack_unit(p, &unpacking, token, column);
 }
 
 FFN_INLINE int64_t x_unit_bytes(ffn_codes codes, bool lone) {
@@ -53,11 +55,7 @@ FFN_INLINE int64_t x_unit_bytes(ffn_codes codes, bool lone) {
 }
 
 FFN_INLINE vec times_lone_token(ffn_unpacking u, const unit *weights, const char *x, int64_t index, vec total) {
-  x += index * x_unit_bytes(u.codes, true);
-  UNROLL
-  for (int plane = 0; plane < planes_for(u.codes); plane++)
-    total = add_lone_plane(u, weights, x + plane * bytes_of_quads(true, PLANE_QUADS), total);
-  return total;
+  return add_lone_planes(u, weights, x + index * x_unit_bytes(u.codes, true), planes_for(u.codes), total);
 }
 
 FFN_INLINE void multiply_tile(tile_kind kind, const band_product *p, int64_t token) {
@@ -110,8 +108,8 @@ static void multiply_band(const band_product *p) {
 static void multiply(const ffn_cpu_block *block) {
   const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
   const int64_t unit_bytes = x_unit_bytes(ffn_unpacking_of_format(block->weight->format).codes, lone);
-  multiply_bands(block, lone, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
+  multiply_bands(block, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
 const ffn_cpu_kernel DOT_SIMD(ffn_cpu_integers) = {
-    .row_multiple = LANES, .token_multiple = 1, .fewest_tokens = QUADS, .pack = pack, .multiply = multiply};
+    .row_multiple = LANES, .token_multiple = 1, .lone_room = 2, .pack = pack, .multiply = multiply};

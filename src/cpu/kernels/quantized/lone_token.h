@@ -5,13 +5,15 @@
 #include "cpu/kernels/quantized/bands.h"
 #include "cpu/kernels/quantized/steps.h"
 
-// The kernel that includes this file defines these. The second adds the products of unit number `index` to a total.
+// The kernel that includes this file defines these. The second says whether x was packed for codes that stay as they
+// lie, and the third adds the products of unit number `index` to a total.
 FFN_INLINE bool takes_codes(ffn_codes codes);
+FFN_INLINE bool keeps_order(const ffn_weight_view *weight, int64_t k);
 FFN_INLINE vec times_lone_token(ffn_unpacking unpacking, const unit *weights, const char *x, int64_t index, vec total);
 
 typedef struct {
   ffn_unpacking unpacking;
-  bool scales_elsewhere;
+  bool scales_elsewhere, as_they_lie;
   const unit *stored;
   const char *x;
   vec *totals;
@@ -25,6 +27,7 @@ FFN_INLINE void visit_unit(void *state, unpacker *unpack, source from, int64_t i
   if (token->scales_elsewhere && token->unpacking.fine) weights.scale[1] = stored->scale[1];
   if (token->unpacking.has_zeros) weights.offset[0] = stored->offset[0];
   if (token->unpacking.has_zeros) weights.zero[0] = stored->zero[0];
+  from.as_they_lie = token->as_they_lie;
   unpack(from, &weights);
   const char *x = token->x;
   __asm__ volatile("" : "+r"(x));  // or GCC loads x once for all vectors, only to spill it
@@ -37,7 +40,12 @@ FFN_INLINE void multiply_lone_token(ffn_format format, unpacker *unpack, bool ha
   if (scales_elsewhere) SIMD(ffn_cpu_unpack_scales)(&p->weights);
   vec totals[1][BAND_VECTORS];
   clear_tile(totals, 1);
-  lone_token token = {ffn_unpacking_of_format(format), scales_elsewhere, p->weights.units, p->x, totals[0]};
+  lone_token token = {.unpacking = ffn_unpacking_of_format(format),
+                      .scales_elsewhere = scales_elsewhere,
+                      .as_they_lie = scales_elsewhere && keeps_order(p->weights.weight, p->k),
+                      .stored = p->weights.units,
+                      .x = p->x,
+                      .totals = totals[0]};
   token.unpacking.has_zeros = has_zeros;
   visit_units(format, unpack, &p->weights, &token);
   p->sums[0] += quad_sums(totals[0]);

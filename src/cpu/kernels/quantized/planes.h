@@ -9,6 +9,9 @@
 // then the negated sum of its inputs, which for a minimum is scaled. A coarse weight reads only three cache lines.
 enum { SCALE = 8, WHOLE_RUN = 9, FIRST_HALF = 11, SECOND_HALF = 13, PLANE_QUADS = 16 };
 
+enum { MOST_PLANES = 4 };  // in a tile
+_Static_assert(TILE_TOKENS <= (int)MOST_PLANES, "a tile of tokens fits");
+
 FFN_INLINE void store_part(const unit_of_x *x, int quad, words centres, words sums, vec scale) {
   store_input(x, quad, dot_negate(centres));
   store_input(x, quad + 1, (words)(-floats_of(sums) * scale));
@@ -50,7 +53,7 @@ typedef struct {
 FFN_INLINE void multiply_part_by_planes(tile_kind kind, int part, const unit *weights, const char *const planes[],
                                         vec totals[][BAND_VECTORS]) {
   const int half = part == SECOND_HALF, first = 4 * half, end = part == WHOLE_RUN ? 8 : first + 4;
-  words sums[TILE_TOKENS][BAND_VECTORS];
+  words sums[MOST_PLANES][BAND_VECTORS];
   UNROLL
   for (int t = 0; t < kind.width; t++) {
     UNROLL
@@ -74,23 +77,27 @@ FFN_INLINE void multiply_part_by_planes(tile_kind kind, int part, const unit *we
     for (int r = 0; r < kind.height; r++) {
       vec sum = floats_of(dot_total(sums[t][r]));
       if (kind.has_zeros) sum = vec_fma(weights[r].offset[half], x_sum, sum);
-      if (kind.has_minimum) totals[t][r] = vec_fma(weights[r].offset[half], x_sum, totals[t][r]);
-      totals[t][r] = vec_fma(sum, weights[r].scale[half] * x_scale, totals[t][r]);
+      vec *total = &totals[kind.lone ? 0 : t][r];
+      if (kind.has_minimum) *total = vec_fma(weights[r].offset[half], x_sum, *total);
+      *total = vec_fma(sum, weights[r].scale[half] * x_scale, *total);
     }
   }
 }
 
-// Adds to totals[t][r] the products of weights[r] and planes[t].
+// Adds to totals[t][r] the products of weights[r] and planes[t]. A lone token's all go to totals[0].
 FFN_INLINE void multiply_by_planes(tile_kind kind, const unit *weights, const char *const planes[],
                                    vec totals[][BAND_VECTORS]) {
   multiply_part_by_planes(kind, kind.fine ? FIRST_HALF : WHOLE_RUN, weights, planes, totals);
   if (kind.fine) multiply_part_by_planes(kind, SECOND_HALF, weights, planes, totals);
 }
 
-// The same for one plane of a lone token.
-FFN_INLINE vec add_lone_plane(ffn_unpacking u, const unit *weights, const char *plane, vec total) {
+// The same for a constant number of a lone token's planes, whose chains of sums hide each other's latency.
+FFN_INLINE vec add_lone_planes(ffn_unpacking u, const unit *weights, const char *first, int count, vec total) {
+  const char *planes[MOST_PLANES];
+  UNROLL
+  for (int t = 0; t < count; t++) planes[t] = first + t * bytes_of_quads(true, PLANE_QUADS);
   vec totals[1][BAND_VECTORS];
   totals[0][0] = total;
-  multiply_by_planes((tile_kind){u.codes, u.fine, u.has_zeros, u.has_minimum, true, 1, 1}, weights, &plane, totals);
+  multiply_by_planes((tile_kind){u.codes, u.fine, u.has_zeros, u.has_minimum, true, count, 1}, weights, planes, totals);
   return totals[0][0];
 }

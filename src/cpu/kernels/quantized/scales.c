@@ -1,7 +1,7 @@
 // Gives a band's units the scales and zero points that lie in arrays of their own.
 //
-// Usually 16 bytes of each row hold all that a unit needs, and one shuffle takes them to their lanes. Whatever cannot
-// be read so is looked up one by one.
+// Usually 16 bytes of each row hold all that one or more units need, and one shuffle takes them to their lanes.
+// Whatever cannot be read so is looked up one by one.
 #include "core/decode.h"
 #include "cpu/kernels/quantized/unit.h"
 
@@ -10,7 +10,8 @@ typedef struct {
   const uint8_t *corner;       // of its row 0
   int64_t pitch, step, ahead;  // bytes to its next row, to the next unit, and to what is prefetched
   int sharing_bits;            // 2^this stored rows have one row of it
-  bool whole_units;            // each takes one element, so that a quad serves four
+  bool whole_units;            // each takes one element, so that a shuffle serves four
+  int64_t units_in_a_quad;     // a power of two
   words elements[2];           // which of a quad's goes to each lane, for either half
 } reading;
 
@@ -29,25 +30,35 @@ FFN_INLINE bool plan_reading(ffn_dtype dtype, const band *b, const ffn_array *ar
   r->corner = ffn_array_element(array, b->corner.expert, 0, first);
   r->pitch = array->row_stride * bytes;
   r->step = step * bytes;
-  r->ahead = ffn_max(b->rows_to_next * weight->row_step * r->pitch, 2 * (int64_t)CACHE_LINE);
+  r->ahead = ffn_max(b->rows_to_next * weight->row_step * r->pitch, SCALES_AHEAD_BYTES);
   r->sharing_bits = __builtin_ctzll((uint64_t)sharing);
   r->whole_units = block == UNIT;
   r->elements[0] = r->whole_units ? lane_numbers() * (uint32_t)varies : lane_numbers() * 32 >> block_bits;
   r->elements[1] = r->whole_units ? r->elements[0] : (lane_numbers() * 32 + 16) >> block_bits;
 
-  const int64_t last_unit = (b->columns - 1) / UNIT, last_read = r->whole_units ? last_unit / 4 * 4 : last_unit;
+  r->units_in_a_quad = r->whole_units ? 4 : block / (8 * bytes);
+
+  const int64_t last_read = (b->columns - 1) / UNIT & -r->units_in_a_quad;
   const int64_t excess = first + last_read * step + 16 / bytes - weight->groups;
   const int64_t later_rows = (b->n - 1 - b->last_row) * weight->row_step;  // stored ones
   return excess <= 0 ||
          (array->row_stride == weight->groups && (later_rows >> r->sharing_bits) * weight->groups >= excess);
 }
 
-FFN_INLINE void find_rows(const band *b, const reading *r, int vector, const uint8_t *rows[QUADS]) {
+// Follows the quads that are read along one vector's rows.
+typedef struct {
+  const uint8_t *rows[QUADS];
+  words quad, control;
+} cursor;
+
+FFN_INLINE cursor cursor_for(const band *b, const reading *r, int vector) {
+  cursor at = {0};
   UNROLL
   for (int q = 0; q < QUADS; q++) {
-    rows[q] = r->corner + (b->stored_rows[vector * QUADS + q] >> r->sharing_bits) * r->pitch;
-    prefetch_to_l2(rows[q] + r->ahead);
+    at.rows[q] = r->corner + (b->stored_rows[vector * QUADS + q] >> r->sharing_bits) * r->pitch;
+    prefetch_to_l2(at.rows[q] + r->ahead);
   }
+  return at;
 }
 
 // The shuffle that puts each lane's element where widen_scales wants it.
@@ -83,19 +94,29 @@ FFN_INLINE void hand_out(words values, bool whole_units, int64_t count, void *fi
   }
 }
 
+// Unit u's elements, or those of four whole units, as `control` places a quad's first. Calls go along the row.
+FFN_INLINE words take_elements(const reading *r, cursor *at, words control, int64_t u) {
+  if ((u & (r->units_in_a_quad - 1)) == 0) {
+    at->quad = quad_load(at->rows, u * r->step);
+    at->control = control;
+  }
+  const words placed = quad_shuffle(at->quad, at->control);
+  at->control += every_byte((uint32_t)r->step);  // which leaves the top bit of those that stand for zero
+  return placed;
+}
+
 FFN_INLINE bool read_scales_as(ffn_dtype dtype, const band *b) {
   reading r;
   if (!plan_reading(dtype, b, &b->weight->scales, b->weight->block_rows, &r)) return false;
-  const int64_t units = ffn_ceil_div(b->columns, UNIT), units_in_a_quad = r.whole_units ? 4 : 1;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), together = r.whole_units ? 4 : 1;
   const float tensor_scale = ffn_tensor_scale(b->weight, b->corner.expert);
   for (int half = 0; half <= b->unpacking.fine; half++) {
     const words control = control_for(dtype, r.elements[half]);
     for (int vector = 0; vector < b->vectors; vector++) {
-      const uint8_t *rows[QUADS];
-      find_rows(b, &r, vector, rows);
+      cursor at = cursor_for(b, &r, vector);
       unit *out = b->units + vector;
-      for (int64_t u = 0; u < units; u += units_in_a_quad, out += units_in_a_quad * BAND_VECTORS) {
-        const vec scales = widen_scales(dtype, quad_shuffle(quad_load(rows, u * r.step), control), tensor_scale);
+      for (int64_t u = 0; u < units; u += together, out += together * BAND_VECTORS) {
+        const vec scales = widen_scales(dtype, take_elements(&r, &at, control, u), tensor_scale);
         hand_out((words)scales, r.whole_units, units - u, &out->scale[half]);
       }
     }
@@ -113,14 +134,13 @@ FFN_INLINE bool read_zeros_as(ffn_dtype dtype, const band *b) {
   reading r;
   const int sharing = ffn_zeros_in_an_element(b->weight->format, dtype);
   if (!plan_reading(dtype, b, &b->weight->zeros, sharing, &r)) return false;
-  const int64_t units = ffn_ceil_div(b->columns, UNIT), units_in_a_quad = r.whole_units ? 4 : 1;
+  const int64_t units = ffn_ceil_div(b->columns, UNIT), together = r.whole_units ? 4 : 1;
   const uint32_t centre = b->unpacking.centre, flip = dtype == FFN_INT8 ? 128 : 0, bits = sharing == 8 ? 4 : 8;
 
   for (int half = 0; half <= b->unpacking.fine; half++) {
     const words control = control_for(dtype, r.elements[half]);
     for (int vector = 0; vector < b->vectors; vector++) {
-      const uint8_t *rows[QUADS];
-      find_rows(b, &r, vector, rows);
+      cursor at = cursor_for(b, &r, vector);
       words shifts = {0};
       UNROLL
       for (int q = 0; q < QUADS; q++)
@@ -128,8 +148,8 @@ FFN_INLINE bool read_zeros_as(ffn_dtype dtype, const band *b) {
             words_select((words)(quad_numbers() == (uint32_t)q),
                          (words){0} + (uint32_t)(b->stored_rows[vector * QUADS + q] & (sharing - 1)) * bits, shifts);
       unit *out = b->units + vector;
-      for (int64_t u = 0; u < units; u += units_in_a_quad, out += units_in_a_quad * BAND_VECTORS) {
-        const words codes = (quad_shuffle(quad_load(rows, u * r.step), control) >> shifts & (2 * centre - 1)) ^ flip;
+      for (int64_t u = 0; u < units; u += together, out += together * BAND_VECTORS) {
+        const words codes = (take_elements(&r, &at, control, u) >> shifts & (2 * centre - 1)) ^ flip;
         hand_out(quad_shuffle(codes, lane_numbers() * 0x04040404U), r.whole_units, units - u, &out->zero[half]);
         hand_out((words)floats_of(codes - centre), r.whole_units, units - u, &out->offset[half]);
       }

@@ -3,16 +3,21 @@
 
 #include "cpu/kernels/quantized/unpackers.h"
 
-enum {
-  MOST_UNIT_BYTES = 3 * CACHE_LINE,  // of one row, in a format whose rows can end within a unit
-  AHEAD_BYTES = LANES == 16 ? 512 : 256,
-};
+enum { MOST_UNIT_BYTES = 3 * CACHE_LINE };  // of one row, in a format whose rows can end within a unit
 
 // Copies `bytes` of each of a band's rows, from `at` on, fills up with zeros, and points the rows to their copies.
 void SIMD(ffn_cpu_pad_rows)(const uint8_t *rows[LANES], int64_t at, int64_t bytes, uint8_t *padded);
 
 // The file that includes this one defines it, and is given each unit's source in turn. `index` counts along a row.
 FFN_INLINE void visit_unit(void *state, unpacker *unpack, source from, int64_t index, int vector);
+
+// Whether a row's last unit may run on into the next row. Whatever codes lie there are finite, and meet zeros of x.
+FFN_INLINE bool may_read_on(ffn_format format, const band *b, int64_t unit_bytes) {
+  const ffn_format_row row = ffn_row_of(format);
+  if (row.scaling < FFN_WITH_SCALES || ffn_unpacking_of_format(format).codes == FFN_E4M3_CODES) return false;
+  const int64_t row_bytes = ffn_ceil_div(b->corner.column + b->columns, row.pack.columns) * row.pack.bytes;
+  return b->weight->row_stride == row_bytes && (b->n - 1 - b->last_row) * row_bytes >= unit_bytes;
+}
 
 // A step is a unit, or a block that has two. All rows take each step in turn, so that memory serves them together.
 // The first two arguments are constants.
@@ -30,7 +35,7 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
   const int64_t ahead = b->streams ? AHEAD_BYTES : b->rows_to_next * weight->row_step * weight->row_stride;
 
   for (int64_t index = 0, at = 0; index < units; index += parts, at += step_bytes) {
-    if (parts == 1 && index == whole_units) {
+    if (parts == 1 && index == whole_units && !may_read_on(format, b, step_bytes)) {
       SIMD(ffn_cpu_pad_rows)(rows, at, ffn_ceil_div(b->columns % UNIT, pack.columns) * pack.bytes, b->padded);
       at = 0;
     }
@@ -44,7 +49,8 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
         for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_to_l2(own[q] + ahead + line);
       }
       UNROLL
-      for (int part = 0; part < parts; part++) visit_unit(state, unpack, (source){own, part}, index + part, vector);
+      for (int part = 0; part < parts; part++)
+        visit_unit(state, unpack, (source){own, part, false}, index + part, vector);
     }
   }
 }

@@ -2,7 +2,7 @@
 //
 // A unit is 128 columns of QUADS rows, one row in each quad. Lane j of a quad has columns 32j to 32j + 31, and so one
 // scale, or one for each half. Sums therefore stay in their lanes until they have been scaled, and x is arranged to
-// suit.
+// suit. Only for a lone token, and where a unit has one scale, may the lanes take their columns in turns instead.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -12,7 +12,9 @@
 
 enum {
   UNIT = FFN_CPU_UNIT,
-  BAND_VECTORS = 4,  // of rows, at most, so that a band has LANES rows
+  BAND_VECTORS = 4,                       // of rows, at most, so that a band has LANES rows
+  AHEAD_BYTES = LANES == 16 ? 384 : 256,  // that a stream of rows is prefetched by
+  SCALES_AHEAD_BYTES = 2 * CACHE_LINE,
 };
 
 // The second of each pair is for the last 16 columns of a lane, and is written only if the weight is fine.
@@ -74,16 +76,17 @@ FFN_INLINE int column_in_lane(bool alternates, int v, int b) {
   return alternates ? v / 2 * 8 + 2 * b + v % 2 : 4 * v + b;
 }
 
-// Builds the two bytes of a bfloat16. Magnitudes below 16, among which are the subnormal ones, are mended from tables.
+// Builds the two bytes of a bfloat16. NaN and the subnormal numbers, whose magnitudes come first once 1 has been added,
+// are mended from tables.
 FFN_INLINE void widen_e4m3(words codes, vec out[4]) {
   static const uint8_t high_bytes[16] = {60, 61, 62, 63, 64, 65, 66, 67, 188, 189, 190, 191, 192, 193, 194, 195};
-  static const uint8_t high_flips[16] = {60, 7, 7, 7}, low_flips[16] = {0, 0x10, 0xa0, 0xf0, 0x40, 0x70, 0x20, 0x10};
+  static const uint8_t high_flips[16] = {60, 60, 7, 7, 7};
+  static const uint8_t low_flips[16] = {0, 0, 0x10, 0xa0, 0xf0, 0x40, 0x70, 0x20, 0x10};
   const words sorted = quad_shuffle(codes, quad_of(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a));
-  const words magnitudes = sorted & every_byte(0x7f);
-  const words small = quad_small_indices(magnitudes), is_nan = (words)((octets)magnitudes == 0x7f);
+  const words special = quad_small_indices((words)((octets)sorted + 1) & every_byte(0x7f));
   const words high = quad_shuffle(quad_broadcast(high_bytes), sorted >> 4 & every_byte(15));
-  const words mended_high = (high ^ quad_shuffle(quad_broadcast(high_flips), small)) | is_nan;
-  const words mended_low = (sorted << 4 & every_byte(0xf0)) ^ quad_shuffle(quad_broadcast(low_flips), small);
+  const words mended_high = high ^ quad_shuffle(quad_broadcast(high_flips), special);
+  const words mended_low = (sorted << 4 & every_byte(0xf0)) ^ quad_shuffle(quad_broadcast(low_flips), special);
   UNROLL
   for (int i = 0; i < 2; i++) {
     const words pairs = quad_zip_bytes(mended_low, mended_high, i);

@@ -8,6 +8,7 @@
 typedef struct {
   const uint8_t *const *rows;
   int part;
+  bool as_they_lie;  // lane j is to take word j of every 16 bytes, which spares a transposition
 } source;
 
 // A function that passes one on is FLAT. They cannot be always-inline, which fails through a pointer at some levels of
@@ -64,7 +65,9 @@ FFN_INLINE words nibbles_of(nibble_table table, words v, bool high) {
 
 FFN_INLINE void unpack_neighbours(nibble_table table, bool high_first, source from, unit *out) {
   words packed[4];
-  load_lanes(from, 0, 16, packed);
+  UNROLL
+  for (int j = 0; j < 4; j++) packed[j] = load(from, 16 * j);
+  if (!from.as_they_lie) quad_transpose(packed);
   UNROLL
   for (int v = 0; v < 8; v++) out->codes[v] = nibbles_of(table, packed[v / 2], v % 2 != high_first);
 }
@@ -74,13 +77,15 @@ static inline void unpack_e2m1(source from, unit *out) { unpack_neighbours(E2M1_
 static inline void unpack_nf4(source from, unit *out) { unpack_neighbours(AS_THEY_ARE, true, from, out); }
 
 FFN_INLINE void unpack_whole_bytes(uint32_t flip, source from, int first, int stride, unit *out) {
+  words bytes[8];
   UNROLL
-  for (int half = 0; half < 2; half++) {
-    words bytes[4];
-    load_lanes(from, first + 16 * half, stride, bytes);
-    UNROLL
-    for (int v = 0; v < 4; v++) out->codes[4 * half + v] = (words)((octets)bytes[v] + (octets)every_byte(flip));
-  }
+  for (int v = 0; v < 8; v++) bytes[v] = load(from, first + v / 2 * stride + v % 2 * 16);
+  UNROLL
+  for (int v = 0; v < 8; v++) out->codes[v] = bytes[v] = (words)((octets)bytes[v] + (octets)every_byte(flip));
+  if (from.as_they_lie) return;
+  UNROLL
+  for (int half = 0; half < 2; half++)
+    set_half(out, half, (words[]){bytes[half], bytes[2 + half], bytes[4 + half], bytes[6 + half]});
 }
 
 static inline void unpack_bytes(source from, unit *out) { unpack_whole_bytes(0, from, 0, 32, out); }
