@@ -13,7 +13,6 @@ DEVICE void prefetch_next_weights(const ffn_product &p, ffn_next_rows plan, uint
   for (uint32_t i = first + threadIdx.x % WARP; i < min(first + share, plan.rows); i += WARP) {
     const uint32_t row = i * plan.every;
     if (row / n >= units) return;
-    const ffn_place start = {expert_of(row / n), row % n, 0};
-    prefetch_bulk(ffn_native_address(ffn_native_dtype(p.next.weight.format), &p.next.weight, start), plan.row_bytes);
+    prefetch_bulk(plan.first_row + expert_of(row / n) * plan.expert_stride + row % n * plan.row_stride, plan.row_bytes);
   }
 }
