@@ -64,6 +64,12 @@ static void prepare_input(const view *v, role weight, const interval *x) {
   if (problem_is_quantized(v->p, weight)) reference_prepare_x(x, &v->quantized[weight], v->expert, v->inputs[weight]);
 }
 
+// Only a 16-bit x that meets an FP8 weight may become E4M3.
+static x_rounding rounding_for(const problem *p, role weight) {
+  const bool suits_e4m3 = p->tensors[weight].dtype == FFN_FP8 && p->spec.dtype != FFN_FLOAT32;
+  return permits_e4m3(p->spec.x_rounding) && !suits_e4m3 ? X_KEPT : p->spec.x_rounding;
+}
+
 static interval project(const view *v, role weight, const interval *x, int64_t column) {
   const problem *p = v->p;
   const problem_spec *s = &p->spec;
@@ -74,7 +80,7 @@ static interval project(const view *v, role weight, const interval *x, int64_t c
       has_bias ? read_element(s->addend_dtype, problem_expert_element(p, addend, v->expert, column, 0), 0) : 0;
   if (problem_is_quantized(p, weight)) {
     reference_decode_row(&v->quantized[weight], v->expert, column, v->row);
-    return reference_quantized_dot(v->inputs[weight], s->dtype, s->x_rounding, v->row, w->columns, bias);
+    return reference_quantized_dot(v->inputs[weight], s->dtype, rounding_for(p, weight), v->row, w->columns, bias);
   }
   const void *row = problem_expert_element(p, weight, v->expert, column, 0);
   if (s->op == OP_GEMM)

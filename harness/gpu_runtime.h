@@ -24,6 +24,7 @@
 #define cudaGraph_t hipGraph_t
 #define cudaMalloc hipMalloc
 #define cudaMemcpy hipMemcpy
+#define cudaMemcpy2D hipMemcpy2D
 #define cudaMemcpyDefault hipMemcpyDefault
 #define cudaMemset hipMemset
 #define cudaMemsetAsync hipMemsetAsync

@@ -127,6 +127,18 @@ static void fill_x_with_int8(const problem *p) {
     }
 }
 
+// The same for E4M3: a run is -1, 0 and 1 and at least one 7, or twice that, so that the scales differ.
+static void fill_x_with_e4m3(const problem *p) {
+  uint64_t state = p->spec.seed;
+  for (int64_t token = 0; token < p->spec.m; token++)
+    for (int64_t i = 0, factor = 1; i < p->spec.k; i++) {
+      if (i % E4M3_RUN == 0) factor = random_between(&state, 1, 2);
+      const bool is_largest = i % E4M3_RUN == (token + i / E4M3_RUN) % E4M3_RUN || i == p->spec.k - 1;
+      const int64_t value = is_largest ? (random_bits(&state) % 2 ? 7 : -7) : random_between(&state, -1, 1);
+      write_element(p->spec.dtype, problem_element(p, X, token, i), 0, (double)(factor * value));
+    }
+}
+
 static void add_addends(problem *p, ffn_device device) {
   const problem_spec *s = &p->spec;
   if (s->op == OP_GEMM) {
@@ -192,7 +204,10 @@ problem problem_new(ffn_device device, problem_spec spec) {
       quantized_fill(&p, which);
     else if (p.tensors[which].dtype)
       fill(&p, which, which);
-  if (spec.codes == CODES_EXTREME || (spec.integers && spec.x_rounding != X_KEPT)) fill_x_with_int8(&p);
+  if (spec.codes != CODES_EXTREME && spec.integers && permits_e4m3(spec.x_rounding))
+    fill_x_with_e4m3(&p);
+  else if (spec.codes == CODES_EXTREME || (spec.integers && spec.x_rounding != X_KEPT))
+    fill_x_with_int8(&p);
   routing_fill(&p, spec.seed);
   for (role which = X; which < OUT; which++) buffer_upload(&p.buffers[which]);
   if (spec.in_place) problem_reset_output(&p);

@@ -12,6 +12,7 @@ static inline bool is_stored_transposed(ffn_dtype format) { return format >= FFN
 
 // What a tier's kernels may do under FFN_QUANTIZE_X.
 static inline x_rounding x_rounding_on(ffn_tier tier) {
+  if (tier == FFN_TIER_SM90) return X_MAY_BE_E4M3;
   return tier == FFN_TIER_AMX ? X_MAY_BE_INT8_OR_BFLOAT16 : X_MAY_BE_INT8;
 }
 

@@ -8,13 +8,19 @@ static double larger(double a, double b) { return a > b ? a : b; }
 static double magnitude(interval value) { return larger(-value.low, value.high); }
 static interval hull(interval a, interval b) { return (interval){smaller(a.low, b.low), larger(a.high, b.high)}; }
 
-static void round_run_to_int8(x_forms *run, int64_t count) {
-  static const double NEAR_A_TIE = 0x1p-13;  // in steps: a float32 quotient may fall on either side
+static const double NEAR_A_TIE = 0x1p-13;  // in steps: a float32 quotient may fall on either side
+
+static interval largest_magnitude(const x_forms *run, int64_t count) {
   interval largest = exactly(0);
   for (int64_t i = 0; i < count; i++) {
     largest.low = larger(largest.low, larger(run[i].kept.low, -run[i].kept.high));
     largest.high = larger(largest.high, magnitude(run[i].kept));
   }
+  return largest;
+}
+
+static void round_run_to_int8(x_forms *run, int64_t count) {
+  const interval largest = largest_magnitude(run, count);
   const double step = largest.high / 127, furthest = (0.5 + NEAR_A_TIE) * step;
   for (int64_t i = 0; i < count; i++) {
     const interval x = run[i].kept;
@@ -25,6 +31,26 @@ static void round_run_to_int8(x_forms *run, int64_t count) {
   }
 }
 
+// Between E4M3's neighbouring values, around this one.
+static double e4m3_step(double code) { return fabs(code) < 0x1p-6 ? 0x1p-9 : ldexp(1, ilogb(code) - 3); }
+
+static double nearest_e4m3(double code, double nudge) { return e4m3_step(code) * rint(code / e4m3_step(code) + nudge); }
+
+static void round_run_to_e4m3(x_forms *run, int64_t count) {
+  const interval largest = largest_magnitude(run, count);
+  const double scale = larger(largest.high / 448, 0x1p-126);
+  for (int64_t i = 0; i < count; i++) {
+    const interval x = run[i].kept;
+    if (!isfinite(x.low) || !isfinite(scale))
+      run[i].e4m3 = exactly(NAN);
+    else if (largest.low == largest.high)
+      run[i].e4m3 = (interval){scale * nearest_e4m3(x.low / scale, -NEAR_A_TIE),
+                               scale * nearest_e4m3(x.high / scale, NEAR_A_TIE)};
+    else
+      run[i].e4m3 = interval_widened(x, (0.5 + NEAR_A_TIE) * larger(magnitude(x) / 8, 0x1p-9 * scale));
+  }
+}
+
 void reference_prepare_x(const interval *x, const ffn_weight *weight, int64_t expert, x_forms *forms) {
   const int64_t k = weight->columns;
   for (int64_t i = 0; i < k; i++) {
@@ -32,6 +58,8 @@ void reference_prepare_x(const interval *x, const ffn_weight *weight, int64_t ex
     forms[i].bfloat16 = interval_rounded(FFN_BFLOAT16, forms[i].kept);
   }
   for (int64_t i = 0; i < k; i += X_RUN) round_run_to_int8(forms + i, k - i < X_RUN ? k - i : X_RUN);
+  for (int64_t i = 0; i < k && weight->dtype == FFN_FP8; i += E4M3_RUN)
+    round_run_to_e4m3(forms + i, k - i < E4M3_RUN ? k - i : E4M3_RUN);
 }
 
 static void add_product(interval *sum, interval x, double w) {
@@ -80,8 +108,8 @@ static bool is_whole_run(const x_forms *x, x_rounding rounding, const decoded *w
   return rounding == X_KEPT || largest == 0 || largest == 127;
 }
 
-interval reference_quantized_dot(const x_forms *x, ffn_dtype x_dtype, x_rounding rounding, const decoded *weight,
-                                 int64_t k, double bias) {
+static interval dot_in_runs_of_32(const x_forms *x, ffn_dtype x_dtype, x_rounding rounding, const decoded *weight,
+                                  int64_t k, double bias) {
   interval sum = exactly(bias);
   bool whole = is_whole(bias);
   for (int64_t i = 0; i < k; i += X_RUN) {
@@ -93,4 +121,50 @@ interval reference_quantized_dot(const x_forms *x, ffn_dtype x_dtype, x_rounding
   double size = fabs(bias);
   for (int64_t i = 0; i < k; i++) size += magnitude(x[i].kept) * weight[i].reach;
   return interval_widened(sum, error_of_sum(k, size, whole));
+}
+
+// Whether x is whole numbers that rounding leaves as they are, under a scale that is a power of two.
+static bool is_whole_e4m3_run(const x_forms *x, const decoded *weight, int64_t count) {
+  const double largest = largest_magnitude(x, count).high;
+  return is_whole_run(x, X_KEPT, weight, count) && (largest == 0 || largest == 7 || largest == 14);
+}
+
+// FP8 tensor cores add 32 products to a run's sum at once. They cut those, the old sum and the new one to 13 bits below
+// the leading bit of the largest. Clears `exact` unless that loses nothing.
+static interval sum_of_e4m3_run(const x_forms *x, const decoded *weight, int64_t count, bool *exact) {
+  enum { AT_ONCE = 32 };
+  const bool whole = is_whole_e4m3_run(x, weight, count);
+  interval sum = exactly(0);
+  for (int64_t first = 0; first < count; first += AT_ONCE) {
+    double largest = magnitude(sum);
+    for (int64_t i = first; i < first + AT_ONCE && i < count; i++) {
+      add_product(&sum, x[i].e4m3, weight[i].value);
+      largest = larger(largest, magnitude(x[i].e4m3) * fabs(weight[i].value));
+    }
+    largest = larger(largest, magnitude(sum));
+    if (whole && largest < 0x1p14) continue;
+    sum = interval_widened(sum, (AT_ONCE + 2) * 0x1p-13 * largest);
+    *exact = false;
+  }
+  return sum;
+}
+
+static interval dot_in_e4m3(const x_forms *x, const decoded *weight, int64_t k, double bias) {
+  interval sum = exactly(bias);
+  double size = fabs(bias);
+  bool exact = is_whole(bias);
+  for (int64_t i = 0; i < k; i += E4M3_RUN) {
+    const interval run = sum_of_e4m3_run(x + i, weight + i, k - i < E4M3_RUN ? k - i : E4M3_RUN, &exact);
+    sum = (interval){sum.low + run.low, sum.high + run.high};
+    size += magnitude(run);
+  }
+  return interval_widened(sum, error_of_sum(k, size, exact));
+}
+
+interval reference_quantized_dot(const x_forms *x, ffn_dtype x_dtype, x_rounding rounding, const decoded *weight,
+                                 int64_t k, double bias) {
+  if (!permits_e4m3(rounding)) return dot_in_runs_of_32(x, x_dtype, rounding, weight, k, bias);
+  if (rounding == X_IS_E4M3) return dot_in_e4m3(x, weight, k, bias);
+  const interval kept = dot_in_runs_of_32(x, x_dtype, X_KEPT, weight, k, bias);
+  return isfinite(kept.low) ? hull(kept, dot_in_e4m3(x, weight, k, bias)) : kept;
 }

@@ -5,6 +5,7 @@
 #include "core/encoding.h"
 #include "core/experts.h"
 #include "core/gating.h"
+#include "core/narrowing.h"
 #include "core/product.h"
 #include "core/tidying.h"
 #include "core/transform.h"
@@ -33,6 +34,12 @@ typedef struct {
   bool (*needs_tidy_x)(const ffn_context *context, const ffn_product *product);
   ffn_status (*tidy)(const ffn_context *context, const ffn_tidying *tidying);
 
+  // Optional, all or none, for products that want a narrow_x. The first depends on neither m nor any pointer, and is
+  // true wherever the second is. Both may be called outside enter and leave.
+  bool (*may_narrow_x)(const ffn_context *context, const ffn_product *product);
+  bool (*narrows_x)(const ffn_product *product);
+  ffn_status (*narrow)(const ffn_context *context, const ffn_narrowing *narrowing);
+
   // Optional. Depends on sizes alone, and never shrinks as m grows. It may be called outside enter and leave.
   int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
@@ -41,6 +48,7 @@ typedef struct {
   ffn_status (*encode)(const ffn_context *context, const ffn_encoding *encoding);  // optional
 
   int32_t unsorted_slots;  // the most that a grouped product sorts by itself
+  // What follows it starts only when all work before it has ended.
   ffn_status (*sort)(const ffn_context *context, const ffn_sorting *sorting);
   ffn_status (*mix)(const ffn_context *context, const ffn_mixing *mixing);
   int64_t (*route_workspace)(const ffn_context *context, const ffn_routing *routing);  // optional

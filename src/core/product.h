@@ -1,6 +1,7 @@
 // The one matrix operation that back ends implement: out = epilogue(x · Wᵀ). The API layer has validated it.
 #pragma once
 
+#include "core/e4m3_rows.h"
 #include "core/gate.h"
 #include "core/groups.h"
 #include "core/weight.h"
@@ -46,6 +47,9 @@ typedef struct {
   ffn_dtype out_dtype;
   void *out;
   int64_t out_stride;
+
+  // Where present, these take the place of x and of out. The second needs the first, and a pair of weights.
+  ffn_e4m3_rows narrow_x, narrow_out;
 
   // The weight of the product that takes `out` as its x, for prefetching. Its n is zero if there is none.
   struct {

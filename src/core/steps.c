@@ -57,7 +57,7 @@ static void tidy_x(ffn_steps *list, ffn_product *p) {
   job.to = ffn_steps_take(list, (by_expert ? p->m : job.rows) * tidy_row_bytes(p));
   const bool permutes =
       p->weight[0].permutation.data && ffn_is_same_list(&p->weight[0].permutation, &ffn_last_weight(p)->permutation);
-  if (is_empty(p) || p->k == 0 || (!permutes && ffn_is_tidy(&job))) return;
+  if (is_empty(p) || p->k == 0 || p->narrow_x.codes || (!permutes && ffn_is_tidy(&job))) return;
   if (permutes) {
     job.permutation = p->weight[0].permutation;
     job.settled = p->constant_weights && (!by_expert || p->groups.settled);
@@ -73,6 +73,23 @@ static void tidy_x(ffn_steps *list, ffn_product *p) {
   p->x = (ffn_operand){job.to, job.to_stride, 1};
 }
 
+// If the back end wants x in E4M3, `maker` writes it so, or else a step does. The memory is taken either way.
+static void narrow_x(ffn_steps *list, ffn_product *p, ffn_product *maker) {
+  const ffn_backend *backend = list->backend;
+  if (!backend->may_narrow_x || !backend->may_narrow_x(list->context, p)) return;
+  const int64_t rows = p->m / p->groups.rows_per_x, runs = ffn_ceil_div(p->k, FFN_E4M3_RUN);
+  ffn_e4m3_rows to = {.code_stride = runs * FFN_E4M3_RUN, .scale_stride = ffn_round_up(rows, 4)};
+  to.codes = ffn_steps_take(list, rows * to.code_stride);
+  to.scales = ffn_steps_take(list, runs * to.scale_stride * (int64_t)sizeof(float));
+  if (is_empty(p) || !backend->narrows_x(p)) return;
+  p->narrow_x = to;
+  const bool follows_sort = list->count && list->steps[list->count - 1].kind == FFN_STEP_SORT;
+  if (maker && maker->narrow_x.codes && maker->paired)
+    maker->narrow_out = to;
+  else
+    add(list, FFN_STEP_NARROW)->narrowing = (ffn_narrowing){p->x, rows, p->k, p->x_dtype, to, follows_sort};
+}
+
 static ffn_product *add_product(ffn_steps *list, const ffn_product *product) {
   ffn_product *copy = &add(list, FFN_STEP_PRODUCT)->product;
   *copy = *product;
@@ -83,6 +100,7 @@ ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, int
   ffn_product part = *product;
   part.m = rows;
   if (first_token) part.x.data = ffn_element(part.x.data, part.x_dtype, first_token * part.x.row_stride);
+  narrow_x(list, &part, NULL);
   if (needs_tidy_x(list, &part)) tidy_x(list, &part);
   return add_product(list, &part);
 }
@@ -99,14 +117,21 @@ ffn_product *ffn_steps_multiply_result(ffn_steps *list, const ffn_product *produ
   // declared constant. So nothing can still be writing the second one's weights or groups.
   second.constant_weights |= !is_empty(first);
   second.groups.settled = second.groups.experts && !is_empty(first);
+  narrow_x(list, &second, first);
   if (second.weight[0].permuted && needs_tidy_x(list, &second)) tidy_x(list, &second);  // it is aligned already
   return add_product(list, &second);
 }
 
+static int64_t narrow_row_bytes(const ffn_product *p) {
+  const bool may = p->may_quantize_x && p->weight[0].format.code == FFN_FORMAT_FP8;
+  return may ? ffn_ceil_div(p->k, FFN_E4M3_RUN) * (FFN_E4M3_RUN + (int64_t)sizeof(float)) : 0;
+}
+
 int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second) {
   const int64_t slots = first->groups.rows_per_x;
-  const int64_t x_rows = first->weight[0].permuted ? slots : first->batch_invariant;
-  return x_rows * tidy_row_bytes(first) + (second->weight[0].permuted ? slots * tidy_row_bytes(second) : 0);
+  const int64_t tidy_rows = first->weight[0].permuted ? slots : first->batch_invariant;
+  const int64_t hidden_bytes = narrow_row_bytes(second) + (second->weight[0].permuted ? tidy_row_bytes(second) : 0);
+  return narrow_row_bytes(first) + tidy_rows * tidy_row_bytes(first) + slots * hidden_bytes;
 }
 
 void ffn_steps_mix(ffn_steps *list, const ffn_mixing *mixing) { add(list, FFN_STEP_MIX)->mixing = *mixing; }
@@ -123,6 +148,7 @@ static ffn_status run_step(const ffn_steps *list, const ffn_step *step, void *sc
   const ffn_backend *backend = list->backend;
   switch (step->kind) {
     case FFN_STEP_TIDY: return backend->tidy(list->context, &step->tidying);
+    case FFN_STEP_NARROW: return backend->narrow(list->context, &step->narrowing);
     case FFN_STEP_SORT: return backend->sort(list->context, &step->sorting);
     case FFN_STEP_PRODUCT:
       return is_empty(&step->product) ? FFN_OK : backend->product(list->context, &step->product, scratch);

@@ -6,12 +6,13 @@
 
 #include "core/backend.h"
 
-typedef enum { FFN_STEP_TIDY, FFN_STEP_SORT, FFN_STEP_PRODUCT, FFN_STEP_MIX } ffn_step_kind;
+typedef enum { FFN_STEP_TIDY, FFN_STEP_NARROW, FFN_STEP_SORT, FFN_STEP_PRODUCT, FFN_STEP_MIX } ffn_step_kind;
 
 typedef struct {
   ffn_step_kind kind;
   union {
     ffn_tidying tidying;
+    ffn_narrowing narrowing;
     ffn_sorting sorting;
     ffn_product product;
     ffn_mixing mixing;

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "gpu/choice.h"
 #include "gpu/device/group_table.h"
+#include "gpu/fp8/plan.h"
 #include "gpu/hadamard/plan.h"
 #include "gpu/runtime/device.h"
 
@@ -51,6 +52,11 @@ const ffn_backend ffn_gpu_backend = {
     .release = ffn_gpu_release,
     .needs_tidy_x = ffn_gpu_needs_tidy_x,
     .tidy = ffn_gpu_tidy,
+#if FFN_HOPPER
+    .may_narrow_x = ffn_fp8_may_accept,
+    .narrows_x = ffn_fp8_accepts,
+    .narrow = ffn_gpu_narrow,
+#endif
     .product = ffn_gpu_product,
     .gating = ffn_gpu_gating,
     .decode = ffn_gpu_decode,

@@ -3,6 +3,7 @@
 #include "gpu/device/layouts.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/experts/plan.h"
+#include "gpu/fp8/plan.h"
 #include "gpu/hadamard/plan.h"
 #include "gpu/mma/plan.h"
 #include "gpu/portable/plan.h"
@@ -22,7 +23,7 @@ static bool accepts_few_tokens(const ffn_product *product) {
 }
 static bool accepts_all(const ffn_product *product) { return product != NULL; }
 
-enum { GATING, DECODE, SORT, MIX, ROUTE, HADAMARD, HADAMARD_SM80, TIDY, PRODUCTS };
+enum { GATING, DECODE, SORT, MIX, ROUTE, HADAMARD, HADAMARD_SM80, TIDY, NARROW, PRODUCTS = NARROW + FFN_HOPPER };
 static const entry kernels[] = {
     [GATING] = {.name = "portable_act_and_mul", .tier = FFN_TIER_PORTABLE},
     [DECODE] = {.name = "portable_dequantize", .tier = FFN_TIER_PORTABLE},
@@ -32,9 +33,13 @@ static const entry kernels[] = {
     [HADAMARD] = {.name = "portable_hadamard", .tier = FFN_TIER_PORTABLE},
     [HADAMARD_SM80] = {.name = "sm80_hadamard", .tier = FFN_TIER_SM80},
     [TIDY] = {.name = "sm80_tidy", .tier = FFN_TIER_SM80},
+#if FFN_HOPPER
+    [NARROW] = {.name = "sm90_narrow", .tier = FFN_TIER_SM90},
+#endif
 
 // The first of these that accepts a product takes it.
 #if FFN_HOPPER
+    {"sm90_fp8", FFN_TIER_SM90, ffn_has_narrow_x, ffn_run_fp8},
     {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, ffn_run_ring},
     {"sm90_wgmma", FFN_TIER_SM90, ffn_can_load_tiles, ffn_run_wgmma},
 #endif
@@ -55,6 +60,12 @@ bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job) {
   return ffn_run_tidy(context, kernels[TIDY].name, job);
 }
+
+#if FFN_HOPPER
+ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job) {
+  return ffn_run_narrow(context, kernels[NARROW].name, job);
+}
+#endif
 
 ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace) {
   (void)workspace;

@@ -5,6 +5,7 @@
 
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product);
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job);
+ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job);  // only if built for Hopper
 ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace);
 ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *job);
 ffn_status ffn_gpu_decode(const ffn_context *context, const ffn_decoding *job);

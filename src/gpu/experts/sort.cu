@@ -43,8 +43,7 @@ static __global__ void __launch_bounds__(FFN_SORT_THREADS) sort(const __grid_con
   const int share = (job.slots + gridDim.x - 1) / gridDim.x, begin = blockIdx.x * share;
   for (int expert = threadIdx.x; expert < job.experts; expert += FFN_SORT_THREADS) before[expert] = after[expert] = 0;
   __syncthreads();
-  let_next_kernel_start(true);
-  wait_for_earlier_kernels();
+  let_next_kernel_start(false);
   for_each_slot(job, 0, job.slots,
                 [&](int slot, int expert) { atomicAdd(&(slot < begin ? before : after)[expert], 1); });
   __syncthreads();

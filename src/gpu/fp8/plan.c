@@ -1,0 +1,160 @@
+#include "gpu/fp8/plan.h"
+
+#include "core/error.h"
+#include "gpu/device/token_tiles.h"
+#include "gpu/fp8/parameters.h"
+#include "gpu/runtime/launch.h"
+#include "gpu/wgmma/given_shape.h"
+#include "gpu/wgmma/maps.h"
+
+enum {
+  FEW_TOKENS = 32,  // up to these, kernels that keep x are bound by memory too, and need no launch to round it
+  BAND_TILES = 16,  // tiles of tokens that run together against the same weights
+  MANY_ROWS = 8,    // of tiles, beyond which an idle half of the last pair matters little
+  FEWEST_SPLIT_STEPS = 4,
+  PAIRED_GROUP_TOKENS = 640,  // below these, a pair's units would waste too much of a group's last one
+  NEXT_BYTES = 4 << 20,       // prefetched for the next product, if that has at least eight times as many weights
+  CACHED_BYTES = 24 << 20,    // half of the L2 cache
+};
+
+static bool has_a_scale_a_row(const ffn_weight_view *w) { return w->block_rows == 1 && w->groups == 1; }
+
+// Whether each quarter of a tile has one scale in each step.
+static bool has_coarse_blocks(const ffn_weight_view *w, int64_t n) {
+  const int64_t quarter = FFN_FP8_QUARTER * w->row_step;
+  const bool in_one_block = w->first_row / w->block_rows == ffn_stored_row(w, n - 1) / w->block_rows;
+  const bool aligned = w->block_rows % quarter == 0 && w->first_row % quarter < w->row_step;
+  return (in_one_block || aligned) && (w->groups == 1 || w->block_columns % FFN_E4M3_RUN == 0);
+}
+
+static const char *first_row_of(const ffn_weight_view *w) {
+  return (const char *)((uintptr_t)w->data + (uintptr_t)(w->first_row * w->row_stride));
+}
+
+static int64_t row_stride_of(const ffn_product *p, const ffn_weight_view *w) {
+  return p->n > 1 ? w->row_stride * w->row_step : ffn_round_up(p->k, FFN_CHUNK_BYTES);
+}
+
+static bool suits_the_copy_engine(const ffn_product *p, const ffn_weight_view *w) {
+  const int64_t row_stride = row_stride_of(p, w);
+  const bool aligned = ((uintptr_t)first_row_of(w) | (uintptr_t)(row_stride | w->expert_stride)) % FFN_CHUNK_BYTES == 0;
+  return aligned && w->column_stride == 1 && row_stride >= p->k && (p->groups.experts <= 1 || w->expert_stride > 0) &&
+         ffn_max(row_stride, w->expert_stride) < FFN_MAX_COPY_STRIDE;
+}
+
+static bool suits_the_kernel(const ffn_product *p, const ffn_weight_view *w) {
+  if (w->permuted || w->order.data || ffn_stored_row(w, p->n - 1) > INT32_MAX) return false;
+  return (has_a_scale_a_row(w) || has_coarse_blocks(w, p->n)) && suits_the_copy_engine(p, w);
+}
+
+bool ffn_fp8_may_accept(const ffn_context *context, const ffn_product *p) {
+  const bool all_fp8 = p->weight[0].format.code == FFN_FORMAT_FP8 && ffn_last_weight(p)->format.code == FFN_FORMAT_FP8;
+  return all_fp8 && p->may_quantize_x && p->x_dtype != FFN_FLOAT32 && context->max_tier == FFN_TIER_SM90;
+}
+
+bool ffn_fp8_accepts(const ffn_product *p) {
+  if (!p->batch_invariant && ffn_tokens_to_expect(p) <= FEW_TOKENS) return false;
+  if (p->k == 0 || p->k % 2 || ffn_max(ffn_max(p->m, p->n), p->k) > FFN_MAX_TILED_SIZE) return false;
+  if (p->groups.experts && p->m * ffn_ceil_div(p->k, FFN_E4M3_RUN) > UINT32_MAX) return false;  // as a gather counts
+  if (p->alpha != 1 || p->residual.data || p->activates != p->paired) return false;
+  return suits_the_kernel(p, &p->weight[0]) && suits_the_kernel(p, ffn_last_weight(p));
+}
+
+ffn_status ffn_run_narrow(const ffn_context *context, const char *name, const ffn_narrowing *job) {
+  const int64_t chunks = job->rows * job->to.code_stride / FFN_CHUNK_ELEMENTS;
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_narrow_kernel(job->dtype),
+                                 .blocks = ffn_ceil_div(chunks, FFN_NARROW_THREADS * FFN_NARROW_BATCH),
+                                 .threads = FFN_NARROW_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
+// The copy engine takes two codes as one 16-bit element, so that a stage is the same boxes as in the wgmma kernel.
+static bool map_operands(const ffn_product *p, ffn_wgmma_plan *tiles) {
+  const int64_t x_pairs = p->narrow_x.code_stride / 2;
+  const matrices x = {p->narrow_x.codes, x_pairs, p->m, x_pairs, 1, 0};
+  bool mapped = p->groups.experts || map_operand(&tiles->x, x, false, 1, tiles->body.tile_tokens);
+  for (int i = 0; i < ffn_weight_count(p); i++) {
+    const ffn_weight_view *w = &p->weight[i];
+    const int64_t row_pairs = row_stride_of(p, w) / 2, experts = ffn_max(p->groups.experts, 1);
+    const matrices all = {first_row_of(w), p->k / 2, p->n, row_pairs, experts, w->expert_stride / 2};
+    mapped &= map_operand(&tiles->weight[i], all, false, 1, tiles->tile_outputs);
+  }
+  return mapped;
+}
+
+// As many as give every tile a cluster at once.
+static int most_splits(const ffn_wgmma_chip *chip, const ffn_product *p, int pair, int64_t units, int steps) {
+  if (p->batch_invariant || p->groups.experts) return 1;
+  int splits = (int)ffn_min(FFN_WGMMA_MAX_CLUSTER / pair, steps / FEWEST_SPLIT_STEPS);
+  while (splits > 1 && units > chip->resident[splits * pair]) splits--;
+  return (int)ffn_max(splits, 1);
+}
+
+// Pairs halve what the weights ask of the L2 cache. That is not worth many idle blocks, or fewer splits.
+static bool takes_pairs(const ffn_wgmma_chip *chip, const ffn_product *p, int64_t rows, int64_t columns, int steps) {
+  if (chip->resident[2] == 0) return false;
+  if (p->groups.experts) return ffn_tokens_to_expect(p) >= PAIRED_GROUP_TOKENS;
+  const int paired_splits = most_splits(chip, p, 2, ffn_ceil_div(rows, 2) * columns, steps);
+  return (rows % 2 == 0 || rows > MANY_ROWS) && paired_splits >= most_splits(chip, p, 1, rows * columns, steps);
+}
+
+static void plan_shared_memory(const ffn_wgmma_chip *chip, ffn_wgmma_plan *tiles) {
+  const int warps_bytes = 4 * tiles->warpgroups * FFN_FP8_STAGING, factors_bytes = sizeof(ffn_fp8_factors);
+  const int room = chip->shared_bytes - warps_bytes - FFN_WGMMA_BARRIER_BYTES - (int)sizeof(ffn_group_table);
+  tiles->stage_bytes = (tiles->body.tile_tokens + FFN_FP8_WIDTH) * FFN_E4M3_RUN;
+  tiles->stages = room / (tiles->stage_bytes + factors_bytes);
+  tiles->staging_bytes = tiles->stages * factors_bytes + warps_bytes;
+}
+
+static ffn_wgmma_plan plan_tiles(const ffn_wgmma_chip *chip, const ffn_product *p) {
+  const int tokens = p->m <= FFN_WGMMA_ROWS && !p->groups.experts ? FFN_WGMMA_ROWS : FFN_FP8_MAX_TOKENS;
+  ffn_wgmma_plan tiles = {.tile_outputs = FFN_FP8_WIDTH / ffn_weight_count(p),
+                          .warpgroups = tokens / FFN_WGMMA_ROWS,
+                          .steps = (int)ffn_ceil_div(p->k, FFN_E4M3_RUN)};
+  const int64_t rows = ffn_ceil_div(ffn_tokens_to_expect(p), tokens), columns = ffn_ceil_div(p->n, tiles.tile_outputs);
+  tiles.pair = takes_pairs(chip, p, rows, columns, tiles.steps) ? 2 : 1;
+  const int64_t unit_rows = ffn_ceil_div(rows, tiles.pair);
+  tiles.body = (ffn_wgmma_grid){tokens, (int)unit_rows, (int)columns, (int)(unit_rows * columns)};
+  tiles.splits = most_splits(chip, p, tiles.pair, tiles.body.units, tiles.steps);
+  tiles.band = BAND_TILES / tiles.pair;
+  tiles.evicts_weights_first = unit_rows <= 2 && p->m * (p->k + p->n) <= CACHED_BYTES;
+  if (!p->groups.experts && rows == 1 && p->next.n * p->n >= 8 * NEXT_BYTES)
+    tiles.next = ffn_plan_next_rows(p, NEXT_BYTES);
+  plan_shared_memory(chip, &tiles);
+  return tiles;
+}
+
+static ffn_fp8_scaling scaling_of(const ffn_weight_view *w) {
+  const int64_t block_steps = w->groups == 1 ? INT32_MAX : w->block_columns / FFN_E4M3_RUN;
+  const bool by_row = has_a_scale_a_row(w);
+  return (ffn_fp8_scaling){by_row, (uint32_t)ffn_min(w->block_rows, UINT32_MAX), (uint32_t)block_steps,
+                           by_row ? w->row_step * w->scales.row_stride : 0};
+}
+
+ffn_status ffn_run_fp8(const ffn_context *context, const char *name, const ffn_product *p) {
+  const ffn_wgmma_chip chip = ffn_wgmma_chip_of(context);
+  ffn_fp8_plan plan = {.tiles = plan_tiles(&chip, p),
+                       .scaling = {scaling_of(&p->weight[0]), scaling_of(ffn_last_weight(p))},
+                       .stores_lines = p->out_dtype != FFN_FLOAT32 && p->n % FFN_CHUNK_ELEMENTS == 0 &&
+                                       ffn_runs_aligned(p->out, p->out_stride)};
+  plan.has_columns = plan.scaling[0].by_row || plan.scaling[1].by_row || p->bias[0].data || p->bias[1].data;
+  if (!map_operands(p, &plan.tiles))
+    return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
+
+  const ffn_wgmma_grid grid = plan.tiles.body;
+  const int cluster = plan.tiles.pair * plan.tiles.splits;
+  const int64_t units = ffn_token_tiles(p, grid.tile_tokens * plan.tiles.pair) * grid.columns;
+  int64_t clusters = ffn_min(units, chip.resident[cluster]);
+  // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
+  if (!p->groups.experts && grid.rows == 1) clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_fp8_kernel(p->groups.experts),
+                                 .blocks = clusters * cluster,
+                                 .threads = FFN_FP8_THREADS,
+                                 .shared_bytes = chip.shared_bytes,
+                                 .cluster = cluster,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){p, &plan});
+}
