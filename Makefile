@@ -7,7 +7,7 @@ PIP ?= $(VENV)/bin/python -m pip
 SOURCES = $(wildcard $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh'))
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all run test test-c test-python test-install wheel python lint lint-text lint-types lint-c format clean
+.PHONY: all run test test-c test-python test-install sysroot wheel python lint lint-text lint-types lint-c format clean
 
 # The wheel compiles the same GPU code as the library, so with ccache it is compiled once. ccache takes -gencode for a
 # debug option, and would hash the build folder too.
@@ -50,18 +50,21 @@ test-python: python
 	$(VENV)/bin/python -m pytest
 
 # A wheel for PyPI must run on glibc 2.28, so it is compiled against that. On such a system, pass SYSROOT=/.
-SYSROOT ?= build/glibc-2.28/$(shell uname -m)-conda-linux-gnu/sysroot
+OLD_GLIBC ?= build/glibc-2.28
+SYSROOT ?= $(OLD_GLIBC)/$(shell uname -m)-conda-linux-gnu/sysroot
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
+sysroot: $(SYSROOT)
 $(SYSROOT):
 	$(if $(CONDA),,$(error make wheel needs micromamba, mamba or conda to fetch glibc 2.28, or SYSROOT=its folder))
-	$(CONDA) create --yes --quiet --prefix $(abspath build/glibc-2.28) --override-channels --channel conda-forge \
+	$(CONDA) create --yes --quiet --prefix $(abspath $(OLD_GLIBC)) --override-channels --channel conda-forge \
 	  sysroot_linux-$(subst x86_64,64,$(shell uname -m))=2.28
 
-OLD_GLIBC = --sysroot=$(abspath $(SYSROOT)) $(foreach flag,-B -L,$(flag)$(abspath $(SYSROOT))/usr/lib64)
+OLD_HEADERS = -isysroot $(abspath $(SYSROOT))
+OLD_LIBRARIES = --sysroot=$(abspath $(SYSROOT)) $(foreach flag,-B -L,$(flag)$(abspath $(SYSROOT))/usr/lib64)
 wheel: $(VENV)/ready | $(SYSROOT)
 	rm -rf dist build/wheel/*.whl
-	CFLAGS="$(OLD_GLIBC)" CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip wheel --quiet --no-deps \
-	  --no-build-isolation -Cbuild-dir=build/wheel -w build/wheel .
+	CFLAGS="$(OLD_HEADERS) $(OLD_LIBRARIES)" CMAKE_ARGS="$(CMAKE_FLAGS)" $(VENV)/bin/python -m pip wheel --quiet \
+	  --no-deps --no-build-isolation -Cbuild-dir=build/wheel -w build/wheel .
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --plat manylinux_2_28_$(shell uname -m) --only-plat \
 	  --wheel-dir dist build/wheel/*.whl
 

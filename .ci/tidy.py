@@ -8,6 +8,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# The path analyser never exhausts a function with nested loops, so its time is its budget. This is clang's shallow one.
+BUDGET = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
+
 
 def jobs(folders: list[str]) -> list[list[str]]:
     commands: dict[tuple[str, ...], list[str]] = {}
@@ -24,7 +27,7 @@ def jobs(folders: list[str]) -> list[list[str]]:
             # The path analyser takes most of the time, and a kernel's paths are alike for every instruction set.
             seen = any(known[0] == entry["file"] and "SIMD" in known[-1] for known in commands)
             checks = ["--checks=-clang-analyzer-*"] if seen else []
-            commands.setdefault(key, ["clang-tidy", "--quiet", *checks, entry["file"], "--", *flags])
+            commands.setdefault(key, ["clang-tidy", "--quiet", *checks, entry["file"], "--", *flags, *BUDGET])
     return list(commands.values())
 
 

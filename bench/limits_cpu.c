@@ -27,12 +27,13 @@ static void *do_share(void *data) {
   return NULL;
 }
 
-// The best rate of all threads together, each on its own part of `data`.
-static double best_rate(int threads, double (*work)(const share *), const char *data, size_t bytes) {
+// The best rate of all threads together, each on its own part of `data`. A second is long enough to catch a quiet
+// moment on a shared machine.
+static double best_rate(int threads, double (*work)(const share *), const char *data, size_t bytes, double seconds) {
   share *shares = allocate_or_die((size_t)threads * sizeof *shares);
   const size_t part = bytes / (size_t)threads / LINE * LINE;
   double best = 0;
-  const double deadline = seconds_now() + 1;  // long enough to catch a quiet moment on a shared machine
+  const double deadline = seconds_now() + fmin(seconds, 1);
   for (int run = 0; run < RUNS || seconds_now() < deadline; run++) {
     const double start = seconds_now();
     double amount = 0;
@@ -62,9 +63,9 @@ static double read_lines(const share *s) {
   return (double)length * STREAMS;
 }
 
-double cpu_read_limit(int threads) {
+double cpu_read_limit(int threads, double seconds) {
   buffer memory = buffer_new(FFN_DEVICE_CPU, (size_t)(threads > 4 ? 2 : 1) << 30);
-  const double rate = best_rate(threads, read_lines, memory.data, memory.bytes);
+  const double rate = best_rate(threads, read_lines, memory.data, memory.bytes, seconds);
   buffer_free(&memory);
   return rate;
 }
@@ -110,7 +111,7 @@ __attribute__((target("amx-tile,amx-bf16"))) static double amx_loop(const share 
 DEFINE_FMA_LOOP(neon_loop, , float32x4_t, vfmaq_f32)
 #endif
 
-double cpu_arithmetic_limit(int threads, ffn_tier tier, ffn_dtype dtype) {
+double cpu_arithmetic_limit(int threads, ffn_tier tier, ffn_dtype dtype, double seconds) {
   double (*loop)(const share *) = scalar_loop;
 #if defined(__x86_64__)
   if (tier >= FFN_TIER_AVX2) loop = tier >= FFN_TIER_AVX512 ? avx512_loop : avx2_loop;
@@ -120,5 +121,5 @@ double cpu_arithmetic_limit(int threads, ffn_tier tier, ffn_dtype dtype) {
   if (tier == FFN_TIER_NEON) loop = neon_loop;
 #endif
   (void)tier, (void)dtype;
-  return best_rate(threads, loop, NULL, 0);
+  return best_rate(threads, loop, NULL, 0, seconds);
 }

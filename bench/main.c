@@ -100,7 +100,7 @@ static void print_row(const options *o, const device *d, const problem_spec *spe
   fflush(stdout);
 }
 
-static void measure_limits(const ffn_context *context, ffn_dtype dtype, device *d) {
+static void measure_limits(const ffn_context *context, ffn_dtype dtype, double seconds, device *d) {
   const int cores = (int)d->info.cores;
 #if HAS_GPU
   if (context->device == FFN_DEVICE_GPU) {
@@ -113,8 +113,8 @@ static void measure_limits(const ffn_context *context, ffn_dtype dtype, device *
 #endif
   (void)context;
   snprintf(d->label, sizeof d->label, "cpu");
-  d->read_limit = cpu_read_limit(cores);
-  d->arithmetic_limit = cpu_arithmetic_limit(cores, d->info.tier, dtype);
+  d->read_limit = cpu_read_limit(cores, seconds);
+  d->arithmetic_limit = cpu_arithmetic_limit(cores, d->info.tier, dtype, seconds);
 }
 
 // False if the device is absent.
@@ -127,7 +127,7 @@ static bool run_on(const options *o, ffn_device kind, int index, int threads) {
                                .threads = threads};
   device d = {.info.size = sizeof d.info};
   if (ffn_describe_device(&context, &d.info)) return false;
-  measure_limits(&context, o->spec.dtype, &d);
+  measure_limits(&context, o->spec.dtype, o->seconds, &d);
   if (!o->json) {
     printf("\n%s: %s, %lld %s, %s. Limits: reads %.1f GB/s, computes %.0f GFLOP/s\n", d.label, d.info.name,
            (long long)d.info.cores, kind == FFN_DEVICE_GPU ? "multiprocessors" : "threads", ffn_tier_name(d.info.tier),

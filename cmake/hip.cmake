@@ -16,6 +16,7 @@ endif()
 
 add_library(ffnkit_hip INTERFACE)
 target_include_directories(ffnkit_hip SYSTEM INTERFACE ${FFN_HIP_INCLUDE})
+target_compile_options(ffnkit_hip INTERFACE -idirafter${FFN_HIP_INCLUDE}) # CMake omits /usr/include, which a sysroot hides
 target_compile_definitions(ffnkit_hip INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(ffnkit_hip INTERFACE ${FFN_HIP_LIBRARY})
 
@@ -28,6 +29,8 @@ function(ffn_add_hip_code target)
   if(FFN_WERROR)
     list(APPEND flags -Werror)
   endif()
+  separate_arguments(own_flags UNIX_COMMAND "$ENV{HIPFLAGS}")
+  list(APPEND flags ${own_flags})
   set(objects "")
   foreach(source ${ARGN})
     cmake_path(GET source STEM name)

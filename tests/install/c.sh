@@ -2,6 +2,7 @@
 # Installs a finished build, and uses it in each way that a new user would. Usage: c.sh BUILD_FOLDER
 build=$(realpath "${1:?expected a build folder}")
 source "$(dirname "$0")/common.sh"
+unset CFLAGS # these programs take the system's own headers
 cp "$checkout"/examples/mlp.c "$checkout"/tests/install/consumer/* .
 
 quietly cmake --install "$build" --prefix "$scratch/first"

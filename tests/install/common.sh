@@ -6,6 +6,9 @@ checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+# With these, ccache knows a copy of the sources wherever pip unpacks it. Few of the modules installed are ever imported.
+mkdir tmp
+export TMPDIR=$scratch/tmp CCACHE_BASEDIR=$scratch PIP_COMPILE=0 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 fail() {
   echo "FAILED: $*" >&2

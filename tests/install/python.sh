@@ -7,37 +7,41 @@ source "$(dirname "$0")/common.sh"
 cp "$checkout/tests/install/mlp.py" .
 quietly git clone "$checkout" clone
 
+# Each route replaces the one before, in an environment that has nothing else but NumPy.
+quietly python3 -m venv alone
+quietly alone/bin/pip install numpy
 with_numpy_alone() {
-  quietly python3 -m venv "$1"
-  quietly "$1/bin/pip" install numpy "$2"
-  expect_mlp "$1, with NumPy alone" "$1/bin/python" mlp.py numpy
-  quietly "$1/bin/ffnkit" info
+  quietly alone/bin/pip uninstall --yes ffnkit
+  quietly alone/bin/pip install "$2"
+  expect_mlp "$1, with NumPy alone" alone/bin/python mlp.py numpy
+  quietly alone/bin/ffnkit info
 }
+with_numpy_alone git "git+file://$scratch/clone"
+quietly alone/bin/pip install --target builder build
+quietly env PYTHONPATH="$scratch/builder" alone/bin/python -m build --sdist --outdir dist clone
+with_numpy_alone sdist dist/*.tar.gz
+
 [[ $wheel == *-cp311-abi3-manylinux_2_28_* ]] || fail "PyPI would refuse, or few could use, $wheel"
 "$newest" -m auditwheel show "$wheel" | tr '\n' ' ' | grep -qE 'following +platform +tag: +"manylinux_2_(1.|2[0-8])_' ||
   fail "auditwheel does not find the wheel fit for glibc 2.28"
 ! python3 -m zipfile --list "$wheel" | grep -q 'ffnkit.libs' || fail "the wheel brings a library of its own, such as OpenMP's"
 with_numpy_alone wheel "$wheel"
-unbound=$(nm -D --undefined-only wheel/lib/*/site-packages/ffnkit/_native*.so | awk '$1 == "U" && $2 !~ /^_?Py|@GLIBC/')
+unbound=$(nm -D --undefined-only alone/lib/*/site-packages/ffnkit/_native*.so | awk '$1 == "U" && $2 !~ /^_?Py|@GLIBC/')
 [[ -z $unbound ]] || fail "the wheel needs symbols that glibc 2.28 may lack: $unbound"
 if command -v cuobjdump >/dev/null; then
   for architecture in 75 80 90 90a 100 120; do
-    cuobjdump --list-elf wheel/lib/*/site-packages/ffnkit/_native*.so | grep "sm_$architecture\.cubin" >/dev/null ||
+    cuobjdump --list-elf alone/lib/*/site-packages/ffnkit/_native*.so | grep "sm_$architecture\.cubin" >/dev/null ||
       fail "the wheel has no machine code for sm_$architecture"
   done
 fi
-with_numpy_alone git "git+file://$scratch/clone"
-quietly git/bin/pip install build
-quietly git/bin/python -m build --sdist --outdir dist clone
-with_numpy_alone sdist dist/*.tar.gz
 
-quietly wheel/bin/pip install mypy
-quietly wheel/bin/mypy --strict mlp.py
-complaints=$(wheel/bin/mypy -c 'import ffnkit; ffnkit.mlp(1, 1, 1, 1, rounding=2)' || true)
+quietly alone/bin/pip install mypy
+quietly alone/bin/mypy --strict mlp.py
+complaints=$(alone/bin/mypy -c 'import ffnkit; ffnkit.mlp(1, 1, 1, 1, rounding=2)' || true)
 [[ $complaints == *'Argument "rounding"'* ]] || fail "a type checker does not see the package's types: $complaints"
 echo "ok: types"
 
-quietly wheel/bin/pip install --no-deps --target package "$wheel"
+quietly alone/bin/pip install --no-deps --target package "$wheel"
 expect_mlp "wheel, with the newest torch" env PYTHONPATH="$scratch/package" "$newest" mlp.py torch
 
 quietly "${CONDA:?expected micromamba, mamba or conda}" create --yes --prefix "$scratch/free" --override-channels \
@@ -48,7 +52,7 @@ expect_mlp "sdist, with a free-threaded Python" free/bin/python -W ignore mlp.py
 readme() { awk -v fence="\`\`\`$1" '/^```/ { inside = $0 == fence; next } inside' README.md; }
 cd clone
 unset MAKEFLAGS CMAKE_FLAGS # a new user's make inherits nothing from ours
-PATH=$scratch/wheel/bin:$PATH
+PATH=$scratch/alone/bin:$PATH
 quietly pip uninstall --yes ffnkit
 # Lends it torch and transformers, which take minutes to install.
 lent=$("$newest" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
