@@ -68,9 +68,10 @@ file(GLOB portable_kernels CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
      ${gpu}/experts/*.cu ${gpu}/hadamard/portable.cu ${gpu}/portable/*.cu)
 if(FFN_HAS_CUDA)
   # The choice of a wgmma shape is plain arithmetic, which is tested in every CUDA build.
-  file(GLOB cuda_sources CONFIGURE_DEPENDS ${gpu}/runtime/cuda/*.c ${gpu}/mma/*.c ${gpu}/ring/*.c ${gpu}/wgmma/*.c)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS ${gpu}/runtime/cuda/*.c ${gpu}/decoding/*.c ${gpu}/mma/*.c
+       ${gpu}/packed/*.c ${gpu}/ring/*.c ${gpu}/wgmma/*.c)
   if(NOT FFN_HAS_HOPPER)
-    list(FILTER cuda_sources EXCLUDE REGEX "wgmma/plan\\.c$")
+    list(FILTER cuda_sources EXCLUDE REGEX "wgmma/.*plan\\.c$")
   endif()
   ffn_add_objects(ffnkit_gpu ${gpu_sources} ${cuda_sources})
   target_compile_definitions(ffnkit_gpu PRIVATE FFN_NVIDIA=1 FFN_HOPPER=$<BOOL:${FFN_HAS_HOPPER}>
@@ -81,7 +82,8 @@ if(FFN_HAS_CUDA)
     target_sources(ffnkit_gpu PRIVATE ${gpu}/fp8/plan.c)
     ffn_add_device_code(ffnkit_gpu sm90 ${gpu}/fp8/kernel.cu ${gpu}/fp8/narrow.cu)
   endif()
-  ffn_add_device_code(ffnkit_gpu sm80 ${gpu}/mma/kernel.cu ${gpu}/ring/sm80.cu ${gpu}/hadamard/sm80.cu)
+  file(GLOB packed_kernels CONFIGURE_DEPENDS ${gpu}/packed/*.cu)
+  ffn_add_device_code(ffnkit_gpu sm80 ${packed_kernels} ${gpu}/mma/kernel.cu ${gpu}/ring/sm80.cu ${gpu}/hadamard/sm80.cu)
   ffn_add_device_code(ffnkit_gpu portable ${portable_kernels})
 elseif(FFN_HIP)
   ffn_add_objects(ffnkit_gpu ${gpu_sources} ${gpu}/runtime/hip/runtime.c)

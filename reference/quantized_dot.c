@@ -67,16 +67,22 @@ static void add_product(interval *sum, interval x, double w) {
   sum->high += larger(x.low * w, x.high * w);
 }
 
-// A decoder may be off in float32's last place, and so round a tie either way. None may round a weight to infinity.
-static void add_rounded_product(interval *sum, interval x, ffn_dtype dtype, double w) {
+// No kernel may round a weight to infinity. One beyond the type's range keeps as many bits as those within it.
+static double round_weight(ffn_dtype dtype, double w) {
   const double rounded = round_to(dtype, w);
-  if (rounded == w || isinf(rounded)) {
+  return isinf(rounded) && isfinite(w) ? ldexp(round_to(dtype, ldexp(w, -ilogb(w))), ilogb(w)) : rounded;
+}
+
+// A decoder may be off in float32's last place, and so round a tie either way.
+static void add_rounded_product(interval *sum, interval x, ffn_dtype dtype, double w) {
+  const double rounded = round_weight(dtype, w);
+  if (rounded == w) {
     add_product(sum, x, w);
     return;
   }
   interval by_nearest = exactly(0), by_other = exactly(0);
   add_product(&by_nearest, x, rounded);
-  add_product(&by_other, x, round_to(dtype, w + copysign(0x1p-22 * w, w - rounded)));
+  add_product(&by_other, x, round_weight(dtype, w + copysign(0x1p-22 * w, w - rounded)));
   sum->low += smaller(by_nearest.low, by_other.low);
   sum->high += larger(by_nearest.high, by_other.high);
 }

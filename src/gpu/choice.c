@@ -6,6 +6,7 @@
 #include "gpu/fp8/plan.h"
 #include "gpu/hadamard/plan.h"
 #include "gpu/mma/plan.h"
+#include "gpu/packed/plan.h"
 #include "gpu/portable/plan.h"
 #include "gpu/ring/plan.h"
 #include "gpu/wgmma/plan.h"
@@ -42,10 +43,15 @@ static const entry kernels[] = {
     {"sm90_fp8", FFN_TIER_SM90, ffn_has_narrow_x, ffn_run_fp8},
     {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, ffn_run_ring},
     {"sm90_wgmma", FFN_TIER_SM90, ffn_can_load_tiles, ffn_run_wgmma},
+    {"sm90_packed_few", FFN_TIER_SM90, ffn_few_tokens_accepts, ffn_run_few_tokens},
+    {"sm90_decoding", FFN_TIER_SM90, ffn_decoding_accepts, ffn_run_decoding},
+    {"sm90_packed", FFN_TIER_SM90, ffn_any_tokens_accepts, ffn_run_any_tokens},
 #endif
 #if FFN_NVIDIA
     {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, ffn_run_ring},
     {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, ffn_run_mma},
+    {"sm80_packed_few", FFN_TIER_SM80, ffn_few_tokens_accepts, ffn_run_few_tokens},
+    {"sm80_packed", FFN_TIER_SM80, ffn_any_tokens_accepts, ffn_run_any_tokens},
 #endif
     {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, ffn_run_portable_dot},
     {"portable_tile", FFN_TIER_PORTABLE, accepts_all, ffn_run_portable_tile},

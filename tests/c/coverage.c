@@ -23,8 +23,8 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
   for (int i = 0; i < (test_quick ? 360 : 1800); i++) test_problem(random_spec(&state, (operation)(i % OP_COUNT)));
 
   FOR_EACH_X_ROUNDING (rounding)
-    FOR_EACH (int64_t, m, 1, 40, 41) {
-      problem_spec spec = quantized_spec(OP_LINEAR, m == 41 ? FFN_FP8 : FFN_Q4_0, m, 16, 256);
+    FOR_EACH (int64_t, m, 1, 40, 41, 42) {
+      problem_spec spec = quantized_spec(OP_LINEAR, m == 41 ? FFN_FP8 : m == 42 ? FFN_Q5_K : FFN_Q4_0, m, 16, 256);
       spec.dtype = FFN_BFLOAT16;
       spec.x_rounding = rounding;
       test_problem(spec);

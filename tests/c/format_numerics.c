@@ -147,12 +147,26 @@ TEST(formats, each_unit_of_a_lone_token_keeps_its_small_inputs, ON_CPU) {
 }
 
 static void make_weights_huge(const problem *p) {
-  for (int64_t row = 0; row < N; row++) quantized_set_scale(p, GATE, row, 25 * row, 0x1p15);
+  // Several in a row, since the bound on sums is not meant for one term that dwarfs the rest.
+  for (int64_t row = 0; row < N; row++)
+    for (int64_t i = 0; i < 4; i++) quantized_set_scale(p, GATE, row, (25 * row + i * K / 4) % K, 0x1p15);
+  run(p);
+  expect_right(p);
+}
+
+static void meet_huge_weights_with_zeros(const problem *p) {
+  const int64_t first = p->spec.seed / 2 % 2 ? 0 : K / 2;
+  for (int64_t row = 0; row < N; row++) quantized_set_scale(p, GATE, row, first + 14 * row, 0x1p15);
+  for (int64_t token = 0; token < p->spec.m; token++) scale_x(p, token, first, K / 2, 0);
   run(p);
   expect_right(p);
 }
 
 TEST(formats, weights_may_exceed_the_range_of_float16, ON_BOTH) { for_each_product(FFN_FLOAT16, make_weights_huge); }
+
+TEST(formats, huge_weights_leave_the_other_products_precise, ON_BOTH) {
+  for_each_product(FFN_FLOAT16, meet_huge_weights_with_zeros);
+}
 
 // The bounds of a whole layer are wide, since they allow for every rounding of the hidden layer. Those of its two
 // products are narrow.

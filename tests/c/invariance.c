@@ -83,6 +83,18 @@ TEST(invariance, quantised_weights, ON_BOTH) {
       }
 }
 
+TEST(invariance, weights_that_are_decoded_for_the_tensor_cores, ON_GPU) {
+  test_budget = 1e5;
+  int turn = 0;
+  FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_FP8, FFN_NVFP4, FFN_Q6_K, FFN_Q5_0)
+    FOR_EACH (operation, op, OP_LINEAR, OP_GROUPED_LINEAR) {
+      problem_spec spec = quantized_spec(op, format, test_quick ? 72 : 270, 300, 2048);
+      spec.dtype = ++turn % 3 ? FFN_BFLOAT16 : FFN_FLOAT16;
+      spec.out_dtype = op == OP_LINEAR ? FFN_FLOAT32 : 0;
+      expect_invariant(spec);
+    }
+}
+
 // A window of a transposed x is aligned in some batches and not in others.
 TEST(invariance, however_x_lies, ON_BOTH) {
   problem_spec spec = batch(OP_GEMM, FFN_BFLOAT16);

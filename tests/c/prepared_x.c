@@ -301,35 +301,40 @@ TEST(streams, x_is_prepared_after_late_writes, ON_GPU) {
 
 // The last rows of x, of the weight or its experts, and of out all lie 5 GiB from the first.
 TEST(large, fp8_offsets_beyond_32_bits, ON_GPU) {
-  enum { M = 129, N = 129, K = 256, EXPERTS = 3, OF_WEIGHT = 1 << 10, ROOM = 1 << 20 };
-  const int64_t span = INT64_C(5) << 30, pitch = span / (M - 1);
+  enum { N = 129, K = 256, EXPERTS = 3, OF_WEIGHT = 1 << 10, ROOM = 1 << 20 };
+  const int64_t span = INT64_C(5) << 30;
   char *far = NULL, *far_out = NULL;
   cuda_or_die(cudaMalloc((void **)&far, (size_t)span + ROOM));
   cuda_or_die(cudaMalloc((void **)&far_out, (size_t)span + ROOM));
-  FOR_EACH (operation, op, OP_LINEAR, OP_GROUPED_LINEAR) {
-    problem p = problem_new(FFN_DEVICE_GPU, fp8_spec(op, M, N, K));
-    problem_arguments a;
-    problem_fill_arguments(&p, &a);
-    ffn_weight *w = &a.weights[GATE];
-    const bool grouped = op == OP_GROUPED_LINEAR;
-    const int64_t parts = grouped ? EXPERTS : N, part_bytes = grouped ? N * K : K, part_pitch = span / (parts - 1);
-    for (int64_t i = 0; i < parts; i++)
-      cuda_or_die(cudaMemcpy(far + OF_WEIGHT + i * part_pitch, (const char *)w->data + i * part_bytes,
-                             (size_t)part_bytes, cudaMemcpyDefault));
-    w->data = far + OF_WEIGHT;
-    w->expert_stride = grouped ? part_pitch : 0;
-    w->row_stride = grouped ? K : part_pitch;
-    w->column_stride = 1;
-    cuda_or_die(cudaMemcpy2D(far, (size_t)pitch, p.buffers[X].data, 2 * K, 2 * K, M, cudaMemcpyDefault));
-    const ffn_dtype type = p.spec.out_dtype;
-    a.linear.x = a.grouped_linear.x = (ffn_matrix){far, FFN_BFLOAT16, 0, M, K, pitch / 2};
-    a.linear.out = a.grouped_linear.out = (ffn_matrix){far_out, type, 0, M, N, pitch / element_bytes(type)};
-    EXPECT_OK(problem_invoke(&a, &test_context, NULL));
-    const size_t row_bytes = (size_t)(N * element_bytes(type));
-    cuda_or_die(cudaMemcpy2D(p.buffers[OUT].data, row_bytes, far_out, (size_t)pitch, row_bytes, M, cudaMemcpyDefault));
-    expect_right(&p);
-    problem_free(&p);
-  }
+  FOR_EACH (operation, op, OP_LINEAR, OP_GROUPED_LINEAR)
+    FOR_EACH (int64_t, m, 9, 65, 129) {
+      const int64_t pitch = span / (m - 1);
+      problem_spec spec = fp8_spec(op, m, N, K);
+      if (m < 129) spec.x_rounding = X_KEPT;  // for the kernels that decode the weights
+      problem p = problem_new(FFN_DEVICE_GPU, spec);
+      problem_arguments a;
+      problem_fill_arguments(&p, &a);
+      ffn_weight *w = &a.weights[GATE];
+      const bool grouped = op == OP_GROUPED_LINEAR;
+      const int64_t parts = grouped ? EXPERTS : N, part_bytes = grouped ? N * K : K, part_pitch = span / (parts - 1);
+      for (int64_t i = 0; i < parts; i++)
+        cuda_or_die(cudaMemcpy(far + OF_WEIGHT + i * part_pitch, (const char *)w->data + i * part_bytes,
+                               (size_t)part_bytes, cudaMemcpyDefault));
+      w->data = far + OF_WEIGHT;
+      w->expert_stride = grouped ? part_pitch : 0;
+      w->row_stride = grouped ? K : part_pitch;
+      w->column_stride = 1;
+      cuda_or_die(cudaMemcpy2D(far, (size_t)pitch, p.buffers[X].data, 2 * K, 2 * K, m, cudaMemcpyDefault));
+      const ffn_dtype type = p.spec.out_dtype;
+      a.linear.x = a.grouped_linear.x = (ffn_matrix){far, FFN_BFLOAT16, 0, m, K, pitch / 2};
+      a.linear.out = a.grouped_linear.out = (ffn_matrix){far_out, type, 0, m, N, pitch / element_bytes(type)};
+      EXPECT_OK(problem_invoke(&a, &test_context, NULL));
+      const size_t row_bytes = (size_t)(N * element_bytes(type));
+      cuda_or_die(
+          cudaMemcpy2D(p.buffers[OUT].data, row_bytes, far_out, (size_t)pitch, row_bytes, m, cudaMemcpyDefault));
+      expect_right(&p);
+      problem_free(&p);
+    }
   cuda_or_die(cudaFree(far));
   cuda_or_die(cudaFree(far_out));
 }

@@ -62,6 +62,8 @@ static void note_kernel(void *user_data, const char *name) {
 
 bool test_reached(const char *kernel) { return only_case || reached[kernel_index(kernel)]; }
 
+bool test_avoided(const char *kernel) { return !reached[kernel_index(kernel)]; }
+
 void expect_right(const problem *p) {
   char description[DESCRIPTION_BYTES];
   const char *fault = problem_check(p, test_budget);

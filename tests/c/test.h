@@ -39,6 +39,7 @@ uint64_t test_case_number(void);
 
 // Whether any call through test_context has used this kernel since the test began.
 bool test_reached(const char *kernel);
+bool test_avoided(const char *kernel);  // unlike the opposite of that, it holds in a replay too
 
 // Runs a problem with a poisoned workspace of exactly the size that it asks for, and checks it. One case.
 void test_problem(problem_spec spec);

@@ -50,14 +50,15 @@ DEVICE void finish_one(const ffn_product &p, const row_span &tokens, int token, 
   store_element(p.out_dtype, p.out, row * p.out_stride + column, value);
 }
 
-// Finishes the same four columns of both halves. Whatever lies outside the output is skipped.
+// Finishes the same four columns of both halves. Whatever lies outside the output is skipped. A rehearsal
+// reads no addend and writes nothing; it only brings this code into the instruction cache.
 DEVICE void finish_halves(const ffn_product &p, const row_span &tokens, int token, int64_t column, int half_width,
-                          four first, four second) {
+                          four first, four second, bool rehearses = false) {
   if (token >= tokens.count) return;
   const int64_t row = tokens.out_row(token);
   ROLLED
   for (int half = 0; half < (p.paired ? 1 : 2) && column < p.n; half++, column += half_width, first = second) {
-    const int64_t count = p.n - column;
+    const int64_t count = rehearses ? 0 : p.n - column;
     four values = add(scale(first, p.alpha), 1, p.bias[0], tokens.expert, column, count);
     if (p.activates) {
       four up = {{1, 1, 1, 1}};

@@ -16,6 +16,12 @@ DEVICE uint4 load_shared(uint32_t address) {
   return v;
 }
 
+// Unlike load_shared, the compiler may merge and reorder these.
+template <class Element>
+DEVICE Element &in_shared(uint32_t address) {
+  return *(Element *)__cvta_shared_to_generic(address);
+}
+
 // The warp's index, in a form that the compiler knows to be the same in every lane.
 DEVICE int warp_index() { return __shfl_sync(~0U, (int)threadIdx.x / WARP, 0); }
 
@@ -52,6 +58,11 @@ DEVICE void copy_async(uint32_t target, const void *source, int bytes) {
                : "memory");
 }
 
+// For memory that is read once, in order.
+DEVICE void stream_async(uint32_t target, const void *source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
 DEVICE void copy_or_zero_async(uint32_t target, const void *source, bool exists) {
   asm volatile(
       "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(
@@ -66,6 +77,11 @@ DEVICE const char *computed_once(const char *p) {
   return p;
 }
 
+DEVICE uint32_t computed_once(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_RUNNING>
@@ -76,6 +92,39 @@ DEVICE void wait_for_copies() {
 DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
+
+// ---- Pairs of 16-bit floats ----
+
+// (bits & mask) ^ flips in one instruction. The compiler makes two if both are constants.
+DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flips));
+  return bits;
+}
+
+// a · b + c, rounded once. Subnormal numbers are kept.
+DEVICE uint32_t multiply_add_pairs(ffn_dtype dtype, uint32_t a, uint32_t b, uint32_t c) {
+  if (dtype == FFN_BFLOAT16)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE uint32_t multiply_pairs(ffn_dtype dtype, uint32_t a, uint32_t b) {
+  return multiply_add_pairs(dtype, a, b, 0x80008000);  // -0
+}
+
+DEVICE uint32_t subtract_pairs(ffn_dtype dtype, uint32_t a, uint32_t b) {
+  return multiply_add_pairs(dtype, b, dtype == FFN_BFLOAT16 ? 0xbf80bf80 : 0xbc00bc00, a);  // -1
+}
+
+#if __CUDA_ARCH__ >= 890
+// Two E4M3 bytes, to float16.
+DEVICE uint32_t convert_e4m3_pair(uint32_t bytes) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bytes) : "h"((uint16_t)bytes));
+  return bytes;
+}
+#endif
 
 // ---- Tensor cores ----
 

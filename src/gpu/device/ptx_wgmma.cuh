@@ -45,6 +45,12 @@ DEVICE void pin_registers(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int COUNT>
+DEVICE void pin_registers(uint32_t (&operands)[COUNT]) {
+  UNROLL
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(operands[i])::"memory");
+}
+
 // Tells the compiler that the old values are no longer wanted. It costs no instruction. An empty asm would not reach
 // ptxas, which would then keep them, and so could not change sums in place without spilling.
 template <int COUNT>
@@ -119,6 +125,27 @@ DEVICE void wgmma(float (&sums)[COUNT], uint64_t a, uint64_t b, int accumulate) 
   WGMMA_OF_WIDTH(152, 79, 80); WGMMA_OF_WIDTH(160, 83, 84); WGMMA_OF_WIDTH(168, 87, 88);
   WGMMA_OF_WIDTH(176, 91, 92); WGMMA_OF_WIDTH(184, 95, 96); WGMMA_OF_WIDTH(192, 99, 100);
   WGMMA_OF_WIDTH(224, 115, 116); WGMMA_OF_WIDTH(256, 131, 132);
+#undef WGMMA_OF_WIDTH
+#undef WGMMA
+  // clang-format on
+}
+
+// The same with `a` in registers as for multiply_16x8. They must not change until it has ended.
+template <ffn_dtype DTYPE, int WIDTH, int COUNT>
+DEVICE void wgmma_from_registers(float (&sums)[COUNT], uint4 a, uint64_t b, int accumulate) {
+  int unused;  // so that the sums have the same numbers as above
+  // clang-format off
+#define WGMMA(width, type, fragment) \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %2, 0; wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." \
+               type "." type " {%3, %4, %5, %6" WGMMA_SUMS_##width(WGMMA_NAME) "}, {" fragment "}, %1, keep, 1, 1, 0; }" \
+               : "=r"(unused), "+l"(b), "+r"(accumulate) WGMMA_OPERAND(3, 4, 5, 6) WGMMA_SUMS_##width(WGMMA_OPERAND) \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w))
+#define WGMMA_OF_WIDTH(width, i, j, k, l) \
+  if constexpr (WIDTH == (width) && DTYPE == FFN_BFLOAT16) WGMMA(width, "bf16", "%" #i WGMMA_THREE(j, k, l)); \
+  if constexpr (WIDTH == (width) && DTYPE == FFN_FLOAT16) WGMMA(width, "f16", "%" #i WGMMA_THREE(j, k, l))
+#define WGMMA_THREE(j, k, l) ", %" #j ", %" #k ", %" #l
+  WGMMA_OF_WIDTH(64, 35, 36, 37, 38); WGMMA_OF_WIDTH(128, 67, 68, 69, 70);
+#undef WGMMA_THREE
 #undef WGMMA_OF_WIDTH
 #undef WGMMA
   // clang-format on

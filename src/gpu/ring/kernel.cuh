@@ -23,7 +23,7 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
   const uint32_t stages = shared_address(shared + plan.ring_offset);
   ring.init(Loader::ARRIVALS_PER_WARP * 2 * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
   Loader::publish_barriers();
-  const ring_schedule<GROUPED> tiles(p, plan, *(ffn_ring_groups *)(shared + plan.groups_offset));
+  const ring_schedule<GROUPED> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
 
   const int warp = warp_index(), producer = warp - FFN_RING_CONSUMERS;
   const bool loads_x = producer >= FFN_RING_LOADERS;

@@ -1,8 +1,8 @@
 // The ring kernel, as the host sees it. It takes an ffn_product and an ffn_ring_plan.
 #pragma once
 
-#include "gpu/device/group_table.h"
 #include "gpu/device/next_weights.h"
+#include "gpu/device/tile_list.h"
 
 enum {
   FFN_RING_MAX_TOKENS = 16,
@@ -23,21 +23,11 @@ typedef struct {
   int stages;
 
   // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers, the partial sums and
-  // any ffn_ring_groups.
+  // any ffn_listed_groups.
   int pitch, x_offset, stage_bytes, groups_offset, ring_offset;
   int prefetch_bytes;  // along the rows, beyond what the ring takes, into the L2 cache
   ffn_next_rows next;
 } ffn_ring_plan;
-
-typedef struct {
-  ffn_group tokens;
-  int32_t column;  // in tiles
-} ffn_ring_group_tile;
-
-typedef struct {
-  ffn_group_table table;
-  ffn_ring_group_tile first_tiles[32];
-} ffn_ring_groups;
 
 FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int tokens, bool grouped);
 FFN_EXTERN_C const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int tokens, bool grouped);

@@ -41,7 +41,7 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
                         .wide_tiles = (int)(p->n % tiles)};
   plan.groups_offset =
       FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
-  plan.ring_offset = (int)ffn_round_up(plan.groups_offset + (grouped ? (int)sizeof(ffn_ring_groups) : 0), 128);
+  plan.ring_offset = (int)ffn_round_up(plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), 128);
 
   const int ring_bytes = shared_bytes - plan.ring_offset;
   const int stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES;

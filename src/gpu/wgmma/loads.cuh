@@ -9,14 +9,16 @@
 constexpr int SQUARE_BYTES = 64 * LINE_BYTES;
 constexpr int GATHER_THREADS = 3 * WARP;
 
-// Shared memory is the ring, each stage x and then weights; the warps' staging; the barriers; and the group table.
+// Shared memory is the ring, each stage x and then weights; any ring of quantised weights; the warps' staging; the
+// barriers; and the group table.
 struct wgmma_memory {
   char *base;
   const ffn_wgmma_plan &plan;
 
   __device__ uint32_t x(int stage) const { return shared_address(base) + stage * plan.stage_bytes; }
   __device__ uint32_t weights(int stage) const { return x(stage) + plan.body.tile_tokens * LINE_BYTES; }
-  __device__ char *staging() const { return base + plan.stages * plan.stage_bytes; }
+  __device__ char *weights_ring() const { return base + plan.stages * plan.stage_bytes; }
+  __device__ char *staging() const { return weights_ring() + plan.weights_ring_bytes; }
   __device__ char *barriers() const { return staging() + plan.staging_bytes; }
   __device__ ffn_group_table &table() const { return *(ffn_group_table *)(barriers() + FFN_WGMMA_BARRIER_BYTES); }
 };

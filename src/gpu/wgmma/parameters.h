@@ -41,6 +41,8 @@ typedef struct {
   int warpgroups, steps, splits, stages;
   int lead;  // steps by which a warpgroup ends a tile before the next one does; fewer than the stages
   int stage_bytes, staging_bytes;
+  int step_mask;  // quantised weights have a ring of their own, whose stages are one more than this many steps
+  int weights_ring_bytes;
   ffn_wgmma_grid body, tail;  // the tail is the last columns, in tiles of fewer tokens; it may be empty
   int band;
   ffn_next_rows next;

@@ -121,24 +121,45 @@ static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
   return (ffn_wgmma_grid){tile_tokens, (int)rows, (int)columns, (int)(rows * columns)};
 }
 
+void ffn_begin_wgmma_plan(const ffn_product *p, const ffn_wgmma_shape *shape, ffn_wgmma_plan *plan) {
+  const ffn_tile_layout layout = ffn_has_quantized_weight(p) ? (ffn_tile_layout){0} : ffn_tile_layout_of(p);
+  *plan = (ffn_wgmma_plan){.layout = layout,
+                           .stores_lines = shape->splits == 1 && can_store_lines(p, layout),
+                           .scales_or_adds = p->alpha != 1 || ffn_has_addend(p),
+                           .evicts_weights_first = evicts_weights_first(p, shape),
+                           .pair = shape->pair,
+                           .tile_outputs = shape->width / ffn_weight_count(p),
+                           .warpgroups = shape->warpgroups,
+                           .steps = (int)ffn_ceil_div(p->k, FFN_TILE_DEPTH),
+                           .splits = shape->splits,
+                           .stages = shape->stages,
+                           .stage_bytes = shape->stage_bytes,
+                           .staging_bytes = shape->staging_bytes,
+                           .body = grid_of(shape->tokens, shape->unit_rows, shape->unit_columns - shape->tail_columns),
+                           .tail = grid_of(shape->tail_tokens, shape->tail_rows, shape->tail_columns),
+                           .band = BAND_TILES / shape->pair};
+}
+
+ffn_gpu_launch ffn_wgmma_launch_of(const char *name, const void *kernel, const ffn_product *p,
+                                   const ffn_wgmma_chip *chip, const ffn_wgmma_shape *shape) {
+  const int64_t units = ffn_token_tiles(p, shape->tokens * shape->pair) * shape->unit_columns;
+  int64_t clusters = ffn_min(units, chip->resident[shape->cluster]);
+  // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
+  if (shape->unit_rows == 1 && !p->groups.experts && !shape->tail_columns)
+    clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
+  return (ffn_gpu_launch){.name = name,
+                          .kernel = kernel,
+                          .blocks = clusters * shape->cluster,
+                          .threads = ffn_wgmma_threads(shape->tall ? FFN_WGMMA_MAX_WIDTH : shape->width),
+                          .shared_bytes = chip->shared_bytes,
+                          .cluster = shape->cluster,
+                          .overlaps = true};
+}
+
 ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const ffn_product *product,
                             const ffn_wgmma_chip *chip, ffn_wgmma_shape shape) {
-  const ffn_tile_layout layout = ffn_tile_layout_of(product);
-  ffn_wgmma_plan plan = {.layout = layout,
-                         .stores_lines = shape.splits == 1 && can_store_lines(product, layout),
-                         .scales_or_adds = product->alpha != 1 || ffn_has_addend(product),
-                         .evicts_weights_first = evicts_weights_first(product, &shape),
-                         .pair = shape.pair,
-                         .tile_outputs = shape.width / ffn_weight_count(product),
-                         .warpgroups = shape.warpgroups,
-                         .steps = (int)ffn_ceil_div(product->k, FFN_TILE_DEPTH),
-                         .splits = shape.splits,
-                         .stages = shape.stages,
-                         .stage_bytes = shape.stage_bytes,
-                         .staging_bytes = shape.staging_bytes,
-                         .body = grid_of(shape.tokens, shape.unit_rows, shape.unit_columns - shape.tail_columns),
-                         .tail = grid_of(shape.tail_tokens, shape.tail_rows, shape.tail_columns),
-                         .band = BAND_TILES / shape.pair};
+  ffn_wgmma_plan plan;
+  ffn_begin_wgmma_plan(product, &shape, &plan);
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
   const int64_t next_rows = product->next.n;  // without any, there is no format to ask about
@@ -147,19 +168,8 @@ ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const 
     plan.next = ffn_plan_next_rows(product, NEXT_BYTES);
   if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
-
-  const int64_t units = ffn_token_tiles(product, shape.tokens * shape.pair) * shape.unit_columns;
-  int64_t clusters = ffn_min(units, chip->resident[shape.cluster]);
-  // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
-  if (shape.unit_rows == 1 && !product->groups.experts && !plan.tail.units)
-    clusters = ffn_ceil_div(units, ffn_ceil_div(units, clusters));
-  const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = kernel_for(product, layout, &shape),
-                                 .blocks = clusters * shape.cluster,
-                                 .threads = ffn_wgmma_threads(shape.tall ? FFN_WGMMA_MAX_WIDTH : shape.width),
-                                 .shared_bytes = chip->shared_bytes,
-                                 .cluster = shape.cluster,
-                                 .overlaps = true};
+  const ffn_gpu_launch launch =
+      ffn_wgmma_launch_of(name, kernel_for(product, plan.layout, &shape), product, chip, &shape);
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
 }
 

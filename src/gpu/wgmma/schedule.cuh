@@ -5,7 +5,8 @@
 #include "gpu/device/groups.cuh"
 #include "gpu/wgmma/parameters.h"
 
-template <bool GROUPED>
+// With OR_DENSE, the product itself says whether it has groups.
+template <bool GROUPED, bool OR_DENSE = false>
 struct wgmma_schedule {
   int pair;           // blocks that share their weights: 1 or 2
   int member, split;  // this block's place in its pair, and its pair's in the cluster
@@ -18,15 +19,16 @@ struct wgmma_schedule {
   __device__ wgmma_schedule(const ffn_product &p, const ffn_wgmma_plan &plan, const ffn_group_table &table)
       : p(p), plan(plan), table(table) {
     pair = plan.pair;
-    const int splits = GROUPED ? 1 : plan.splits;
+    const int splits = grouped() ? 1 : plan.splits;
     const uint32_t cluster = pair * splits;
     member = blockIdx.x & (pair - 1);
     split = splits == 1 ? 0 : blockIdx.x % cluster >> (pair - 1);
-    first_step = plan.steps * split / splits;
-    end_step = plan.steps * (split + 1) / splits;
+    const auto start_of = [&](int i) { return i == splits ? plan.steps : plan.steps * i / splits & ~plan.step_mask; };
+    first_step = start_of(split);
+    end_step = start_of(split + 1);
     unit = blockIdx.x / cluster;
-    units = GROUPED ? count_units(table) * plan.body.columns : plan.body.units + plan.tail.units;
-    clusters = GROUPED ? blocks_for_even_rounds(units, gridDim.x / cluster) : gridDim.x / cluster;
+    units = grouped() ? count_units(table) * plan.body.columns : plan.body.units + plan.tail.units;
+    clusters = grouped() ? blocks_for_even_rounds(units, gridDim.x / cluster) : gridDim.x / cluster;
     if (unit >= clusters) units = 0;
   }
 
@@ -34,7 +36,7 @@ struct wgmma_schedule {
   __device__ bool next() {
     if (unit >= units) return false;
     tile_position tile;
-    if (GROUPED) {  // a group is cut into equal tiles
+    if (grouped()) {  // a group is cut into equal tiles
       const group_tile found =
           find_group_tile(p, table, pair * plan.body.tile_tokens, plan.body.columns, plan.band, unit);
       tile = found.position;
@@ -51,6 +53,8 @@ struct wgmma_schedule {
     unit += clusters;
     return true;
   }
+
+  __device__ bool grouped() const { return GROUPED && (!OR_DENSE || p.groups.experts); }
 
   // The rank, in the cluster, of the first block of this block's pair.
   __device__ int pair_rank() const { return split * pair; }

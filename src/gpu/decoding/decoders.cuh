@@ -1,0 +1,32 @@
+// The choice among the decoders, at run time.
+#pragma once
+
+#include "core/decode.h"
+#include "gpu/decoding/gguf.cuh"
+#include "gpu/decoding/scales_apart.cuh"
+
+// Calls visit(the product's decoder, constant<its turn>). The decoder must be one that the main loop has.
+template <int LOOP, class Visit>
+DEVICE void with_decoder(const ffn_staging &staging, Visit visit) {
+#define VISIT_DECODER(NAME, FORMAT, columns, turn, zeros, alignment, loops, ...)      \
+  case FFN_DECODER_##NAME:                                                            \
+    if constexpr (((loops)&LOOP) != 0) return visit(__VA_ARGS__(), constant<turn>()); \
+    break;
+  switch (staging.decoder) {
+    FFN_DECODERS(VISIT_DECODER)
+    case FFN_NO_DECODER: break;
+  }
+  __builtin_unreachable();
+}
+
+// What is left to do to a tile's sums, of each half, after its last column.
+template <int COUNT>
+DEVICE void apply_tensor_scales(const ffn_product &p, int32_t expert, float (&sums)[2][COUNT]) {
+  if (p.weight[0].format.code != FFN_FORMAT_NVFP4) return;
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    const float factor = ffn_tensor_scale(&p.weight[p.paired ? half : 0], expert) * (1 << nvfp4_decoder::LEFT_EXPONENT);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) sums[half][i] *= factor;
+  }
+}

@@ -1,0 +1,102 @@
+// Turns small codes into pairs of 16-bit floats, exactly, in a few instructions for each pair.
+//
+// Codes come "spread": one at bit 0 of a word and one at bit 16, among other bits that are ignored.
+#pragma once
+
+#include "formats/numbers.h"
+#include "gpu/device/ptx.cuh"
+
+DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
+
+// Two neighbouring bytes.
+DEVICE uint32_t spread_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4140); }
+
+// The two nibbles of a word that holds only one byte.
+DEVICE uint32_t spread_nibbles(uint32_t byte) { return byte * 0x1001; }
+
+DEVICE float2 widen_pair(ffn_dtype dtype, uint32_t pair) {
+  if (dtype == FFN_BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  return {from_float16((uint16_t)pair), from_float16((uint16_t)(pair >> 16))};
+}
+
+DEVICE uint32_t pair_of(ffn_dtype dtype, float value) { return narrow_pair(dtype, value, value); }
+
+DEVICE uint32_t exact_pair_of(ffn_dtype dtype, float value) {
+  return dtype == FFN_BFLOAT16 ? __byte_perm(__float_as_uint(value), 0, 0x3232) : pair_of(dtype, value);
+}
+
+// 128 or 1024, whose last place is 1. A code written into its low bits is added to it.
+DEVICE constexpr uint32_t integer_base(ffn_dtype dtype) {
+  return in_both_halves(dtype == FFN_BFLOAT16 ? 0x4300 : 0x6400);
+}
+
+// The codes under `mask`, less the zero points. Both have at most 7 bits, and the second are spread without other bits.
+DEVICE uint32_t unsigned_pair(ffn_dtype dtype, uint32_t spread, uint32_t mask, uint32_t zeros) {
+  const uint32_t base = integer_base(dtype);
+  return subtract_pairs(dtype, mask_and_flip(spread, in_both_halves(mask), base), base + zeros);
+}
+
+// The same for codes whose bits come from two places.
+DEVICE uint32_t joined_pair(ffn_dtype dtype, uint32_t low, uint32_t low_mask, uint32_t high, uint32_t high_mask,
+                            uint32_t zero) {
+  const uint32_t base = integer_base(dtype), with_high = mask_and_flip(high, in_both_halves(high_mask), base);
+  return subtract_pairs(dtype, mask_and_flip(low, in_both_halves(low_mask), with_high), base + in_both_halves(zero));
+}
+
+// Signed bytes or, with an `offset` of 128, unsigned ones less that. bfloat16 has no room for 8 bits above the base, so
+// the highest bit is taken from the other seven.
+DEVICE uint32_t byte_pair(ffn_dtype dtype, uint32_t spread, uint32_t offset) {
+  const uint32_t base = integer_base(dtype);
+  return subtract_pairs(dtype, mask_and_flip(spread, in_both_halves(127), base),
+                        mask_and_flip(spread, in_both_halves(128), base + in_both_halves(offset)));
+}
+
+// E2M1's fields are those of a much smaller number in either type, subnormals included. This is its exponent.
+DEVICE constexpr int e2m1_exponent(ffn_dtype dtype) { return dtype == FFN_BFLOAT16 ? -126 : -14; }
+
+// For codes that are spread `bit` bits higher, 0 or 4.
+DEVICE uint32_t tiny_e2m1_pair(ffn_dtype dtype, uint32_t spread, int bit) {
+  constexpr int TO_SIGN = 12;
+  if (dtype == FFN_BFLOAT16) {  // one multiplication makes two copies of a code, for the magnitude and the sign
+    const uint32_t copies = computed_once(spread & in_both_halves(15 << bit)) * ((1 << 6 | 1 << TO_SIGN) >> bit);
+    return computed_once(copies) & in_both_halves(0x8000 | 7 << 6);
+  }
+  return mask_and_flip(spread << 9 - bit, in_both_halves(7 << 9), spread << TO_SIGN - bit & in_both_halves(0x8000));
+}
+
+// 2^exponent in both halves.
+DEVICE constexpr uint32_t power_of_two_pair(ffn_dtype dtype, int exponent) {
+  return in_both_halves(dtype == FFN_BFLOAT16 ? (127 + exponent) << 7 : (15 + exponent) << 10);
+}
+
+// As in formats/numbers.h, E2M1 is taken twice and E8M0 by half.
+DEVICE uint32_t twice_e2m1_pair(ffn_dtype dtype, uint32_t tiny) {
+  return multiply_pairs(dtype, tiny, power_of_two_pair(dtype, 1 - e2m1_exponent(dtype)));
+}
+
+DEVICE float half_of_e8m0(int byte) {
+  return __int_as_float(max((byte - 1) * (1 << 23), (byte + 1) * (1 << 21)));  // the second is subnormal
+}
+
+// Two neighbouring E4M3 bytes, in float16.
+DEVICE uint32_t e4m3_pair(uint32_t bytes) {
+#if __CUDA_ARCH__ >= 890
+  return convert_e4m3_pair(bytes);
+#else  // see ffn_widen_e4m3
+  const uint32_t spread = __byte_perm(bytes, 0, 0x1404), magnitudes = spread >> 1 & in_both_halves(0x3f80);
+  const uint32_t nans = magnitudes + in_both_halves(0x80) & in_both_halves(0x4000);
+  const uint32_t small = spread & in_both_halves(0x8000) | magnitudes | nans;
+  return multiply_pairs(FFN_FLOAT16, small, power_of_two_pair(FFN_FLOAT16, 8));
+#endif
+}
+
+// A power of two, at most 1, that brings weights of at most `reach` into the range of the type.
+DEVICE float shrinking_for(ffn_dtype dtype, float reach) {
+  if (dtype == FFN_BFLOAT16) return 1;
+  constexpr uint32_t ONE = 127U << 23, LARGEST = (127U + 14) << 23;
+  return __uint_as_float(min(ONE + LARGEST - (__float_as_uint(reach) & 0x7f800000), ONE));
+}
+
+DEVICE float inverse_of_power(float power_of_two) {
+  return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
+}

@@ -1,0 +1,195 @@
+// Brings a tile's quantised rows into a stage, and finds them there again. See staging.h.
+#pragma once
+
+#include "gpu/decoding/staging.h"
+#include "gpu/device/epilogue.cuh"
+#include "gpu/device/ptx_sm90.cuh"
+#include "gpu/device/swizzle.cuh"
+
+// The weight rows of a tile, in two halves (see epilogue.cuh).
+struct weight_tile {
+  int32_t expert;
+  int column, half_width;
+
+  __device__ int first_row(const ffn_product &p, int half) const {
+    return (int)first_row_of_half(p, half, column, half_width);
+  }
+  __device__ int rows(const ffn_product &p, int half) const { return min((int)p.n - first_row(p, half), half_width); }
+};
+
+DEVICE uint32_t quotient(uint32_t value, ffn_divisor divisor) { return __umulhi(2 * value, divisor.reciprocal); }
+
+// The bytes of a line before the unit that holds `column`.
+DEVICE uint32_t bytes_before(const ffn_part &part, uint32_t column) {
+  return quotient(column, part.unit_columns) * part.unit_bytes;
+}
+
+// One part of the rows of one half.
+struct part_rows {
+  const ffn_part_source &source;
+  const char *origin;
+  uint32_t first, step;
+
+  __device__ part_rows(const ffn_product &p, const ffn_staging &s, weight_tile tile, int half, int part)
+      : source(s.sources[half][part]),
+        origin(source.data + tile.expert * source.expert_bytes),
+        first(s.first_row[half] + tile.first_row(p, half) * s.row_step[half]),
+        step(s.row_step[half]) {}
+
+  __device__ uint32_t stored_row(uint32_t row) const { return first + row * step; }
+  __device__ const char *line(uint32_t row) const {
+    return origin + (uint64_t)quotient(stored_row(row), source.rows_in_a_line) * source.line_bytes;
+  }
+};
+
+DEVICE const char *start_of_chunk(const char *p) { return (const char *)((uintptr_t)p & -(uintptr_t)FFN_CHUNK_BYTES); }
+
+// A chunk that may reach beyond an end of its array.
+DEVICE void copy_within(const ffn_part_source &source, uint32_t target, const char *chunk) {
+  if (chunk >= source.begin && chunk + FFN_CHUNK_BYTES <= source.end) return stream_async(target, chunk);
+  ROLLED
+  for (int i = chunk < source.begin ? (int)(source.begin - chunk) : 0; i < FFN_CHUNK_BYTES && chunk + i < source.end;
+       i++)
+    in_shared<char>(target + i) = chunk[i];
+  __threadfence_block();  // the stage's barrier waits only for asynchronous copies
+}
+
+// Columns [first, end) of a tile's weights, and where they are staged.
+struct segment {
+  uint32_t address, first, end;
+};
+
+// Called by each of 2^shift warps, with its number. Starts to copy one part of one half.
+DEVICE void stage_part(const ffn_product &p, const ffn_staging &s, weight_tile tile, segment columns, int half,
+                       int which, int warp = 0, int shift = 0) {
+  const ffn_part &part = s.parts[which];
+  const uint32_t lane = threadIdx.x % WARP, row_in_warp = quotient(lane, part.by_lanes);
+  const int count = tile.rows(p, half), step = part.rows_at_once << shift,
+            own_row = warp * part.rows_at_once + row_in_warp;
+  if (own_row >= count || row_in_warp >= part.rows_at_once) return;
+
+  const uint32_t skipped = bytes_before(part, columns.first);
+  const uint32_t bytes = bytes_before(part, columns.end - 1) + part.unit_bytes - skipped + part.slack;
+  part_rows rows(p, s, tile, half, which);
+  rows.origin += skipped;
+  const bool is_inside = start_of_chunk(rows.line(0)) >= rows.source.begin &&
+                         start_of_chunk(rows.line(count - 1)) + (bytes + 15) / 16 * 16 <= rows.source.end;
+  rows.first = rows.stored_row(own_row);
+  rows.step *= step;
+
+  const uint32_t window = columns.address + part.halves[half] + own_row * part.pitch, pitch = step * part.pitch;
+  ROLLED
+  for (uint32_t at = (lane - row_in_warp * part.lanes) * FFN_CHUNK_BYTES; at < bytes; at += WARP * FFN_CHUNK_BYTES) {
+    part_rows chunks = rows;
+    chunks.origin = computed_once(rows.origin + at);
+    uint32_t target = window + at / FFN_LINE_BYTES * part.line_pitch + at % FFN_LINE_BYTES;
+    const auto copy_next = [&](auto copy) {
+      copy(target ^ target / 8 & part.swizzle, start_of_chunk(chunks.line(0)));
+      chunks.first = computed_once(chunks.first + chunks.step);
+      target = computed_once(target + pitch);
+    };
+    int row = own_row;
+    if (is_inside) {
+      ROLLED
+      for (; row + 3 * step < count; row += 4 * step) {
+        UNROLL
+        for (int i = 0; i < 4; i++) copy_next(stream_async);
+      }
+      ROLLED
+      for (; row < count; row += step) copy_next(stream_async);
+    }
+    ROLLED
+    for (; row < count; row += step)
+      copy_next([&](uint32_t to, const char *chunk) { copy_within(rows.source, to, chunk); });
+  }
+}
+
+// Called by one thread, before it arrives at the barrier. Asks the copy engine for the codes of both halves.
+DEVICE void stage_boxes(const ffn_product &p, const ffn_staging &s, weight_tile tile, segment columns, uint32_t full,
+                        bool evict_first) {
+  const ffn_part &codes = s.parts[FFN_CODES];
+  const uint32_t first = bytes_before(codes, columns.first) / FFN_CHUNK_BYTES * FFN_CHUNK_BYTES;
+  const uint32_t lines =
+      codes.swizzle ? bytes_before(codes, columns.end - 1) / FFN_LINE_BYTES + 1 - first / FFN_LINE_BYTES : 1;
+  const int halves = tile.rows(p, 1) > 0 ? 2 : 1;
+  barrier_expect(full, halves * lines * s.box_bytes);
+  ROLLED
+  for (uint32_t line = 0; line < lines; line++) {
+    const int element = (first + line * FFN_LINE_BYTES) / FFN_BOX_ELEMENT_BYTES;
+    UNROLL
+    for (int half = 0; half < 2; half++)
+      if (half < halves)
+        load_box(columns.address + codes.halves[half] + line * codes.line_pitch, &s.boxes[half],
+                 {element, tile.first_row(p, half), tile.expert}, full, 0, evict_first);
+  }
+}
+
+// Where a row's column 0 would lie in each part, if all of the row were staged.
+struct staged_row {
+  uint32_t part[FFN_PARTS];
+  uint32_t swizzled_codes, rows_below;  // the second counts bytes, and is known at compile time
+  uint32_t zero_shift;                  // of a 4-bit zero point within its byte, in the lowest five bits
+};
+
+struct staged_rows {
+  staged_row at[4];
+};
+
+// The four weight rows that a lane holds of the tensor cores' operands: in each half, two that are 8 apart. Rows that
+// do not exist repeat the last that does, or are stale; their sums are dropped.
+struct lane_rows {
+  // A byte for each row.
+  uint32_t rows = 0, misalignments[FFN_PARTS] = {}, zero_shifts = 0;
+  uint32_t first_line;  // where the first row has its chunk 0, if the codes are swizzled
+
+  // `first` is the warp's first row in each half.
+  __device__ __forceinline__ lane_rows(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first)
+      : first_line(swizzled_chunk(first + threadIdx.x % WARP / 4, 0)) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      const int half = i / 2,
+                row = max(min(first + i % 2 * 8 + (int)threadIdx.x % WARP / 4, tile.rows(p, half) - 1), 0);
+      rows |= row << 8 * i;
+    }
+    UNROLL
+    for (int part = 0; part < FFN_PARTS; part++) {
+      if (part >= s.part_count) break;
+      if (s.parts[part].slack == 0 && part != FFN_ZEROS) continue;
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const part_rows lines(p, s, tile, i / 2, part);
+        const uint32_t bit =
+            part == FFN_ZEROS ? (lines.stored_row(byte(rows, i)) & s.zeros_in_a_word - 1) * s.zero_bits : 0;
+        misalignments[part] |= ((uint32_t)(uintptr_t)lines.line(byte(rows, i)) + bit / 8) % FFN_CHUNK_BYTES << 8 * i;
+        zero_shifts |= bit % 8 << 8 * i;
+      }
+    }
+  }
+
+  __device__ __forceinline__ staged_rows in_stage(const ffn_staging &s, segment columns) const {
+    constexpr uint32_t EACH_BYTE = 0x01010101;
+    staged_rows staged;
+    UNROLL
+    for (int part = 0; part < FFN_PARTS; part++) {
+      const uint32_t skipped = bytes_before(s.parts[part], columns.first);
+      const uint32_t in_chunks = misalignments[part] + skipped % FFN_CHUNK_BYTES * EACH_BYTE & 15 * EACH_BYTE;
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const uint32_t half = columns.address + s.parts[part].halves[i / 2] - skipped;
+        staged.at[i].part[part] = half + byte(rows, i) * s.parts[part].pitch + byte(in_chunks, i);
+      }
+    }
+    const ffn_part &codes = s.parts[FFN_CODES];
+    const uint32_t skipped = bytes_before(codes, columns.first) / FFN_LINE_BYTES * codes.line_pitch;
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      staged.at[i].swizzled_codes = columns.address + codes.halves[i / 2] - skipped + first_line;
+      staged.at[i].rows_below = i % 2 * FFN_SWIZZLE_PERIOD;
+      staged.at[i].zero_shift = zero_shifts >> 8 * i;
+    }
+    return staged;
+  }
+
+ private:
+  DEVICE uint32_t byte(uint32_t bytes, int i) { return __byte_perm(bytes, 0, 0x4440 + i); }
+};

@@ -1,0 +1,14 @@
+// What a persistent block of a grouped product keeps in shared memory. See tile_list.cuh.
+#pragma once
+
+#include "gpu/device/group_table.h"
+
+typedef struct {
+  ffn_group tokens;
+  int32_t column;  // in tiles
+} ffn_group_tile;
+
+typedef struct {
+  ffn_group_table table;
+  ffn_group_tile first_tiles[32];
+} ffn_listed_groups;

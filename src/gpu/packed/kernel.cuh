@@ -1,0 +1,39 @@
+// Quantised weights against 16-bit tokens, through mma.sync. Bound by reading the weights up to 16 tokens.
+//
+// A persistent block works through tiles. Producer warps fill a ring with a segment of each of a tile's rows, as they
+// lie in the checkpoint, and the same segment of each token. Weights and x have separate producers, so constant weights
+// fill the ring while the previous kernel still computes x.
+//
+// Consumer warps form teams, each of which has 16 rows of both halves. The warps of a team take turns along k, and at
+// the end of a tile their sums are added in order of warp. One large team suits long rows and few tokens; more teams
+// share the work of loading x. `Loop` decodes and multiplies: see few_tokens.cuh and any_tokens.cuh.
+#pragma once
+
+#include "gpu/device/next_weights.cuh"
+#include "gpu/packed/consume.cuh"
+#include "gpu/packed/produce.cuh"
+
+template <class Loop>
+static __global__ void __launch_bounds__(FFN_PACKED_THREADS, 1)
+    packed_kernel(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_packed_plan plan) {
+  extern __shared__ __align__(FFN_SWIZZLE_PERIOD) char shared[];
+  const pipeline ring = {shared_address(shared), plan.stages};
+  const uint32_t stages = shared_address(shared + plan.ring_offset);
+  ring.init(FFN_PACKED_PRODUCERS * WARP, FFN_PACKED_CONSUMERS);
+#if __CUDA_ARCH__ >= 900
+  fence_barrier_init();
+  if (threadIdx.x < 2 && plan.staging.box_bytes) prefetch_tensor_map(&plan.staging.boxes[threadIdx.x]);
+#endif
+  const tile_list tiles(p, *(ffn_listed_groups *)(shared + plan.groups_offset), p.groups.experts, plan.tokens,
+                        plan.token_tiles, plan.tiles);
+
+  const int warp = warp_index(), producer = warp - FFN_PACKED_CONSUMERS;
+  let_next_kernel_start(p.constant_weights);
+  if (producer < 0)
+    consume<Loop>(p, plan, tiles, ring, stages, (float *)(shared + FFN_PACKED_BARRIER_BYTES), warp);
+  else
+    produce(p, plan, tiles, ring, stages, producer);
+  if (producer == CODES_PRODUCER && !p.groups.experts)
+    prefetch_next_weights(p, plan.next, 1, [](uint32_t) { return 0; });
+  wait_for_earlier_kernels();  // even with no tile, or this kernel could end before them
+}

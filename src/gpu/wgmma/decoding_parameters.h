@@ -1,0 +1,16 @@
+// The wgmma kernel for quantised weights, as the host sees it.
+#pragma once
+
+#include "gpu/decoding/staging.h"
+#include "gpu/wgmma/parameters.h"
+
+enum { FFN_DECODING_MAX_TOKENS = 128, FFN_DECODING_TOKEN_STEP = 64 };
+
+typedef struct {
+  ffn_staging staging;
+  int stages, stage_bytes;
+} ffn_weights_ring;
+
+// These take an ffn_product, an ffn_wgmma_plan and an ffn_weights_ring.
+FFN_EXTERN_C const void *ffn_decoding_kernel_float16(void);
+FFN_EXTERN_C const void *ffn_decoding_kernel_bfloat16(void);
