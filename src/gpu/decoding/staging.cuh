@@ -119,8 +119,8 @@ DEVICE void stage_boxes(const ffn_product &p, const ffn_staging &s, weight_tile 
     UNROLL
     for (int half = 0; half < 2; half++)
       if (half < halves)
-        load_box(columns.address + codes.halves[half] + line * codes.line_pitch, &s.boxes[half],
-                 {element, tile.first_row(p, half), tile.expert}, full, 0, evict_first);
+        load_box<false>(columns.address + codes.halves[half] + line * codes.line_pitch, &s.boxes[half],
+                        {element, tile.first_row(p, half), tile.expert}, full, 0, evict_first);
   }
 }
 

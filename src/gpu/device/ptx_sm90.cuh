@@ -50,7 +50,9 @@ DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t b
 
 DEVICE void prefetch_tensor_map(const void *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
-// With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster.
+// With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster. Only sm_90a
+// may have code for that, even unused.
+template <bool MAY_SHARE = true>
 DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t barrier, uint16_t blocks,
                      bool evict_first) {
 #define LOAD_BOX(modifiers, operands)                                                                        \
@@ -59,8 +61,10 @@ DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t bar
                "l"(map), "r"(corner.x), "r"(corner.y), "r"(barrier), "h"(blocks), "l"(evict_first_policy()), \
                "r"(corner.z)                                                                                 \
                : "memory")
-  if (blocks && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
-  if (blocks && !evict_first) LOAD_BOX(".multicast::cluster", ", %5");
+  if constexpr (MAY_SHARE) {
+    if (blocks && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
+    if (blocks && !evict_first) LOAD_BOX(".multicast::cluster", ", %5");
+  }
   if (!blocks && evict_first) LOAD_BOX(".L2::cache_hint", ", %6");
   if (!blocks && !evict_first) LOAD_BOX("", "");
 #undef LOAD_BOX
