@@ -163,8 +163,7 @@ static ffn_product product_with(int options, const problem *p) {
 }
 
 // batch_invariant relies on this.
-TEST(products, the_fast_epilogue_gives_the_bits_of_the_slow_one, ON_GPU) {
-  if (test_context.max_tier != FFN_TIER_SM90) return;
+TEST(products, the_fast_epilogue_gives_the_bits_of_the_slow_one, ON_HOPPER) {
   int turn = 0;
   FOR_EACH (int, options, 0, ALPHA | GATE_BIAS, UP_BIAS | LIMITS, RESIDUAL | OFFSET, STEPWISE, GATE_BIAS | UP_BIAS,
             SLOPE, 2 * SLOPE - 1)

@@ -141,7 +141,8 @@ static void run_tier(ffn_tier tier, char **names, int name_count, tally *total) 
   if (!present)
     printf("skipping %s: %s\n", ffn_tier_name(tier), status ? ffn_last_error() : "this machine does not have it");
 
-  const unsigned scope = (gpu ? ON_GPU : ON_CPU) | (tier == FFN_TIER_SCALAR ? ONCE : 0);
+  const unsigned scope =
+      (gpu ? ON_GPU : ON_CPU) | (tier == FFN_TIER_SCALAR ? ONCE : 0) | (tier == FFN_TIER_SM90 ? ON_HOPPER : 0);
   for (const test *t = tests; t < tests + test_count; t++)
     if (t->scope & scope && is_named(t, names, name_count))
       ++*(!present || is_skipped(t) ? &total->skipped : passes(t) ? &total->passed : &total->failed);

@@ -14,7 +14,7 @@
 
 // ONCE runs with the scalar tier. NATIVE is added to another if a test measures what an emulator or a sanitizer
 // changes, such as time or stack. It is then skipped under --quick.
-typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4, NATIVE = 8 } test_scope;
+typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4, NATIVE = 8, ON_HOPPER = 16 } test_scope;
 
 void test_register(const char *suite, const char *name, test_scope scope, void (*body)(void));
 
