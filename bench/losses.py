@@ -19,9 +19,10 @@ def matrix(rows: int, columns: int, dtype: torch.dtype = BFLOAT16, offset: int =
     return elements[offset:].view(rows, columns)
 
 
-def linear(m: int, n: int, k: int, dtype: torch.dtype = BFLOAT16, offset: int = 0) -> Case:
+def linear(m: int, n: int, k: int, dtype: torch.dtype = BFLOAT16, biased: bool = False, offset: int = 0) -> Case:
     x, weight = matrix(m, k, dtype), matrix(n, k, dtype, offset)
-    return lambda: ffnkit.linear(x, weight), lambda: F.linear(x, weight)
+    bias = matrix(1, n, dtype)[0] if biased else None
+    return lambda: ffnkit.linear(x, weight, bias), lambda: F.linear(x, weight, bias)
 
 
 def mlp(m: int, n: int, k: int, dtype: torch.dtype = BFLOAT16) -> Case:
@@ -40,6 +41,7 @@ def hadamard(m: int, length: int) -> Case:
 
 
 def gpu_cases() -> Iterator[tuple[str, Case]]:
+    yield "linear 4096 x 4096 with a bias, 400 tokens", linear(400, 4096, 4096, biased=True)
     yield "mlp 2048 x 8192, float32, 33 tokens", mlp(33, 8192, 2048, FLOAT32)
     yield "linear 256 x 7168, float32, 64 tokens", linear(64, 256, 7168, FLOAT32)
     yield "mlp 2048 x 5460, 64 tokens", mlp(64, 5460, 2048)
