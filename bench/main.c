@@ -65,13 +65,18 @@ static void print_json_settings(const options *o, const device *d, const problem
   printf("\"operation\": \"%s\", \"shape\": \"%s\", \"dtype\": \"%s\", \"layout\": \"%s\", ", operation_names[spec->op],
          o->shape_name, dtype_name(spec->dtype), layout_names[spec->layout]);
   printf("\"tokens\": %lld, \"n\": %lld, \"k\": %lld, ", (long long)spec->m, (long long)spec->n, (long long)spec->k);
-  if (spec->op == OP_GATED_LINEAR || spec->op == OP_ACT_AND_MUL || problem_has_down(spec))
+  if (spec->op == OP_GATED_LINEAR || spec->op == OP_ACT_AND_MUL || problem_has_down(spec) || spec->ungated)
     printf("\"activation\": \"%s\", ", ffn_activation_name(spec->activation.function, NULL));
   if (spec->experts) printf("\"experts\": %lld, \"top_k\": %lld, ", (long long)spec->experts, (long long)spec->top_k);
   if (spec->quantized[0].format) print_json_format("", spec->quantized[0], spec->n, spec->k);
   if (spec->quantized[2].format && problem_has_down(spec))
     print_json_format("down_", spec->quantized[2], spec->k, spec->n);
-  if (spec->quantized[2].format) printf("\"quantize_x\": %s, ", o->quantize_x ? "true" : "false");
+  if (spec->quantized[2].format || spec->weight_dtype) printf("\"quantize_x\": %s, ", o->quantize_x ? "true" : "false");
+  if (spec->weight_dtype) printf("\"weight_dtype\": \"%s\", ", dtype_name(spec->weight_dtype));
+  if (spec->ungated) printf("\"no_gate\": true, ");
+  if (spec->norm) printf("\"norm\": true, ");
+  if (spec->has_residual) printf("\"residual\": true, ");
+  if (spec->shared_n) printf("\"shared\": true, ");
   if (spec->order) printf("\"order\": %lld, ", (long long)spec->order);
   printf("\"batch_invariant\": %s, \"constant_weights\": true, \"seconds\": %g, ",
          o->batch_invariant ? "true" : "false", o->seconds);

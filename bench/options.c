@@ -74,14 +74,18 @@ static _Noreturn void print_help(void) {
       "Usage: ffnkit-bench [OPERATION] [OPTIONS]\n\n"
       "Runs an operation with seeded weights on every device present, checks the result against float64, and\n"
       "compares its time with the device's limit, which it measures too.\n\n"
-      "OPERATION is mlp (the default), gated_linear, linear, gemm, moe, grouped_linear, route, or act_and_mul or\n"
-      "hadamard (N outputs a token).\n\n"
+      "OPERATION is mlp (the default), gated_linear, linear, gemm, moe, moe_block, grouped_linear, route, or\n"
+      "act_and_mul or hadamard (N outputs a token).\n\n"
       "  --model NAME       take the shape and activation from a model below (default llama-3.2-1b, or\n"
       "                     granite-3.0-1b-a400m for an operation with experts)\n"
       "  --shape NxK        weights of N rows and K columns; for an MLP, intermediate x hidden. Overrides a model's.\n"
       "  --experts ExT      E experts, of which each token chooses T at random\n"
       "  --tokens LIST      rows of x, such as 1,8,512 (default 1,4,8,16)\n"
       "  --dtype NAME       one of the types below (default bfloat16)\n"
+      "  --weight-dtype NAME  give the weights another, beside a float32 x\n"
+      "  --no-gate          leave out the gate of an MLP, or give linear the activation\n"
+      "  --norm, --residual add an RMS norm before the layer, and a residual after it\n"
+      "  --shared           give moe_block a shared expert as large as the others\n"
       "  --format NAME      quantise the weights to one of the formats below\n"
       "  --down-format NAME give down another, as q6_k is in a Q4_K_M file\n"
       "  --block SIZE       what one scale covers, in a format that has them apart: columns, ROWSxCOLUMNS, row or\n"
@@ -200,7 +204,31 @@ typedef struct {
   number_list shape, experts;
   weight_spec weight;
   ffn_dtype down_format;
+  bool has_shared_expert;
 } overrides;
+
+// False if the word is no option that stands alone.
+static bool set_switch(options *o, overrides *chosen, const char *word) {
+  if (strcmp(word, "--json") == 0)
+    o->json = true;
+  else if (strcmp(word, "--batch-invariant") == 0)
+    o->batch_invariant = true;
+  else if (strcmp(word, "--quantize-x") == 0)
+    o->quantize_x = true;
+  else if (strcmp(word, "--zeros") == 0)
+    chosen->weight.zeros_dtype = FFN_INT32;
+  else if (strcmp(word, "--no-gate") == 0)
+    o->spec.ungated = true;
+  else if (strcmp(word, "--norm") == 0)
+    o->spec.norm = NORM_RMS;
+  else if (strcmp(word, "--residual") == 0)
+    o->spec.has_residual = true;
+  else if (strcmp(word, "--shared") == 0)
+    chosen->has_shared_expert = true;
+  else
+    return false;
+  return true;
+}
 
 static void set_option(options *o, overrides *chosen, const char *name, const char *value) {
   if (strcmp(name, "--model") == 0)
@@ -215,6 +243,8 @@ static void set_option(options *o, overrides *chosen, const char *name, const ch
     o->threads = parse_numbers(name, value, ',', 1024, "counts from 1 to 1024, such as 1,2");
   else if (strcmp(name, "--dtype") == 0)
     o->spec.dtype = choose_value(name, value, dtypes());
+  else if (strcmp(name, "--weight-dtype") == 0)
+    o->spec.weight_dtype = choose_value(name, value, dtypes());
   else if (strcmp(name, "--format") == 0)
     chosen->weight.format = choose_value(name, value, formats());
   else if (strcmp(name, "--down-format") == 0)
@@ -261,17 +291,30 @@ static void settle_formats(options *o, overrides chosen) {
     reject("--block", "a --format whose scales are an array of their own", name);
   if (chosen.weight.zeros_dtype && !takes_zeros(weights[0].format) && !takes_zeros(weights[2].format))
     reject("--zeros", "a --format that has zero points", name);
-  if (o->quantize_x && !weights[2].format) reject("--quantize-x", "a --format", name);
+  if (o->quantize_x && !weights[2].format && !o->spec.weight_dtype)
+    reject("--quantize-x", "a --format or a --weight-dtype", name);
+}
+
+static void check_surroundings(const problem_spec *spec, bool has_shared_expert) {
+  const char *name = operation_names[spec->op];
+  if (spec->has_residual && !problem_takes_residual(spec)) reject("--residual", "an operation that has one", name);
+  if (spec->norm && (!problem_takes_residual(spec) || spec->op == OP_MOE))
+    reject("--norm", "an operation that has one", name);
+  if (spec->ungated && !problem_has_down(spec) && spec->op != OP_LINEAR)
+    reject("--no-gate", "linear or a whole layer", name);
+  if (has_shared_expert && spec->op != OP_MOE_BLOCK) reject("--shared", "moe_block", name);
 }
 
 static void settle(options *o, overrides chosen) {
   settle_formats(o, chosen);
-  const bool has_experts = o->spec.op == OP_GROUPED_LINEAR || o->spec.op == OP_MOE || o->spec.op == OP_ROUTE;
+  check_surroundings(&o->spec, chosen.has_shared_expert);
+  const bool has_experts = problem_has_experts(&o->spec) || o->spec.op == OP_ROUTE;
   if (chosen.shape.count) set_shape(o, chosen.shape);
   if (!o->shape_name[0]) set_model(o, has_experts ? "granite-3.0-1b-a400m" : "llama-3.2-1b");
   if (chosen.experts.count) o->spec.experts = chosen.experts.values[0], o->spec.top_k = chosen.experts.values[1];
   if (has_experts && !o->spec.experts) reject("--model", "one with experts, or else --experts", o->shape_name);
   if (!has_experts) o->spec.experts = o->spec.top_k = 0;
+  if (chosen.has_shared_expert) o->spec.shared_n = o->spec.n;
   if (o->spec.op == OP_HADAMARD) settle_order(&o->spec);
   if (chosen.activation >= 0) o->spec.activation.function = chosen.activation;
   o->spec.layout = chosen.layout >= 0      ? (weight_layout)chosen.layout
@@ -297,15 +340,8 @@ options parse_options(int argc, char **argv) {
     char *word = argv[i], *equals = strchr(word, '=');
     if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) print_help();
     if (strcmp(word, "--version") == 0) exit(printf("ffnkit %s\n", ffn_version()) < 0);
-    if (strcmp(word, "--json") == 0) {
-      o.json = true;
-    } else if (strcmp(word, "--batch-invariant") == 0) {
-      o.batch_invariant = true;
-    } else if (strcmp(word, "--quantize-x") == 0) {
-      o.quantize_x = true;
-    } else if (strcmp(word, "--zeros") == 0) {
-      chosen.weight.zeros_dtype = FFN_INT32;
-    } else if (word[0] != '-') {
+    if (set_switch(&o, &chosen, word)) continue;
+    if (word[0] != '-') {
       o.spec.op = (operation)choose("operation", word, operation_names, OP_COUNT);
     } else {
       if (equals) *equals = 0;

@@ -22,51 +22,64 @@ static bool is_product(const problem_spec *s) {
 
 // Of one expert.
 static double weight_count(const problem_spec *s) {
-  return (double)s->n * (double)s->k * (problem_has_down(s) ? 3 : s->op == OP_GATED_LINEAR ? 2 : 1);
+  return (double)s->n * (double)s->k * (1 + problem_has_pair(s) + problem_has_down(s));
 }
 
 double operation_count(const problem_spec *s) {
-  return is_product(s) ? 2 * (double)s->m * (s->op == OP_MOE ? (double)s->top_k : 1) * weight_count(s) : 0;
+  const int64_t experts = problem_mixes(s) ? s->top_k + (s->shared_n > 0) : 1;
+  return is_product(s) ? 2 * (double)s->m * (double)experts * weight_count(s) : 0;
+}
+
+// A block chooses for itself, and a random router chooses evenly.
+static double experts_used(const problem *p) {
+  const double experts = (double)p->spec.experts;
+  if (p->spec.op == OP_MOE_BLOCK) return experts * (1 - pow(1 - (double)p->spec.top_k / experts, (double)p->spec.m));
+  return p->spec.experts ? (double)routing_experts_used(p) : 1;
 }
 
 double streamed_bytes(const rotation *r) {
   const problem *p = r->copies;
   if (!is_product(&p->spec)) return (double)(p->buffers[X].bytes + p->buffers[OUT].bytes);
   double experts = 0;
-  for (int i = 0; i < r->count; i++) experts += p->spec.experts ? (double)routing_experts_used(&r->copies[i]) : 1;
-  double bytes = 0;
+  for (int i = 0; i < r->count; i++) experts += experts_used(&r->copies[i]);
+  double bytes = 0, of_block = 0;
+  for (role weight = ROUTER; weight <= SHARED_GATE; weight++) of_block += (double)p->buffers[weight].bytes;
   for (role weight = GATE; weight <= DOWN; weight++) {
     const tensor *t = &p->tensors[weight];
     bytes += problem_is_quantized(p, weight) ? quantized_bytes(p, weight)
                                              : (double)(t->rows * t->columns * element_bytes(t->dtype));
   }
-  return experts / r->count * bytes;
+  return experts / r->count * bytes + of_block;
 }
 
-enum { WEIGHT_BUFFERS = 3 * (PART_COUNT + 1) };
+enum { PART_BUFFERS = 3 * PART_COUNT, WEIGHT_BUFFERS = PART_BUFFERS + 6 };
 
-// Numbers every buffer that may hold a weight or a part of one.
+// Numbers every buffer that may hold a large weight or a part of one.
 static buffer *weight_buffer(problem *p, int index) {
-  const role weight = GATE + index % 3;
-  return index / 3 == PART_COUNT ? &p->buffers[weight] : &p->quantized[weight].buffers[index / 3];
+  if (index < PART_BUFFERS) return &p->quantized[GATE + index % 3].buffers[index / 3];
+  return &p->buffers[(index < PART_BUFFERS + 3 ? GATE : SHARED_EXPERT_GATE) + index % 3];
 }
+
+// What decides a layer's choices. Each copy draws it anew.
+static role routing_role(const problem_spec *s) { return s->op == OP_MOE ? IDS : ROUTER; }
 
 rotation rotation_new(const problem *p) {
   double bytes = 0;
   problem original = *p;
   for (int i = 0; i < WEIGHT_BUFFERS; i++) bytes += (double)weight_buffer(&original, i)->bytes;
   rotation r = {.weight_sets = is_product(&p->spec) ? (int)fmin(COLD_BYTES / bytes + 1, MAX_COPIES) : 1};
-  r.count = p->spec.op == OP_MOE ? (ROUTINGS + r.weight_sets - 1) / r.weight_sets * r.weight_sets : r.weight_sets;
+  r.count = problem_mixes(&p->spec) ? (ROUTINGS + r.weight_sets - 1) / r.weight_sets * r.weight_sets : r.weight_sets;
   r.copies = allocate_or_die((size_t)r.count * sizeof *r.copies);
   for (int i = 0; i < r.count; i++) {
     problem *copy = &r.copies[i];
     *copy = i < r.weight_sets ? *p : r.copies[i % r.weight_sets];
     for (int j = 0; i > 0 && i < r.weight_sets && j < WEIGHT_BUFFERS; j++)
       if (weight_buffer(copy, j)->data) *weight_buffer(copy, j) = buffer_clone(weight_buffer(copy, j));
-    if (p->spec.op != OP_MOE) continue;
-    copy->buffers[IDS] = buffer_new(p->buffers[IDS].device, p->buffers[IDS].bytes);
-    routing_fill(copy, (uint64_t)i);
-    buffer_upload(&copy->buffers[IDS]);
+    if (!problem_mixes(&p->spec)) continue;
+    buffer *routing = &copy->buffers[routing_role(&p->spec)];
+    *routing = buffer_new(routing->device, routing->bytes);
+    problem_draw_routing(copy, (uint64_t)i);
+    buffer_upload(routing);
   }
   return r;
 }
@@ -74,7 +87,8 @@ rotation rotation_new(const problem *p) {
 void rotation_free(rotation *r) {
   for (int i = 1; i < r->weight_sets; i++)
     for (int j = 0; j < WEIGHT_BUFFERS; j++) buffer_free(weight_buffer(&r->copies[i], j));
-  for (int i = 0; i < r->count && r->copies->spec.op == OP_MOE; i++) buffer_free(&r->copies[i].buffers[IDS]);
+  for (int i = 0; i < r->count && problem_mixes(&r->copies->spec); i++)
+    buffer_free(&r->copies[i].buffers[routing_role(&r->copies->spec)]);
   free(r->copies);
 }
 

@@ -1,2 +1,4 @@
-add_executable(example-mlp mlp.c)
-target_link_libraries(example-mlp PRIVATE ffnkit::ffnkit)
+foreach(name mlp block)
+  add_executable(example-${name} ${name}.c)
+  target_link_libraries(example-${name} PRIVATE ffnkit::ffnkit)
+endforeach()

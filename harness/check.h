@@ -3,8 +3,14 @@
 
 #include "harness/problem.h"
 
+const char *check_products(const problem *p, double budget);
 const char *check_route(const problem *p);
 const char *check_hadamard(const problem *p, double budget);
+
+#define SCORE_TOLERANCE 4e-6  // relative
+
+// A block's choices for one token, best first. False if the logits leave room for others, or for another order.
+bool choose_experts(const problem *p, const interval *logits, int64_t *ids, interval *weights);
 
 // Downloads an output, and checks that all of it and nothing around it was written.
 const char *check_coverage(const problem *p, role which);

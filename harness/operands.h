@@ -14,6 +14,7 @@ typedef enum {
   OP_MOE,
   OP_ROUTE,
   OP_HADAMARD,
+  OP_MOE_BLOCK,
   OP_COUNT
 } operation;
 
@@ -36,6 +37,15 @@ typedef enum {
   ROUTING_ONE,   // everything to one expert
   ROUTING_COUNT
 } routing_pattern;
+
+typedef enum {
+  NO_NORM,
+  NORM_RMS,
+  NORM_OFFSET,  // an RMS norm with an offset of 1, a float32 weight and an epsilon that shows
+  NORM_LAYER,   // with a weight and a bias
+  NORM_BARE,    // a layer norm with neither
+  NORM_COUNT
+} norm_form;
 
 enum { WHOLE = -1 };  // as a size of a block: all rows, or all columns
 
@@ -72,14 +82,19 @@ typedef struct {
   weight_layout layout;
   int64_t padding;         // poisoned elements between rows
   int64_t misalignment;    // poisoned elements before each operand
+  ffn_dtype weight_dtype;  // of those that are not quantised; 0 for dtype
   ffn_dtype out_dtype;     // 0 for dtype
   ffn_dtype addend_dtype;  // of the biases, c or hadamard's own matrix; 0 for none
   ffn_activation activation;
   ffn_rounding rounding;
-  float alpha, beta;           // GEMM's; alpha is also the scale of route and hadamard
-  bool transpose_a, in_place;  // GEMM's and hadamard's
-  bool integers;               // operands of -1, 0 and 1, so that every sum is exact
-  bool positive;               // operands of one sign, so that rounding errors are largest
+  bool ungated;  // a lone weight takes the activation, in linear or in place of gate and up
+  norm_form norm;
+  bool has_residual;
+  float alpha, beta;  // GEMM's; alpha is also the scale of the others that have one
+  bool transpose_a;   // GEMM's and hadamard's
+  bool in_place;      // out is c, x or the residual, as far as the operation allows
+  bool integers;      // operands of -1, 0 and 1, so that every sum is exact
+  bool positive;      // operands of one sign, so that rounding errors are largest
   uint64_t seed;
 
   int64_t experts, top_k;
@@ -87,6 +102,9 @@ typedef struct {
   ffn_dtype index_dtype, weights_dtype;  // 0 for int64 and float32
   int32_t scoring, groups, top_groups, group_scoring;
   bool renormalize;
+  int64_t shared_n;  // the width of a block's shared expert, or 0
+  bool has_shared_gate;
+  ffn_dtype router_dtype, logits_dtype;  // 0 for the weights' type, and for float32
 
   ffn_hadamard_family family;
   int64_t order, block;  // the order that the length should get
@@ -98,15 +116,53 @@ typedef struct {
   x_rounding x_rounding;  // any but X_KEPT adds FFN_QUANTIZE_X to the call
 } problem_spec;
 
-static inline bool problem_has_down(const problem_spec *s) { return s->op == OP_MLP || s->op == OP_MOE; }
+static inline bool problem_mixes(const problem_spec *s) { return s->op == OP_MOE || s->op == OP_MOE_BLOCK; }
+static inline bool problem_has_down(const problem_spec *s) { return s->op == OP_MLP || problem_mixes(s); }
+static inline bool problem_has_experts(const problem_spec *s) { return s->op == OP_GROUPED_LINEAR || problem_mixes(s); }
+static inline bool problem_has_pair(const problem_spec *s) {
+  return s->op == OP_GATED_LINEAR || (problem_has_down(s) && !s->ungated);
+}
+static inline bool problem_takes_residual(const problem_spec *s) {
+  return s->op == OP_LINEAR || s->op == OP_GATED_LINEAR || problem_has_down(s);
+}
 
 // A lone weight is GATE, and offsets are IDS. route's outputs are IDS and OUT.
-typedef enum { X, GATE, UP, DOWN, GATE_ADDEND, UP_ADDEND, DOWN_ADDEND, WEIGHTS, IDS, COUNTS, OUT, ROLE_COUNT } role;
+typedef enum {
+  X,
+  GATE,
+  UP,
+  DOWN,
+  GATE_ADDEND,
+  UP_ADDEND,
+  DOWN_ADDEND,
+  NORM_WEIGHT,
+  NORM_BIAS,
+  ROUTER,
+  ROUTER_BIAS,
+  SCORE_BIAS,
+  SHARED_EXPERT_GATE,
+  SHARED_EXPERT_UP,
+  SHARED_EXPERT_DOWN,
+  SHARED_GATE,
+  RESIDUAL,
+  WEIGHTS,
+  IDS,
+  COUNTS,
+  OUT,
+  ROLE_COUNT
+} role;
+
+static inline bool is_weight_role(role which) {
+  return (which >= GATE && which <= DOWN) || which == ROUTER || (which >= SHARED_EXPERT_GATE && which <= SHARED_GATE);
+}
 
 static inline bool problem_has_row_per_token(const problem_spec *s, role which) {
-  return which == X || which == WEIGHTS || which == OUT || (which == IDS && s->op != OP_GROUPED_LINEAR) ||
-         (which == GATE_ADDEND && s->op == OP_GEMM);
+  return which == X || which == RESIDUAL || which == WEIGHTS || which == OUT ||
+         (which == IDS && s->op != OP_GROUPED_LINEAR) || (which == GATE_ADDEND && s->op == OP_GEMM);
 }
+
+// Of NORM_OFFSET. The others have the default.
+#define UNUSUAL_EPSILON 0.25F
 
 typedef struct {
   role home;  // whose buffer holds it

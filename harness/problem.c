@@ -11,8 +11,8 @@
 #include "harness/random.h"
 #include "harness/routing.h"
 
-const char *const operation_names[OP_COUNT] = {"linear",         "gated_linear", "mlp",   "gemm",    "act_and_mul",
-                                               "grouped_linear", "moe",          "route", "hadamard"};
+const char *const operation_names[OP_COUNT] = {"linear",         "gated_linear", "mlp",   "gemm",     "act_and_mul",
+                                               "grouped_linear", "moe",          "route", "hadamard", "moe_block"};
 const char *const layout_names[LAYOUT_COUNT] = {
     "separate", "stacked", "interleaved", "transposed", "transposed-interleaved", "scattered", "reversed"};
 
@@ -39,7 +39,7 @@ static size_t bytes_of(const tensor *t) {
 
 static void add_tensor(problem *p, ffn_device device, tensor t) {
   size_t bytes = bytes_of(&t);
-  if ((p->spec.op == OP_MOE || p->spec.op == OP_GROUPED_LINEAR) && t.home >= GATE && t.home <= DOWN_ADDEND) {
+  if (problem_has_experts(&p->spec) && t.home >= GATE && t.home <= DOWN_ADDEND) {
     t.experts = p->spec.experts;
     t.expert_stride = bytes ? (int64_t)bytes / element_bytes(t.dtype) + p->spec.padding : 0;
     bytes += (size_t)((t.experts - 1) * t.expert_stride * element_bytes(t.dtype));
@@ -54,7 +54,7 @@ static void add_weight(problem *p, ffn_device device, role which, int64_t rows, 
   if (s->quantized[which - GATE].format)
     quantized_add(p, device, which, rows, columns);
   else
-    add_tensor(p, device, lay_out(s, which, s->dtype, rows, columns, s->layout));
+    add_tensor(p, device, lay_out(s, which, s->weight_dtype, rows, columns, s->layout));
 }
 
 static void add_gate_and_up(problem *p, ffn_device device) {
@@ -79,18 +79,19 @@ static void add_gate_and_up(problem *p, ffn_device device) {
 }
 
 // Draws from a table of ready-made elements, because a large layer has hundreds of millions.
-static void fill(const problem *p, role which, role stream) {
+static void fill(const problem *p, role which) {
   enum { TABLE_BITS = 10, TABLE = 1 << TABLE_BITS, DRAWS = 4 };
   const tensor *t = &p->tensors[which];
-  const bool is_weight = which == GATE || which == UP || which == DOWN, wide = t->dtype == FFN_FLOAT32;
+  const bool is_weight = is_weight_role(which), wide = t->dtype == FFN_FLOAT32;
+  const bool integers = p->spec.integers && which != ROUTER;  // whose logits would tie
   const double scale = is_weight && t->columns ? 1 / sqrt((double)t->columns) : 1;
-  uint64_t state = p->spec.seed * ROLE_COUNT + stream, bits = 0;
+  uint64_t state = p->spec.seed * ROLE_COUNT + which, bits = 0;
   union {
     float wide[TABLE];
     uint16_t narrow[TABLE];
   } table;
   for (int i = 0; i < TABLE; i++) {
-    const double value = p->spec.integers ? i % 3 - 1 : scale * random_normal(&state);
+    const double value = integers ? i % 3 - 1 : scale * random_normal(&state);
     write_element(t->dtype, &table, i, p->spec.positive ? fabs(value) : value);
   }
 
@@ -157,12 +158,31 @@ static void add_rows(problem *p, ffn_device device, role which, ffn_dtype dtype,
 
 static void add_weights(problem *p, ffn_device device) {
   const problem_spec *s = &p->spec;
-  if (s->op == OP_GATED_LINEAR || problem_has_down(s))
+  if (problem_has_pair(s))
     add_gate_and_up(p, device);
   else
     add_weight(p, device, GATE, s->n, s->k);
   if (problem_has_down(s)) add_weight(p, device, DOWN, s->down_rows, s->n);
   if (s->addend_dtype) add_addends(p, device);
+}
+
+static void add_norm(problem *p, ffn_device device) {
+  const problem_spec *s = &p->spec;
+  if (s->norm != NORM_BARE)
+    add_rows(p, device, NORM_WEIGHT, s->norm == NORM_OFFSET ? FFN_FLOAT32 : s->weight_dtype, s->k, 1);
+  if (s->norm == NORM_LAYER) add_rows(p, device, NORM_BIAS, s->dtype, s->k, 1);
+}
+
+static void add_router_and_shared_expert(problem *p, ffn_device device) {
+  const problem_spec *s = &p->spec;
+  add_tensor(p, device, lay_out(s, ROUTER, s->router_dtype, s->experts, s->k, s->layout));
+  if (s->addend_dtype) add_rows(p, device, ROUTER_BIAS, s->addend_dtype, s->experts, 1);
+  if (s->addend_dtype) add_rows(p, device, SCORE_BIAS, s->addend_dtype, s->experts, 1);
+  if (!s->shared_n) return;
+  add_tensor(p, device, lay_out(s, SHARED_EXPERT_GATE, s->weight_dtype, s->shared_n, s->k, s->layout));
+  if (!s->ungated) add_tensor(p, device, lay_out(s, SHARED_EXPERT_UP, s->weight_dtype, s->shared_n, s->k, s->layout));
+  add_tensor(p, device, lay_out(s, SHARED_EXPERT_DOWN, s->weight_dtype, s->down_rows, s->shared_n, s->layout));
+  if (s->has_shared_gate) add_rows(p, device, SHARED_GATE, s->router_dtype, 1, s->k);
 }
 
 static void add_operands(problem *p, ffn_device device) {
@@ -172,6 +192,8 @@ static void add_operands(problem *p, ffn_device device) {
     add_tensor(p, device, lay_out(s, GATE, s->addend_dtype, s->order, s->order, s->layout));
   if (s->op == OP_ROUTE && s->addend_dtype) add_rows(p, device, GATE_ADDEND, s->addend_dtype, s->experts, 1);
   if (s->op != OP_ACT_AND_MUL && s->op != OP_HADAMARD && s->op != OP_ROUTE) add_weights(p, device);
+  if (s->norm) add_norm(p, device);
+  if (s->op == OP_MOE_BLOCK) add_router_and_shared_expert(p, device);
   if (s->op == OP_MOE) add_rows(p, device, WEIGHTS, s->weights_dtype, s->m, s->top_k);
   if (s->op == OP_MOE || s->op == OP_ROUTE) add_rows(p, device, IDS, s->index_dtype, s->m, s->top_k);
   if (s->op == OP_GROUPED_LINEAR) add_rows(p, device, IDS, s->index_dtype, 1, s->experts + !counted);
@@ -182,13 +204,24 @@ static problem_spec with_defaults(problem_spec spec) {
   if (spec.op == OP_ACT_AND_MUL) spec.k = 2 * spec.n, spec.addend_dtype = 0;
   if (spec.op == OP_HADAMARD) spec.k = spec.n;
   if (spec.op == OP_ROUTE) spec.k = spec.experts, spec.n = spec.top_k, spec.out_dtype = FFN_FLOAT32;
+  if (spec.in_place && problem_has_down(&spec)) spec.down_rows = spec.k, spec.out_dtype = spec.dtype;
+  if (spec.in_place && (spec.op == OP_LINEAR || spec.op == OP_GATED_LINEAR)) spec.has_residual = true;
   if (!spec.out_dtype) spec.out_dtype = spec.dtype;
+  if (!spec.weight_dtype) spec.weight_dtype = spec.dtype;
+  if (!spec.router_dtype) spec.router_dtype = spec.weight_dtype;
   if (!spec.down_rows) spec.down_rows = spec.k;
   if (!spec.index_dtype) spec.index_dtype = FFN_INT64;
   if (!spec.weights_dtype) spec.weights_dtype = FFN_FLOAT32;
   if (!spec.groups) spec.groups = spec.top_groups = 1;
   if (spec.in_place && spec.op == OP_GEMM) spec.addend_dtype = spec.out_dtype;
   return spec;
+}
+
+static void copy_values(const problem *p, role from, role to) {
+  const tensor *t = &p->tensors[to];
+  for (int64_t row = 0; row < t->rows && t->columns; row++)
+    memcpy(problem_element(p, to, row, 0), problem_element(p, from, row, 0),
+           (size_t)(t->columns * element_bytes(t->dtype)));
 }
 
 problem problem_new(ffn_device device, problem_spec spec) {
@@ -198,25 +231,34 @@ problem problem_new(ffn_device device, problem_spec spec) {
              lay_out(&spec, X, spec.dtype, spec.m, spec.k, transposed ? LAYOUT_TRANSPOSED : LAYOUT_SEPARATE));
   add_operands(&p, device);
   add_rows(&p, device, OUT, spec.out_dtype, spec.m, problem_has_down(&spec) ? spec.down_rows : spec.n);
+  if (spec.has_residual) add_rows(&p, device, RESIDUAL, spec.out_dtype, spec.m, p.tensors[OUT].columns);
 
   for (role which = X; which <= WEIGHTS; which++)
     if (problem_is_quantized(&p, which))
       quantized_fill(&p, which);
     else if (p.tensors[which].dtype)
-      fill(&p, which, which);
+      fill(&p, which);
   if (spec.codes != CODES_EXTREME && spec.integers && permits_e4m3(spec.x_rounding))
     fill_x_with_e4m3(&p);
   else if (spec.codes == CODES_EXTREME || (spec.integers && spec.x_rounding != X_KEPT))
     fill_x_with_int8(&p);
+  if (spec.in_place && spec.has_residual && problem_has_down(&spec)) copy_values(&p, X, RESIDUAL);
   routing_fill(&p, spec.seed);
   for (role which = X; which < OUT; which++) buffer_upload(&p.buffers[which]);
   if (spec.in_place) problem_reset_output(&p);
   return p;
 }
 
+void problem_draw_routing(const problem *p, uint64_t seed) {
+  problem reseeded = *p;
+  reseeded.spec.seed = seed;
+  if (p->spec.op == OP_MOE_BLOCK) fill(&reseeded, ROUTER);
+  routing_fill(p, seed);
+}
+
 void problem_reset_output(const problem *p) {
   memset(p->buffers[OUT].host, POISON, p->buffers[OUT].bytes);
-  if (p->spec.in_place) fill(p, OUT, p->spec.op == OP_GEMM ? GATE_ADDEND : X);
+  if (p->spec.in_place) copy_values(p, p->spec.op == OP_GEMM ? GATE_ADDEND : p->spec.has_residual ? RESIDUAL : X, OUT);
   buffer_upload(&p->buffers[OUT]);
   if (p->spec.op != OP_ROUTE) return;
   memset(p->buffers[IDS].host, POISON, p->buffers[IDS].bytes);
@@ -243,9 +285,11 @@ void problem_describe(const problem_spec *s, char *text, size_t size) {
   snprintf(text, size,
            "%s %s m=%" PRId64 " n=%" PRId64 " k=%" PRId64 " %s padding=%" PRId64 " misalignment=%" PRId64
            " out=%d addend=%d activation=%d rounding=%d transpose_a=%d integers=%d"
-           " experts=%" PRId64 " top_k=%" PRId64 " routing=%d order=%" PRId64 " block=%" PRId64,
+           " experts=%" PRId64 " top_k=%" PRId64 " routing=%d order=%" PRId64 " block=%" PRId64
+           " weights=%d ungated=%d norm=%d residual=%d in_place=%d shared=%" PRId64,
            operation_names[s->op], dtype_name(s->dtype), s->m, s->n, s->k, layout_names[s->layout], s->padding,
            s->misalignment, s->out_dtype, s->addend_dtype, s->activation.function, s->rounding, s->transpose_a,
-           s->integers, s->experts, s->top_k, s->routing, s->order, s->block);
+           s->integers, s->experts, s->top_k, s->routing, s->order, s->block, s->weight_dtype, s->ungated, s->norm,
+           s->has_residual, s->in_place, s->shared_n);
   quantized_describe(s, text + strlen(text), size - strlen(text));
 }

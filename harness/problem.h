@@ -20,6 +20,8 @@ typedef struct {
   operation op;
   bool quantize_x;
   ffn_weight weights[ROLE_COUNT];
+  ffn_norm norm;
+  ffn_activation activation;  // linear's
   ffn_linear_args linear;
   ffn_gated_linear_args gated_linear;
   ffn_mlp_args mlp;
@@ -29,6 +31,7 @@ typedef struct {
   ffn_moe_args moe;
   ffn_route_args route;
   ffn_hadamard_args hadamard;
+  ffn_moe_block_args moe_block;
 } problem_arguments;
 
 void problem_fill_arguments(const problem *p, problem_arguments *arguments);
@@ -38,6 +41,9 @@ ffn_status operation_invoke(operation op, const ffn_context *context, const void
 ffn_status problem_invoke(const problem_arguments *arguments, const ffn_context *context, size_t *bytes);
 ffn_status problem_run(const problem *p, const ffn_context *context);
 size_t problem_workspace(const problem *p, const ffn_context *context);
+
+// Draws a layer's ids anew, or a block's router, in the host's copy.
+void problem_draw_routing(const problem *p, uint64_t seed);
 
 // Poisons the outputs, or refills one that is also an input.
 void problem_reset_output(const problem *p);

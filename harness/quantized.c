@@ -89,7 +89,7 @@ static void add_scales(problem *p, ffn_device device, role which, int64_t rows, 
 }
 
 void quantized_add(problem *p, ffn_device device, role which, int64_t rows, int64_t columns) {
-  const bool has_experts = p->spec.op == OP_MOE || p->spec.op == OP_GROUPED_LINEAR;
+  const bool has_experts = problem_has_experts(&p->spec);
   const weight_spec w = p->quantized[which].spec = quantized_defaults(p->spec.quantized[which - GATE], rows, columns);
   p->tensors[which] =
       (tensor){which, w.format, .rows = rows, .columns = columns, .experts = has_experts ? p->spec.experts : 1};

@@ -8,7 +8,8 @@
  *   refused, unless the factor is -0.0f.
  * - Sizes and strides count elements. Strides may be zero or negative, as long as no two elements of an output meet.
  *   Pointers need only the alignment of one element.
- * - Arguments are checked before anything is written. An output may not overlap an input or the workspace.
+ * - Arguments are checked before anything is written. Unless stated, an output may not overlap an input or the
+ * workspace.
  * - Sums are float32 throughout. The same input, build and device give the same bits at any thread count, and
  *   whatever the threads' rounding and flush-to-zero modes.
  * - Any thread may call any function at any time. On a GPU a call only queues work, and may be captured in a graph.
@@ -34,7 +35,7 @@ extern "C" {
 #endif
 
 /* The most stack that a call takes on any thread, beyond what your callbacks and a GPU's driver do. */
-enum { FFN_STACK_BYTES = 32 << 10 };
+enum { FFN_STACK_BYTES = 40 << 10 };
 
 /* ---- Statuses ---- */
 
@@ -78,7 +79,8 @@ enum {
   FFN_CONSTANT_WEIGHTS = 1,
   /* A token's result has the same bits whatever the number, order and values of the other tokens. */
   FFN_BATCH_INVARIANT = 2,
-  /* Permits rounding x and the hidden layer to 8 bits where they meet a quantised weight. */
+  /* Permits rounding x and the hidden layer to 8 bits where they meet a quantised weight, and from float32 to the type
+   * of a 16-bit one. */
   FFN_QUANTIZE_X = 4
 };
 
@@ -271,26 +273,51 @@ enum {
   FFN_ROUND_STEPWISE = 1 /* round each projection, the activation and the product, as eager PyTorch does */
 };
 
+/* ---- The norm ---- */
+
+enum {
+  FFN_RMS_NORM = 0,
+  FFN_LAYER_NORM = 1 /* takes the row's mean from x first */
+};
+
+/* x / sqrt(mean(x²) + epsilon) * (weight + offset) + bias along each row, in float32, and then rounded to the type of
+ * x. With FFN_ROUND_STEPWISE, an RMS norm that has no offset also rounds before the weight, as Llama's does. */
+typedef struct ffn_norm {
+  uint32_t size;
+  int32_t kind;                    /* FFN_RMS_NORM or FFN_LAYER_NORM */
+  const ffn_weight *weight, *bias; /* optional, of length K and any type */
+  float epsilon;                   /* zero is 1e-6, and -0.0f is none */
+  float offset;                    /* Gemma's is 1; it needs a weight */
+} ffn_norm;
+
 /* ---- Operations ----
- * Weights have the type of x, or any quantised format. Biases are optional (NULL), and have x's type or float32. "Any
- * type" is float32, float16 or bfloat16.
+ * Weights have the type of x, or any quantised format. Biases are optional (NULL), and have x's type or float32. Where
+ * x is float32, both may have any type. "Any type" is float32, float16 or bfloat16.
+ *
+ * A `norm` is optional, and is applied to x first. A `residual` is optional (all zeros), has the shape and type of out,
+ * and is added last, before the one rounding. It may be x, and out may be the residual itself.
  *
  * ffn_OP_workspace does not look at data pointers, which may be NULL. Its answer also serves any call that differs
  * only in having fewer rows of x. */
 
-/* out = x weightᵀ + bias */
+/* out = activation(x weightᵀ + bias) + residual */
 typedef struct ffn_linear_args {
   uint32_t size;
   uint32_t reserved; /* zero */
   ffn_matrix x;      /* [M, K] */
   const ffn_weight *weight, *bias;
-  ffn_matrix out; /* [M, N], of any type */
+  ffn_matrix out;                   /* [M, N], of any type */
+  const ffn_activation *activation; /* NULL for none. It has no up_limit or up_offset, since there is no u. */
+  const ffn_norm *norm;
+  ffn_matrix residual;
+  ffn_rounding rounding;
+  uint32_t reserved_too; /* zero */
 } ffn_linear_args;
 
 FFN_API ffn_status ffn_linear(const ffn_context *context, const ffn_linear_args *args);
 FFN_API ffn_status ffn_linear_workspace(const ffn_context *context, const ffn_linear_args *args, size_t *bytes);
 
-/* out = activation(x gateᵀ + gate_bias) * (x upᵀ + up_bias) */
+/* out = activation(x gateᵀ + gate_bias) * (x upᵀ + up_bias) + residual */
 typedef struct ffn_gated_linear_args {
   uint32_t size;
   ffn_rounding rounding;
@@ -298,20 +325,28 @@ typedef struct ffn_gated_linear_args {
   const ffn_weight *gate, *up, *gate_bias, *up_bias;
   ffn_activation activation;
   ffn_matrix out; /* [M, N], of the type of x */
+  const ffn_norm *norm;
+  ffn_matrix residual;
 } ffn_gated_linear_args;
 
 FFN_API ffn_status ffn_gated_linear(const ffn_context *context, const ffn_gated_linear_args *args);
 FFN_API ffn_status ffn_gated_linear_workspace(const ffn_context *context, const ffn_gated_linear_args *args,
                                               size_t *bytes);
 
-/* out = hidden downᵀ + down_bias, where hidden is the result of ffn_gated_linear. */
+/* out = scale · hidden downᵀ + down_bias + residual, where hidden has the type of x. It is the result of
+ * ffn_gated_linear or, if gate is NULL, of ffn_linear with up and the activation. Where out is float32, down may be
+ * too. */
 typedef struct ffn_mlp_args {
   uint32_t size;
   ffn_rounding rounding;
   ffn_matrix x; /* [M, K] */
   const ffn_weight *gate, *up, *down, *gate_bias, *up_bias, *down_bias;
   ffn_activation activation;
-  ffn_matrix out; /* [M, rows of down], of the type of x */
+  ffn_matrix out; /* [M, rows of down], of any type. It may be x itself. */
+  const ffn_norm *norm;
+  ffn_matrix residual;
+  float scale;       /* zero is 1, and -0.0f is zero */
+  uint32_t reserved; /* zero */
 } ffn_mlp_args;
 
 FFN_API ffn_status ffn_mlp(const ffn_context *context, const ffn_mlp_args *args);
@@ -395,8 +430,8 @@ typedef struct ffn_route_args {
 FFN_API ffn_status ffn_route(const ffn_context *context, const ffn_route_args *args);
 FFN_API ffn_status ffn_route_workspace(const ffn_context *context, const ffn_route_args *args, size_t *bytes);
 
-/* out[t] = Σ weights[t][j] · (expert ids[t][j]'s MLP of x[t]), summed in float32 in order of j. An id outside [0, E) is
- * skipped, and a repeated one counts twice. */
+/* out[t] = Σ weights[t][j] · (expert ids[t][j]'s MLP of x[t]) + residual[t], summed in float32 in order of j. An id
+ * outside [0, E) is skipped, and a repeated one counts twice. As in ffn_mlp, gate may be NULL. */
 typedef struct ffn_moe_args {
   uint32_t size;
   ffn_rounding rounding;
@@ -405,11 +440,41 @@ typedef struct ffn_moe_args {
   ffn_activation activation;
   ffn_matrix ids;     /* [M, top_k], int32 or int64 */
   ffn_matrix weights; /* [M, top_k], float32 or of the type of x */
-  ffn_matrix out;     /* [M, rows of down], of the type of x */
+  ffn_matrix out;     /* [M, rows of down], of any type. It may be x itself. */
+  ffn_matrix residual;
 } ffn_moe_args;
 
 FFN_API ffn_status ffn_moe(const ffn_context *context, const ffn_moe_args *args);
 FFN_API ffn_status ffn_moe_workspace(const ffn_context *context, const ffn_moe_args *args, size_t *bytes);
+
+/* A whole layer of experts: the norm, the router's product, ffn_route, ffn_moe, a shared expert and the residual. */
+typedef struct ffn_moe_block_args {
+  uint32_t size;
+  ffn_rounding rounding;
+  ffn_matrix x; /* [M, K] */
+  const ffn_norm *norm;
+
+  const ffn_weight *router, *router_bias; /* [E, K], and optionally [E]; both of any type */
+  ffn_dtype logits_dtype;                 /* that their result is rounded to; zero is float32 */
+  int32_t top_k;                          /* at least 1 */
+  int32_t scoring, groups, top_groups, group_scoring, renormalize; /* as in ffn_route_args */
+  float scale;                                                     /* likewise, but zero is 1 */
+  const ffn_weight *score_bias;                                    /* its `bias` */
+
+  const ffn_weight *gate, *up, *down, *gate_bias, *up_bias, *down_bias; /* as in ffn_moe_args */
+  ffn_activation activation;
+
+  /* Optional: a dense MLP with the same activation, whose result is added to every token's. */
+  const ffn_weight *shared_expert_gate, *shared_expert_up, *shared_expert_down;
+  const ffn_weight
+      *shared_gate; /* optional, [1, K], of any type: that result is multiplied by sigmoid(x shared_gateᵀ) */
+
+  ffn_matrix residual;
+  ffn_matrix out; /* [M, rows of down], of any type. It may be x itself. */
+} ffn_moe_block_args;
+
+FFN_API ffn_status ffn_moe_block(const ffn_context *context, const ffn_moe_block_args *args);
+FFN_API ffn_status ffn_moe_block_workspace(const ffn_context *context, const ffn_moe_block_args *args, size_t *bytes);
 
 /* ---- Quantising ---- */
 

@@ -103,10 +103,12 @@ static interval activated(int32_t function, interval g) {
   return interval_widened(ends, low.relative_error * magnitude(ends) + tail + dip + 0x1p-141);
 }
 
-static interval product(interval a, interval b) {
+static interval exact_product(interval a, interval b) {
   const interval by_low = between(a.low * b.low, a.high * b.low), by_high = between(a.low * b.high, a.high * b.high);
-  return interval_rounded(FFN_FLOAT32, (interval){fmin(by_low.low, by_high.low), fmax(by_low.high, by_high.high)});
+  return (interval){fmin(by_low.low, by_high.low), fmax(by_low.high, by_high.high)};
 }
+
+static interval product(interval a, interval b) { return interval_rounded(FFN_FLOAT32, exact_product(a, b)); }
 
 static double clamp(double value, double low, double high) { return value < low ? low : value > high ? high : value; }
 
@@ -130,19 +132,42 @@ interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding
     const interval factor = {sigmoid(z.low) * (1 - sigmoid_error(z.low)), sigmoid(z.high) * (1 + sigmoid_error(z.low))};
     g = g.high == -INFINITY ? exactly(0) : product(g, interval_rounded(step, interval_rounded(FFN_FLOAT32, factor)));
   }
-  return interval_rounded(dtype, product(interval_rounded(step, limited(g, a.activated_limit, false)), u));
+  return product(interval_rounded(step, limited(g, a.activated_limit, false)), u);
 }
 
-interval reference_mix(const interval *rows, const double *weights, int64_t count) {
+interval reference_mix(const interval *rows, const interval *weights, int64_t count) {
   interval sum = exactly(0);
   for (int64_t i = 0; i < count; i++) {
-    const interval term = between(weights[i] * rows[i].low, weights[i] * rows[i].high);
+    const interval term = exact_product(weights[i], rows[i]);
     // The product may or may not be rounded before it is added.
     const interval rounded = interval_rounded(FFN_FLOAT32, term);
     sum = interval_rounded(FFN_FLOAT32,
                            (interval){sum.low + fmin(term.low, rounded.low), sum.high + fmax(term.high, rounded.high)});
   }
   return sum;
+}
+
+interval reference_add(interval value, double addend) {
+  const interval rounded = interval_rounded(FFN_FLOAT32, value);
+  return interval_rounded(FFN_FLOAT32,
+                          (interval){fmin(value.low, rounded.low) + addend, fmax(value.high, rounded.high) + addend});
+}
+
+void reference_norm(const norm_definition *norm, interval *x, int64_t length) {
+  const double count = (double)length, relative_error = error_of_sum(length, 1, false);
+  double mean = 0, mean_error = 0, variance = 0;
+  for (int64_t i = 0; norm->centres && i < length; i++) {
+    mean += x[i].low / count;
+    mean_error += relative_error * fabs(x[i].low) / count;
+  }
+  for (int64_t i = 0; i < length; i++) variance += (x[i].low - mean) * (x[i].low - mean) / count;
+  const double factor = 1 / sqrt(variance + norm->epsilon);
+  for (int64_t i = 0; i < length; i++) {
+    const double exact = (x[i].low - mean) * factor;
+    const interval scaled = interval_widened(exactly(exact), relative_error * fabs(exact) + mean_error * factor);
+    const interval gained = exact_product(interval_rounded(norm->step_dtype, scaled), exactly(norm->gains[i]));
+    x[i] = interval_rounded(norm->dtype, reference_add(gained, norm->biases[i]));
+  }
 }
 
 void reference_scores(int32_t scoring, double *values, int64_t count) {

@@ -29,11 +29,24 @@ interval reference_dot(const interval *x, ffn_dtype dtype, const void *weight, i
 // The gate of any of the table's activations, with an up value of 1.
 double reference_activation(int32_t function, double g);
 
-// The gate's result, rounded to dtype.
+// The gate's result, before its last rounding. `dtype` is what stepwise rounding rounds to.
 interval reference_gate(ffn_dtype dtype, ffn_activation activation, ffn_rounding rounding, interval g, interval u);
 
 // Σ weights[i] · rows[i]
-interval reference_mix(const interval *rows, const double *weights, int64_t count);
+interval reference_mix(const interval *rows, const interval *weights, int64_t count);
+
+// value + addend, where a float32 value may or may not have been rounded first.
+interval reference_add(interval value, double addend);
+
+typedef struct {
+  bool centres;
+  ffn_dtype step_dtype, dtype;  // that it is rounded to before the gains, and at the end
+  double epsilon;
+  const double *gains, *biases;  // the first include any offset
+} norm_definition;
+
+// Overwrites a row of exact values with its norm.
+void reference_norm(const norm_definition *norm, interval *x, int64_t length);
 
 // Turns logits into scores.
 void reference_scores(int32_t scoring, double *values, int64_t count);

@@ -1,6 +1,6 @@
 #include <inttypes.h>
 
-#include "api/operands.h"
+#include "api/formulas.h"
 
 typedef struct {
   ffn_call call;

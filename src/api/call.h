@@ -5,8 +5,8 @@
 #include "api/region.h"
 #include "core/backend.h"
 
-// Those of ffn_moe: three weights and their biases, x, the ids and their weights, out, and the workspace.
-enum { FFN_MAX_REGIONS = 3 * (FFN_WEIGHT_PARTS + 1) + 5 };
+// Those of ffn_moe_block: eight weights, seven biases and gains, x, the residual, out and the workspace.
+enum { FFN_MAX_REGIONS = 8 * FFN_WEIGHT_PARTS + 7 + 4 };
 
 // An operation puts this first in a struct of its own, which holds what its two functions need.
 typedef struct ffn_call ffn_call;

@@ -1,13 +1,17 @@
-#include "api/products.h"
+#include "api/layer.h"
 
 static ffn_call *describe(ffn_stepped_call *whole, const ffn_context *context, const ffn_gated_linear_args *given) {
   ffn_call *call = &whole->call;
   ffn_gated_linear_args args;
   ffn_stepped_call_open(whole, context, NULL);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_gated_linear_args, out));
-  ffn_begin_product_of(whole, &args.x);
-  ffn_set_gate_and_up(call, &whole->product, &args);
-  ffn_set_output(call, &whole->product, &args.out, args.x.dtype);
+
+  ffn_product *product = ffn_begin_product_of(whole, &args.x, NULL);
+  product->norm = ffn_read_norm(call, args.norm, args.rounding, args.x.dtype, args.x.columns);
+  ffn_set_gate_and_up(call, product, &(ffn_layer){FFN_GATE_AND_UP_OF(args)});
+  ffn_set_residual(call, product, &args.residual, &args.out);
+  ffn_set_output(call, product, &args.out, args.x.dtype);
+  if (args.norm && !call->status) ffn_limit_pieces(whole, ffn_steps_copy_bytes(product, NULL));
   return call;
 }
 

@@ -54,11 +54,11 @@ static ffn_call *describe(ffn_stepped_call *whole, const ffn_context *context, c
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_grouped_linear_args, out));
   ffn_check_reserved(call, "args", args.reserved);
 
-  ffn_product *product = ffn_begin_product_of(whole, &args.x);
+  ffn_product *product = ffn_begin_product_of(whole, &args.x, NULL);
   ffn_check_range(call, "x", " rows", args.x.rows, 0, FFN_MAX_GROUPED_ROWS);
   ffn_set_experts(call, product, "weight", args.weight);
-  ffn_set_weight(call, product, 0, "weight", args.weight, "the columns of x");
-  ffn_set_bias(call, product, 0, "bias", args.bias);
+  ffn_set_projection(call, product, 0, (ffn_projection){"weight", "bias", .weight = args.weight, .bias = args.bias},
+                     "the columns of x");
 
   ffn_groups *groups = &product->groups;
   const bool counted = args.counts.dtype || args.counts.data;

@@ -6,11 +6,17 @@ static ffn_call *describe(ffn_stepped_call *whole, const ffn_context *context, c
   ffn_stepped_call_open(whole, context, NULL);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_linear_args, out));
   ffn_check_reserved(call, "args", args.reserved);
+  ffn_check_reserved(call, "args", args.reserved_too);
 
-  ffn_product *product = ffn_begin_product_of(whole, &args.x);
-  ffn_set_weight(call, product, 0, "weight", args.weight, "the columns of x");
-  ffn_set_bias(call, product, 0, "bias", args.bias);
+  ffn_product *product = ffn_begin_product_of(whole, &args.x, NULL);
+  product->norm = ffn_read_norm(call, args.norm, args.rounding, args.x.dtype, args.x.columns);
+  ffn_set_projection(call, product, 0, (ffn_projection){"weight", "bias", .weight = args.weight, .bias = args.bias},
+                     "the columns of x");
+  product->activates = args.activation;
+  if (args.activation) product->gate = ffn_check_activation(call, args.activation, args.rounding, args.x.dtype);
+  ffn_set_residual(call, product, &args.residual, &args.out);
   ffn_set_output(call, product, &args.out, FFN_ANY_DTYPE);
+  if (args.norm && !call->status) ffn_limit_pieces(whole, ffn_steps_copy_bytes(product, NULL));
   return call;
 }
 

@@ -1,7 +1,5 @@
 // An MLP is two products, with the hidden layer in the workspace.
-#include "api/products.h"
-
-enum { HIDDEN_ROW_ALIGNMENT = 64 };  // elements: every row starts on a cache line of either device
+#include "api/layer.h"
 
 typedef struct {
   ffn_stepped_call whole;
@@ -9,10 +7,9 @@ typedef struct {
 } mlp_call;
 
 static void list_steps(const ffn_stepped_call *whole, int64_t first_token, int64_t tokens, ffn_steps *list) {
-  ffn_product *gate_and_up = ffn_steps_multiply(list, &whole->product, first_token, tokens);
-  gate_and_up->out = ffn_steps_take(list, tokens * ffn_out_row_bytes(gate_and_up));
-  ffn_product *down = ffn_steps_multiply_result(list, &((const mlp_call *)whole)->down);
-  if (first_token) down->out = (char *)down->out + first_token * ffn_out_row_bytes(down);
+  const ffn_input input = ffn_steps_input(list, &whole->product, first_token, tokens);
+  ffn_product *down = ffn_list_layer(list, &whole->product, &((const mlp_call *)whole)->down, &input, tokens);
+  ffn_move_to_piece(down, first_token);
 }
 
 static ffn_call *describe(mlp_call *mlp, const ffn_context *context, const ffn_mlp_args *given) {
@@ -20,13 +17,15 @@ static ffn_call *describe(mlp_call *mlp, const ffn_context *context, const ffn_m
   ffn_mlp_args args;
   ffn_stepped_call_open(&mlp->whole, context, list_steps);
   ffn_call_read(call, "args", given, &args, sizeof args, FFN_SIZE_THROUGH(ffn_mlp_args, out));
+  ffn_check_reserved(call, "args", args.reserved);
 
-  ffn_product *gate_and_up = ffn_begin_product_of(&mlp->whole, &args.x);
-  ffn_set_gate_and_up(call, gate_and_up, &FFN_GATE_AND_UP_OF(args));
-  ffn_set_inner_output(call, gate_and_up, HIDDEN_ROW_ALIGNMENT);
-  ffn_set_down(call, gate_and_up, &mlp->down, args.down, args.down_bias);
-  ffn_set_output(call, &mlp->down, &args.out, args.x.dtype);
-  if (!call->status) ffn_limit_pieces(&mlp->whole, &mlp->down, ffn_out_row_bytes(gate_and_up));
+  ffn_product *first = ffn_begin_product_of(&mlp->whole, &args.x, &args.out), *down = &mlp->down;
+  first->norm = ffn_read_norm(call, args.norm, args.rounding, args.x.dtype, args.x.columns);
+  ffn_set_layer(call, first, down, &FFN_LAYER_OF(args), args.out.dtype);
+  down->alpha = ffn_read_factor(call, "scale", args.scale, 1);
+  ffn_set_residual(call, down, &args.residual, &args.out);
+  ffn_set_output(call, down, &args.out, FFN_ANY_DTYPE);
+  if (!call->status) ffn_limit_pieces(&mlp->whole, ffn_layer_token_bytes(first, down));
   return call;
 }
 

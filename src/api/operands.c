@@ -41,6 +41,8 @@ void ffn_check_flag(ffn_call *call, const char *name, int64_t flag) {
 }
 
 void ffn_check_range(ffn_call *call, const char *name, const char *what, int64_t value, int64_t low, int64_t high) {
+  if (value != low && low == high)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected %" PRId64 "%s, got %" PRId64, name, low, what, value);
   if (value < low || value > high)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected %" PRId64 " to %" PRId64 "%s, got %" PRId64, name, low,
                   high, what, value);
@@ -52,13 +54,24 @@ bool ffn_is_unset(float factor) {
   return bits == 0;
 }
 
+float ffn_read_factor(ffn_call *call, const char *name, float factor, float usual) {
+  if (!isfinite(factor))
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "%s: expected a finite number, got %g", name, factor);
+  return ffn_is_unset(factor) ? usual : factor;
+}
+
 void ffn_check_scale(ffn_call *call, float scale) {
-  if (!isfinite(scale)) ffn_call_fail(call, FFN_INVALID_ARGUMENT, "scale: expected a finite number, got %g", scale);
+  ffn_read_factor(call, "scale", scale, 0);
   if (ffn_is_unset(scale)) call->unset_factor = "scale";
 }
 
 bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b) {
-  return a->data == b->data && a->dtype == b->dtype && (a->rows < 2 || a->row_stride == b->row_stride);
+  const bool same_shape = a->rows == b->rows && a->columns == b->columns;
+  return a->data == b->data && a->dtype == b->dtype && same_shape && (a->rows < 2 || a->row_stride == b->row_stride);
+}
+
+bool ffn_is_given(const ffn_matrix *matrix) {
+  return matrix->data || matrix->dtype || matrix->rows || matrix->columns || matrix->reserved;
 }
 
 // The stride of a dimension with one element means nothing, so it is replaced by one that suits the fast kernels.
@@ -176,40 +189,15 @@ int64_t ffn_check_index_output(ffn_call *call, const char *name, const ffn_matri
   return indices.row_stride;
 }
 
-static float positive_or(ffn_call *call, const char *field, float value, float preset, float fallback) {
-  if (!(value >= 0))
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.%s: expected a positive number, got %g", field, value);
-  return value != 0 ? value : preset != 0 ? preset : fallback;
-}
-
-ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_rounding rounding, ffn_dtype dtype) {
-  const ffn_activation_row *row = ffn_find_activation(activation->function);
-  if (!row) {
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.function: expected FFN_SILU or another up to %d, got %d",
-                  FFN_ACTIVATION_COUNT - 1, activation->function);
-    return (ffn_gate){0};
-  }
-  const ffn_activation *preset = &row->defaults;
-  ffn_gate gate = {
-      .function = row->function,
-      .step_dtype = rounding == FFN_ROUND_STEPWISE ? dtype : FFN_FLOAT32,
-      .alpha = positive_or(call, "alpha", activation->alpha, preset->alpha, 1),
-      .gate_limit = positive_or(call, "gate_limit", activation->gate_limit, preset->gate_limit, INFINITY),
-      .activated_limit =
-          positive_or(call, "activated_limit", activation->activated_limit, preset->activated_limit, INFINITY),
-      .up_limit = positive_or(call, "up_limit", activation->up_limit, preset->up_limit, INFINITY),
-      .up_offset = activation->up_offset != 0 ? activation->up_offset : preset->up_offset,
-  };
-  gate.plain = rounding != FFN_ROUND_STEPWISE && gate.alpha == 1 && gate.up_offset == 0 && isinf(gate.gate_limit) &&
-               isinf(gate.activated_limit) && isinf(gate.up_limit);
-
-  if (isinf(gate.alpha) || (gate.function != FFN_FUNCTION_SILU && gate.alpha != 1))
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.alpha: expected a finite number, and only with silu, got %g",
-                  gate.alpha);
-  if (!isfinite(gate.up_offset))
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "activation.up_offset: expected a finite number, got %g", gate.up_offset);
-  if (rounding != FFN_ROUND_ONCE && rounding != FFN_ROUND_STEPWISE)
-    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "rounding: expected FFN_ROUND_ONCE or FFN_ROUND_STEPWISE, got %d",
-                  rounding);
-  return gate;
+ffn_addend ffn_read_residual(ffn_call *call, const ffn_matrix *residual, const ffn_matrix *out, int64_t rows,
+                             int64_t columns) {
+  if (!ffn_is_given(residual)) return (ffn_addend){0};
+  // Each element is read just before the same element of out is written, so the two may be one.
+  const ffn_operand operand = ffn_check_matrix(call, "residual", residual, !ffn_same_matrix(residual, out));
+  ffn_check_shape(call, "residual", residual, rows, columns);
+  ffn_check_dtype(call, "out", out->dtype, FFN_ANY_DTYPE);
+  if (!call->status && residual->dtype != out->dtype)
+    ffn_call_fail(call, FFN_INVALID_ARGUMENT, "residual: expected the result's dtype, %s, got %s",
+                  dtype_name(out->dtype), dtype_name(residual->dtype));
+  return (ffn_addend){operand.data, operand.row_stride, 1, residual->dtype};
 }

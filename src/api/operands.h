@@ -15,9 +15,11 @@ void ffn_check_range(ffn_call *call, const char *name, const char *what, int64_t
 
 // Whether a factor has the bits of a zeroed struct. Whoever means zero can say -0.
 bool ffn_is_unset(float factor);
-void ffn_check_scale(ffn_call *call, float scale);
+void ffn_check_scale(ffn_call *call, float scale);                                   // which has no default
+float ffn_read_factor(ffn_call *call, const char *name, float factor, float usual);  // which has one
 
 bool ffn_same_matrix(const ffn_matrix *a, const ffn_matrix *b);
+bool ffn_is_given(const ffn_matrix *optional);
 
 // Checks a matrix on its own, and records its memory if the call will read it.
 ffn_operand ffn_check_matrix(ffn_call *call, const char *name, const ffn_matrix *matrix, bool is_read);
@@ -40,5 +42,6 @@ int64_t ffn_check_output(ffn_call *call, const char *name, const ffn_matrix *out
                          ffn_dtype expected);
 int64_t ffn_check_index_output(ffn_call *call, const char *name, const ffn_matrix *out, int64_t rows, int64_t columns);
 
-// `dtype` is what stepwise rounding rounds to.
-ffn_gate ffn_check_gate(ffn_call *call, const ffn_activation *activation, ffn_rounding rounding, ffn_dtype dtype);
+// Absent if it is not given.
+ffn_addend ffn_read_residual(ffn_call *call, const ffn_matrix *residual, const ffn_matrix *out, int64_t rows,
+                             int64_t columns);

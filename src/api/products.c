@@ -4,16 +4,24 @@
 
 enum { PIECE_BYTES = 768 << 20 };  // of workspace for the tokens taken at once; the rest of 1 GiB is the products' own
 
+void ffn_move_to_piece(ffn_product *listed, int64_t first_token) {
+  if (first_token == 0) return;
+  listed->out = (char *)listed->out + first_token * ffn_out_row_bytes(listed);
+  listed->residual = ffn_addend_from_row(listed->residual, first_token);
+}
+
 static void list_one_product(const ffn_stepped_call *whole, int64_t first_token, int64_t tokens, ffn_steps *list) {
-  ffn_steps_multiply(list, &whole->product, first_token, tokens);
+  const ffn_input input = ffn_steps_input(list, &whole->product, first_token, tokens);
+  ffn_move_to_piece(ffn_steps_multiply(list, &whole->product, &input, tokens), first_token);
 }
 
 static int64_t size_largest_piece(const ffn_call *call) {
   const ffn_stepped_call *whole = (const ffn_stepped_call *)call;
   ffn_steps list;
-  ffn_steps_begin(&list, call->backend, &call->context, NULL);
+  ffn_steps_begin_sizing(&list, call->backend, &call->context);
   whole->list_steps(whole, 0, whole->piece, &list);
-  return ffn_steps_workspace(&list);
+  ffn_steps_end_stage(&list);
+  return list.needed;
 }
 
 // Pieces are of even size, so that a few tokens left over never cost a reading of all the weights.
@@ -24,7 +32,8 @@ static void run_pieces(ffn_call *call, char *workspace) {
     ffn_steps list;
     ffn_steps_begin(&list, call->backend, &call->context, workspace);
     whole->list_steps(whole, token, ffn_min(size, whole->tokens - token), &list);
-    call->status = ffn_steps_run(&list);
+    ffn_steps_end_stage(&list);
+    call->status = list.status;
   }
 }
 
@@ -33,12 +42,11 @@ void ffn_stepped_call_open(ffn_stepped_call *whole, const ffn_context *context, 
   whole->list_steps = list_steps ? list_steps : list_one_product;
 }
 
-void ffn_limit_pieces(ffn_stepped_call *whole, const ffn_product *down, int64_t token_bytes) {
-  token_bytes += ffn_steps_copy_bytes(&whole->product, down);
+void ffn_limit_pieces(ffn_stepped_call *whole, int64_t token_bytes) {
   whole->piece = ffn_min(whole->tokens, ffn_max(PIECE_BYTES / ffn_max(token_bytes, 1), 1));
 }
 
-static void begin(const ffn_call *call, ffn_product *product, int64_t m, int64_t k, ffn_dtype x_dtype) {
+void ffn_begin_next_product(const ffn_call *call, ffn_product *product, int64_t m, int64_t k, ffn_dtype x_dtype) {
   *product = (ffn_product){.m = m,
                            .k = k,
                            .x_dtype = x_dtype,
@@ -51,13 +59,13 @@ static void begin(const ffn_call *call, ffn_product *product, int64_t m, int64_t
 
 ffn_product *ffn_begin_product(ffn_stepped_call *whole, int64_t m, int64_t k, ffn_dtype x_dtype) {
   whole->tokens = whole->piece = m;
-  begin(&whole->call, &whole->product, m, k, x_dtype);
+  ffn_begin_next_product(&whole->call, &whole->product, m, k, x_dtype);
   return &whole->product;
 }
 
-ffn_product *ffn_begin_product_of(ffn_stepped_call *whole, const ffn_matrix *x) {
+ffn_product *ffn_begin_product_of(ffn_stepped_call *whole, const ffn_matrix *x, const ffn_matrix *out) {
   ffn_product *product = ffn_begin_product(whole, x->rows, x->columns, x->dtype);
-  product->x = ffn_check_matrix(&whole->call, "x", x, true);
+  product->x = ffn_check_matrix(&whole->call, "x", x, !out || !ffn_same_matrix(x, out));
   return product;
 }
 
@@ -68,31 +76,27 @@ void ffn_set_experts(ffn_call *call, ffn_product *product, const char *name, con
   product->groups.experts = call->status ? 1 : (int32_t)copy.experts;
 }
 
-void ffn_set_weight(ffn_call *call, ffn_product *product, int slot, const char *name, const ffn_weight *weight,
-                    const char *source) {
+void ffn_set_projection(ffn_call *call, ffn_product *product, int slot, ffn_projection given, const char *source) {
+  const bool any_will_do = given.takes_any_dtype || product->x_dtype == FFN_FLOAT32;
+  const ffn_dtype expected = any_will_do ? FFN_ANY_DTYPE : product->x_dtype;
   ffn_weight copy;
-  product->weight[slot] = ffn_read_weight(call, name, weight, product->groups.experts, &copy);
+  product->weight[slot] = ffn_read_weight(call, given.name, given.weight, product->groups.experts, &copy);
   product->paired = slot == 1;
   if (slot == 0) product->n = copy.rows;
-  if (ffn_native_dtype(product->weight[slot].format)) ffn_check_dtype(call, name, copy.dtype, product->x_dtype);
+  if (ffn_native_dtype(product->weight[slot].format) && !(given.takes_float32 && copy.dtype == FFN_FLOAT32))
+    ffn_check_dtype(call, given.name, copy.dtype, expected);
   if (copy.rows != product->n || copy.columns != product->k)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
-                  "%s: expected shape [%" PRId64 ", %" PRId64 "] to match %s, got [%" PRId64 ", %" PRId64 "]", name,
-                  product->n, product->k, source, copy.rows, copy.columns);
+                  "%s: expected shape [%" PRId64 ", %" PRId64 "] to match %s, got [%" PRId64 ", %" PRId64 "]",
+                  given.name, product->n, product->k, source, copy.rows, copy.columns);
+  if (given.bias)
+    product->bias[slot] =
+        ffn_read_bias(call, given.bias_name, given.bias, product->groups.experts, product->n, expected);
 }
 
-void ffn_set_bias(ffn_call *call, ffn_product *product, int slot, const char *name, const ffn_weight *bias) {
-  if (bias)
-    product->bias[slot] = ffn_read_bias(call, name, bias, product->groups.experts, product->n, product->x_dtype);
-}
-
-void ffn_set_gate_and_up(ffn_call *call, ffn_product *product, const ffn_gated_linear_args *args) {
-  ffn_set_weight(call, product, 0, "gate", args->gate, "the columns of x");
-  ffn_set_weight(call, product, 1, "up", args->up, "gate");
-  ffn_set_bias(call, product, 0, "gate_bias", args->gate_bias);
-  ffn_set_bias(call, product, 1, "up_bias", args->up_bias);
-  product->activates = true;
-  product->gate = ffn_check_gate(call, &args->activation, args->rounding, product->x_dtype);
+void ffn_set_residual(ffn_call *call, ffn_product *product, const ffn_matrix *residual, const ffn_matrix *out) {
+  product->residual = ffn_read_residual(call, residual, out, product->m, product->n);
+  product->beta = 1;
 }
 
 void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out, ffn_dtype expected) {
@@ -101,21 +105,13 @@ void ffn_set_output(ffn_call *call, ffn_product *product, const ffn_matrix *out,
   product->out_stride = ffn_check_output(call, "out", out, product->m, product->n, expected);
 }
 
-void ffn_set_inner_output(ffn_call *call, ffn_product *product, int64_t alignment) {
+void ffn_set_inner_output(ffn_call *call, ffn_product *product, ffn_dtype dtype, int64_t alignment) {
   if (call->status) return;
-  product->out_dtype = product->x_dtype;
+  product->out_dtype = dtype;
   product->out_stride = ffn_round_up(product->n, alignment);
   ffn_region region = {0};
   if (!ffn_region_span(&region, product->out_dtype, product->m, product->out_stride, product->out_stride, 1))
     ffn_call_fail(call, FFN_INVALID_ARGUMENT,
                   "x: expected a hidden layer of at most 2^52 bytes, got %" PRId64 " rows of %" PRId64, product->m,
                   product->n);
-}
-
-void ffn_set_down(ffn_call *call, const ffn_product *first, ffn_product *second, const ffn_weight *down,
-                  const ffn_weight *bias) {
-  begin(call, second, first->m, first->n, first->x_dtype);
-  second->groups.experts = first->groups.experts;
-  ffn_set_weight(call, second, 0, "down", down, "the rows of gate");
-  ffn_set_bias(call, second, 0, "down_bias", bias);
 }

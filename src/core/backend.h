@@ -29,6 +29,9 @@ typedef struct {
   ffn_status (*allocate)(const ffn_context *context, size_t bytes, void **memory);
   void (*release)(const ffn_context *context, void *memory);
 
+  // Optional. Without it, products apply their norms themselves.
+  ffn_status (*normalize)(const ffn_context *context, const ffn_normalizing *normalizing);
+
   // Optional, both or neither. The first depends on sizes alone, and may be called outside enter and leave. If it is
   // true, the product gets a tidy x, and loses any permutation that its weights share.
   bool (*needs_tidy_x)(const ffn_context *context, const ffn_product *product);

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "core/groups.h"
+#include "core/operand.h"
 
 // Lists the slots by expert, in any order within each. Slots of no expert are left out.
 typedef struct {
@@ -14,6 +15,7 @@ typedef struct {
 } ffn_sorting;
 
 // out[t] = Σ weights[t][j] · rows[t · top_k + j], in order of j, over the slots that name an expert.
+// Then come sigmoid(shared_logits[t]) · shared[t], and residual[t].
 typedef struct {
   int64_t m, n;
   ffn_choices choices;
@@ -22,6 +24,9 @@ typedef struct {
   const void *weights, *rows;  // each of the rows starts on a 16-byte boundary, and is padded to the next
   void *out;
   int64_t weights_stride, rows_stride, out_stride;
+  const void *shared;          // optional, and laid out as the rows are
+  const float *shared_logits;  // optional
+  ffn_addend residual;         // with dense rows
 } ffn_mixing;
 
 typedef struct {

@@ -1,28 +1,11 @@
-// The one matrix operation that back ends implement: out = epilogue(x · Wᵀ). The API layer has validated it.
+// The one matrix operation that back ends implement: out = epilogue(norm(x) · Wᵀ). The API layer has validated it.
 #pragma once
 
 #include "core/e4m3_rows.h"
 #include "core/gate.h"
 #include "core/groups.h"
+#include "core/norm.h"
 #include "core/weight.h"
-
-// A strided matrix whose type is known from elsewhere.
-typedef struct {
-  const void *data;
-  int64_t row_stride, column_stride;
-} ffn_operand;
-
-FFN_INLINE ffn_operand ffn_transposed(ffn_operand matrix) {
-  const ffn_operand transposed = {matrix.data, matrix.column_stride, matrix.row_stride};
-  return transposed;
-}
-
-// A matrix that the epilogue adds. Absent if data is NULL.
-typedef struct {
-  const void *data;
-  int64_t row_stride, column_stride;
-  ffn_dtype dtype;
-} ffn_addend;
 
 // The epilogue, in order:
 //   value[i] = alpha · x · weight[i]ᵀ + bias[i]   for one weight or, if `paired`, two
@@ -56,6 +39,8 @@ typedef struct {
     ffn_weight_view weight;
     int64_t n;
   } next;
+
+  ffn_norm_view norm;  // only on a back end that has no step for it
 } ffn_product;
 
 // How many of its k products a float32 sum may add one after another, before it is added to a total and starts again.

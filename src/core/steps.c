@@ -3,8 +3,15 @@
 void ffn_steps_begin(ffn_steps *list, const ffn_backend *backend, const ffn_context *context, void *workspace) {
   list->backend = backend;
   list->context = context;
+  list->runs = true;
   list->workspace = (uintptr_t)workspace;
-  list->taken = list->count = 0;
+  list->taken = list->needed = list->count = 0;
+  list->status = FFN_OK;
+}
+
+void ffn_steps_begin_sizing(ffn_steps *list, const ffn_backend *backend, const ffn_context *context) {
+  ffn_steps_begin(list, backend, context, NULL);
+  list->runs = false;
 }
 
 void *ffn_steps_take(ffn_steps *list, int64_t bytes) {
@@ -96,10 +103,24 @@ static ffn_product *add_product(ffn_steps *list, const ffn_product *product) {
   return copy;
 }
 
-ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, int64_t first_token, int64_t rows) {
+ffn_input ffn_steps_input(ffn_steps *list, const ffn_product *p, int64_t first_token, int64_t tokens) {
+  ffn_input input = {p->x, p->norm};
+  if (first_token && p->x.data) input.x.data = ffn_element(p->x.data, p->x_dtype, first_token * p->x.row_stride);
+  if (!p->norm.is_present || !list->backend->normalize) return input;
+
+  const int64_t stride = ffn_tidy_stride(p->x_dtype, p->k);
+  void *copy = ffn_steps_take(list, tokens * tidy_row_bytes(p));
+  if (p->k > 0)
+    add(list, FFN_STEP_NORMALIZE)->normalizing =
+        (ffn_normalizing){p->norm, input.x, tokens, p->k, p->x_dtype, copy, stride};
+  return (ffn_input){.x = {copy, stride, 1}};
+}
+
+ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, const ffn_input *input, int64_t rows) {
   ffn_product part = *product;
   part.m = rows;
-  if (first_token) part.x.data = ffn_element(part.x.data, part.x_dtype, first_token * part.x.row_stride);
+  part.x = input->x;
+  part.norm = input->norm;
   narrow_x(list, &part, NULL);
   if (needs_tidy_x(list, &part)) tidy_x(list, &part);
   return add_product(list, &part);
@@ -129,26 +150,31 @@ static int64_t narrow_row_bytes(const ffn_product *p) {
 
 int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second) {
   const int64_t slots = first->groups.rows_per_x;
-  const int64_t tidy_rows = first->weight[0].permuted ? slots : first->batch_invariant;
-  const int64_t hidden_bytes = narrow_row_bytes(second) + (second->weight[0].permuted ? tidy_row_bytes(second) : 0);
-  return narrow_row_bytes(first) + tidy_rows * tidy_row_bytes(first) + slots * hidden_bytes;
+  const int64_t tidy_rows = first->norm.is_present + (first->weight[0].permuted ? slots : first->batch_invariant);
+  const int64_t x_bytes = narrow_row_bytes(first) + tidy_rows * tidy_row_bytes(first);
+  if (!second) return x_bytes;
+  return x_bytes + slots * (narrow_row_bytes(second) + (second->weight[0].permuted ? tidy_row_bytes(second) : 0));
 }
 
+void ffn_steps_route(ffn_steps *list, const ffn_routing *routing) { add(list, FFN_STEP_ROUTE)->routing = *routing; }
 void ffn_steps_mix(ffn_steps *list, const ffn_mixing *mixing) { add(list, FFN_STEP_MIX)->mixing = *mixing; }
 
-int64_t ffn_steps_workspace(const ffn_steps *list) {
-  int64_t scratch = 0;
-  for (const ffn_step *step = list->steps; step < list->steps + list->count; step++)
-    if (step->kind == FFN_STEP_PRODUCT && !is_empty(&step->product) && list->backend->product_workspace)
-      scratch = ffn_max(scratch, list->backend->product_workspace(list->context, &step->product));
-  return list->taken + scratch;
+static int64_t scratch_bytes(const ffn_steps *list, const ffn_step *step) {
+  const ffn_backend *backend = list->backend;
+  if (step->kind == FFN_STEP_PRODUCT && backend->product_workspace && !is_empty(&step->product))
+    return backend->product_workspace(list->context, &step->product);
+  if (step->kind == FFN_STEP_ROUTE && backend->route_workspace)
+    return backend->route_workspace(list->context, &step->routing);
+  return 0;
 }
 
 static ffn_status run_step(const ffn_steps *list, const ffn_step *step, void *scratch) {
   const ffn_backend *backend = list->backend;
   switch (step->kind) {
+    case FFN_STEP_NORMALIZE: return backend->normalize(list->context, &step->normalizing);
     case FFN_STEP_TIDY: return backend->tidy(list->context, &step->tidying);
     case FFN_STEP_NARROW: return backend->narrow(list->context, &step->narrowing);
+    case FFN_STEP_ROUTE: return backend->route(list->context, &step->routing, scratch);
     case FFN_STEP_SORT: return backend->sort(list->context, &step->sorting);
     case FFN_STEP_PRODUCT:
       return is_empty(&step->product) ? FFN_OK : backend->product(list->context, &step->product, scratch);
@@ -157,9 +183,13 @@ static ffn_status run_step(const ffn_steps *list, const ffn_step *step, void *sc
   __builtin_unreachable();
 }
 
-ffn_status ffn_steps_run(ffn_steps *list) {
+void ffn_steps_end_stage(ffn_steps *list) {
   void *scratch = ffn_steps_take(list, 0);
-  ffn_status status = FFN_OK;
-  for (int i = 0; i < list->count && !status; i++) status = run_step(list, &list->steps[i], scratch);
-  return status;
+  for (const ffn_step *step = list->steps; step < list->steps + list->count && !list->status; step++) {
+    if (list->runs)
+      list->status = run_step(list, step, scratch);
+    else
+      list->needed = ffn_max(list->needed, list->taken + scratch_bytes(list, step));
+  }
+  list->count = 0;
 }

@@ -3,13 +3,14 @@
 #include "cpu/features.h"
 #include "cpu/unpackers.h"
 
-#define PRODUCT(name, isa, epilogue, features, need, tokens)                            \
-  {                                                                                     \
-#isa "_" #name, FFN_CPU_PRODUCT, features,                                          \
-        {.kernel = &ffn_cpu_##name##_##isa }, ffn_cpu_epilogue_##epilogue, need, tokens \
+// `base` is the instruction set of its prologue and epilogue.
+#define PRODUCT(loop, isa, base, needed, NEED, tokens)                                                       \
+  {                                                                                                          \
+    .name = #isa "_" #loop, .job = FFN_CPU_PRODUCT, .features = (needed), .kernel = &ffn_cpu_##loop##_##isa, \
+    .prologue = ffn_cpu_prologue_##base, .epilogue = ffn_cpu_epilogue_##base, .need = (NEED), tokens         \
   }
-#define FROM(tokens) tokens, INT64_MAX
-#define UP_TO(tokens) 1, tokens  // for dot, at most FFN_CPU_FEW_TOKENS
+#define FROM(tokens) .fewest_tokens = (tokens), .most_tokens = INT64_MAX
+#define UP_TO(tokens) .fewest_tokens = 1, .most_tokens = (tokens)  // for dot, at most FFN_CPU_FEW_TOKENS
 
 #define OTHER(function, isa, JOB, needed, member) \
   { .name = #isa "_" #function, .job = FFN_CPU_##JOB, .features = (needed), .member = ffn_cpu_##function##_##isa }
@@ -89,7 +90,8 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
   const ffn_weight_view *first = &p->weight[0], *last = ffn_last_weight(p);
   // Gate and up share one packed x, whose order may follow their type.
   const bool native = ffn_native_dtype(first->format) && first->format.code == last->format.code;
-  const bool bfloat16 = ffn_common_dtype(p) == FFN_BFLOAT16;
+  const bool x_suits_bfloat16 = p->x_dtype == FFN_BFLOAT16 || (p->x_dtype == FFN_FLOAT32 && p->may_quantize_x);
+  const bool bfloat16 = native && ffn_native_dtype(first->format) == FFN_BFLOAT16 && x_suits_bfloat16;
   const bool dense_columns = (first->row_stride == 1 && last->row_stride == 1) || ffn_columns_interleaved(p);
   switch (need) {
     case FFN_ANY_PRODUCT: return true;

@@ -7,10 +7,10 @@
 // What a kernel needs of a product.
 typedef enum {
   FFN_ANY_PRODUCT,
-  FFN_DENSE_ROWS,        // of native weights
-  FFN_DENSE_COLUMNS,     // likewise
-  FFN_BFLOAT16_COLUMNS,  // the same, with x and the weights of that type
-  FFN_ANY_BFLOAT16,
+  FFN_DENSE_ROWS,            // of native weights
+  FFN_DENSE_COLUMNS,         // likewise
+  FFN_BFLOAT16_COLUMNS,      // the same, with weights of that type, and an x that has it or may be rounded to it
+  FFN_ANY_BFLOAT16,          // with any strides
   FFN_UNPACKED,              // both weights have an unpacker that suits their layout
   FFN_UNPACKED_INTEGERS,     // with integer codes, and x may be rounded
   FFN_UNPACKED_TO_BFLOAT16,  // x has that type, or may be rounded
@@ -39,10 +39,18 @@ typedef struct {
   };
 
   // Of a product's.
+  ffn_cpu_prologue *prologue;
   ffn_cpu_epilogue *epilogue;
   ffn_cpu_need need;
   int64_t fewest_tokens, most_tokens;  // for which it is the fastest
 } ffn_cpu_entry;
+
+// The type in which a product's kernel wants x.
+FFN_INLINE ffn_dtype ffn_cpu_operand_dtype(const ffn_cpu_entry *entry, const ffn_product *product) {
+  const ffn_cpu_need need = entry->need;
+  const bool wants_bfloat16 = need == FFN_BFLOAT16_COLUMNS || need == FFN_ANY_BFLOAT16 || need == FFN_BFLOAT16_PAIRS;
+  return wants_bfloat16 ? FFN_BFLOAT16 : product->x_dtype;
+}
 
 // The first is for any job but a product.
 const ffn_cpu_entry *ffn_cpu_choose_for(ffn_tier tier, ffn_cpu_job job);

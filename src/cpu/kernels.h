@@ -35,6 +35,7 @@ enum {
   FFN_CPU_MAX_ROWS = 192,       // in one block
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
+  FFN_CPU_MOST_COPIED = 512,    // columns of x that the prologue takes at a time: a step of pairs, or four units
   FFN_CPU_UNIT = 128,           // columns of a quantised weight that are unpacked together
   FFN_CPU_UNIT_BYTES = 3584,    // that a band of them is unpacked into
   FFN_CPU_MOST_UNITS = 8,       // at a time; there is room for one more
@@ -52,6 +53,23 @@ typedef struct {
   void (*pack)(const ffn_cpu_piece *piece);
   void (*multiply)(const ffn_cpu_block *block);
 } ffn_cpu_kernel;
+
+// What the norm takes from a whole row, as the bits of two floats. Zero until some thread has found it.
+typedef _Atomic uint64_t ffn_cpu_moments;
+
+// Some columns of the x of some of a product's rows: gathered, normalised, permuted and rounded, for a kernel to pack.
+typedef struct {
+  const ffn_product *product;  // its x has dense rows
+  int64_t first, tokens;
+  int64_t begin, columns;      // as the weight stores them; at most FFN_CPU_MOST_COPIED
+  const int32_t *permutation;  // optional, from `begin` on
+  ffn_cpu_moments *moments;    // for each row of x
+  ffn_dtype dtype;
+  void *to;        // [tokens, columns]
+  float *scratch;  // three times FFN_CPU_MOST_COPIED
+} ffn_cpu_copy;
+
+typedef void ffn_cpu_prologue(const ffn_cpu_copy *copy);
 
 // A block of finished sums, for the epilogue.
 typedef struct {
@@ -123,6 +141,7 @@ typedef void ffn_cpu_dequantizer(const ffn_decoding *job, int32_t expert, int64_
   ffn_cpu_decoder ffn_cpu_decode_##isa;                                                                         \
   ffn_cpu_dequantizer ffn_cpu_dequantize_##isa;                                                                 \
   ffn_cpu_widener ffn_cpu_widen_##isa;                                                                          \
+  ffn_cpu_prologue ffn_cpu_prologue_##isa;                                                                      \
   ffn_cpu_epilogue ffn_cpu_epilogue_##isa
 
 FFN_CPU_DECLARE_KERNELS(scalar);

@@ -25,8 +25,8 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
-  SHORTEST_STREAM = 1 << 13,            // of quantised weights, since each begins by waiting for memory
-  OWN_PACKING_STEP = 4 * FFN_CPU_UNIT,  // a whole vector of units
+  SHORTEST_STREAM = 1 << 13,               // of quantised weights, since each begins by waiting for memory
+  OWN_PACKING_STEP = FFN_CPU_MOST_COPIED,  // a whole vector of units
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
 
@@ -83,12 +83,18 @@ static int64_t worker_floats(const ffn_product *product) {
   return floats_before_scratch(product) + FFN_CPU_MAX_ROWS * scratch_row;
 }
 
+static int64_t moments_bytes(const ffn_product *product) {
+  const int64_t rows = product->norm.is_present ? product->m / product->groups.rows_per_x : 0;
+  return ffn_round_up(rows * (int64_t)sizeof(ffn_cpu_moments), FFN_WORKSPACE_ALIGNMENT);
+}
+
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
   const int64_t packed = packings_at_most(product) * packing_floats(product);
   // A worker's room grows with the tokens up to a whole block. Their number grows only beyond that, and is rounded up,
   // so that ten times the tokens never need more than ten times the workspace.
   const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS));
-  return (packed + workers_for(context, work + WORK_PER_THREAD) * worker_floats(product)) * (int64_t)sizeof(float);
+  const int64_t floats = packed + workers_for(context, work + WORK_PER_THREAD) * worker_floats(product);
+  return moments_bytes(product) + floats * (int64_t)sizeof(float);
 }
 
 typedef struct {
@@ -105,6 +111,7 @@ typedef struct {
   int workers;
   bool interleaved;  // gate and up are multiplied as one weight
   int packings;      // of x: one, or one for each weight
+  ffn_cpu_moments *moments;
   float *packed, *worker_memory;
   int64_t packed_tokens;
   int count;
@@ -145,40 +152,37 @@ static float *packed_for(const pass *p, const strip *s, int slot, float *memory)
   return memory + floats_before_scratch(p->product) + FFN_CPU_MAX_ROWS + second * lone_floats(p, s->entry->kernel);
 }
 
-FFN_INLINE void permute_row(size_t bytes, char *to, const char *row, const int32_t *columns, int64_t count) {
-  for (int64_t i = 0; i < count; i++) memcpy(to + (size_t)i * bytes, row + (size_t)columns[i] * bytes, bytes);
-}
-
-// Copies a piece whose tokens or columns do not lie in order. Such an x has dense rows.
-static ffn_operand gather(const pass *p, const strip *s, const ffn_list *permutation, const ffn_cpu_piece *piece,
-                          float *gathered) {
-  const ffn_groups *groups = &p->product->groups;
-  const ffn_dtype dtype = piece->x_dtype;
-  const int64_t count = piece->end - piece->begin;
-  for (int64_t token = 0; token < s->tokens; token++) {
-    const int64_t row = groups->order ? groups->order[s->first + token] / groups->rows_per_x : s->first + token;
-    const char *from = ffn_element(piece->x.data, dtype, row * piece->x.row_stride);
-    char *to = ffn_element(gathered, dtype, token * FFN_CPU_PACKING_STEP);
-    if (!permutation->data) {
-      memcpy(to, ffn_element(from, dtype, piece->begin), (size_t)(count * ffn_dtype_bytes(dtype)));
-      continue;
-    }
-    const int32_t *columns = (const int32_t *)permutation->data + s->expert * permutation->expert_stride + piece->begin;
-    if (dtype == FFN_FLOAT32)
-      permute_row(4, to, from, columns, count);
-    else
-      permute_row(2, to, from, columns, count);
+// Columns [begin, end) of a strip's x, where they lie or else as the prologue copies them.
+static ffn_operand x_of(const pass *p, const strip *s, const ffn_list *permutation, int64_t begin, int64_t end,
+                        float *memory) {
+  const ffn_product *product = p->product;
+  const ffn_dtype dtype = ffn_cpu_operand_dtype(s->entry, product);
+  if (!product->groups.order && !permutation->data && !product->norm.is_present && dtype == product->x_dtype) {
+    ffn_operand x = product->x;
+    x.data = ffn_element(x.data, dtype, s->first * x.row_stride + begin * x.column_stride);
+    return x;
   }
-  return (ffn_operand){gathered, FFN_CPU_PACKING_STEP, 1};
+  const int32_t *columns = permutation->data;
+  const ffn_cpu_copy copy = {.product = product,
+                             .first = s->first,
+                             .tokens = s->tokens,
+                             .begin = begin,
+                             .columns = end - begin,
+                             .permutation = columns ? columns + s->expert * permutation->expert_stride + begin : NULL,
+                             .moments = p->moments,
+                             .dtype = dtype,
+                             .scratch = memory,
+                             .to = memory + 3 * (ptrdiff_t)FFN_CPU_MOST_COPIED};
+  s->entry->prologue(&copy);
+  return (ffn_operand){copy.to, copy.columns, 1};
 }
 
 // Of more than FFN_CPU_PACKING_STEP columns only for one token.
 static void pack_columns(const pass *p, const strip *s, int slot, int64_t begin, int64_t columns, float *memory) {
   const ffn_product *product = p->product;
   const ffn_weight_view weight = weight_for(p, s, slot);
-  ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : product->x_dtype,
+  ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : ffn_cpu_operand_dtype(s->entry, product),
                          .weight = &weight,
-                         .x = product->x,
                          .tokens = s->tokens,
                          .k = inputs_of(p, s),
                          .begin = begin,
@@ -187,12 +191,9 @@ static void pack_columns(const pass *p, const strip *s, int slot, int64_t begin,
   piece.end = ffn_min(begin + columns, piece.k);
   if (piece.begin >= piece.end) return;
 
-  ffn_operand *x = &piece.x;
-  if (takes_pairs(s)) x->row_stride /= 2;
-  if (product->groups.order || weight.permutation.data)
-    *x = gather(p, s, &weight.permutation, &piece, memory);
-  else
-    x->data = ffn_element(x->data, piece.x_dtype, s->first * x->row_stride + piece.begin * x->column_stride);
+  const int64_t elements = takes_pairs(s) ? 2 : 1;  // in each of the kernel's columns
+  piece.x = x_of(p, s, &weight.permutation, piece.begin * elements, piece.end * elements, memory);
+  piece.x.row_stride /= elements;
   s->entry->kernel->pack(&piece);
 }
 
@@ -366,7 +367,8 @@ ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *produc
   p.workers = worker_count(context, product);
   p.interleaved = ffn_columns_interleaved(product);
   p.packings = share_packing(product) ? 1 : 2;
-  p.packed = workspace;
+  p.moments = memset(workspace, 0, (size_t)moments_bytes(product));
+  p.packed = (float *)((char *)workspace + moments_bytes(product));
   p.worker_memory = p.packed + packings_at_most(product) * packing_floats(product);
   p.packed_tokens = p.count = 0;
 

@@ -50,6 +50,7 @@ const ffn_backend ffn_gpu_backend = {
     .check_address = check_address,
     .allocate = allocate,
     .release = ffn_gpu_release,
+    .normalize = ffn_gpu_normalize,
     .needs_tidy_x = ffn_gpu_needs_tidy_x,
     .tidy = ffn_gpu_tidy,
 #if FFN_HOPPER

@@ -24,10 +24,23 @@ static bool accepts_few_tokens(const ffn_product *product) {
 }
 static bool accepts_all(const ffn_product *product) { return product != NULL; }
 
-enum { GATING, DECODE, SORT, MIX, ROUTE, HADAMARD, HADAMARD_SM80, TIDY, NARROW, PRODUCTS = NARROW + FFN_HOPPER };
+enum {
+  GATING,
+  DECODE,
+  NORMALIZE,
+  SORT,
+  MIX,
+  ROUTE,
+  HADAMARD,
+  HADAMARD_SM80,
+  TIDY,
+  NARROW,
+  PRODUCTS = NARROW + FFN_HOPPER
+};
 static const entry kernels[] = {
     [GATING] = {.name = "portable_act_and_mul", .tier = FFN_TIER_PORTABLE},
     [DECODE] = {.name = "portable_dequantize", .tier = FFN_TIER_PORTABLE},
+    [NORMALIZE] = {.name = "portable_normalize", .tier = FFN_TIER_PORTABLE},
     [SORT] = {.name = "portable_sort", .tier = FFN_TIER_PORTABLE},
     [MIX] = {.name = "portable_mix", .tier = FFN_TIER_PORTABLE},
     [ROUTE] = {.name = "portable_route", .tier = FFN_TIER_PORTABLE},
@@ -61,6 +74,10 @@ static const entry kernels[] = {
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product) {
   if (context->max_tier < FFN_TIER_SM80 || product->x_dtype == FFN_FLOAT32) return false;
   return product->batch_invariant || product->weight[0].permuted;
+}
+
+ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job) {
+  return ffn_run_normalize(context, kernels[NORMALIZE].name, job);
 }
 
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job) {

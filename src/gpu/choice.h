@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 
+ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job);
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product);
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job);
 ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job);  // only if built for Hopper

@@ -26,7 +26,7 @@ endfunction()
 set(cpu_tiers scalar neon avx2 avx512 avx512_bf16 amx)
 set(gpu_tiers portable sm80 sm90)
 add_suites("${cpu_tiers};${gpu_tiers}"
-           products formats experts hadamard invariance numerics arguments abi properties scaling large process)
+           products blocks formats experts hadamard invariance numerics arguments abi properties scaling large process)
 add_suites("${cpu_tiers}" threads)
 add_suites("${gpu_tiers}" streams)
 add_suites(scalar host)
@@ -37,6 +37,8 @@ endif()
 if(FFN_BENCH)
   add_test(NAME example COMMAND example-mlp)
   set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "^y = -1\\.3956 7\\.0464\n$")
+  add_test(NAME example.block COMMAND example-block) # its norm gives the other's x
+  set_tests_properties(example.block PROPERTIES PASS_REGULAR_EXPRESSION "^stream = 1\\.604 10\\.046\n$")
   add_test(NAME bench COMMAND ffnkit-bench --shape 96x64 --tokens 3 --seconds 0.01 --json)
   set_tests_properties(bench PROPERTIES PASS_REGULAR_EXPRESSION "\"correct\": true" 
                                         FAIL_REGULAR_EXPRESSION "\"correct\": false")

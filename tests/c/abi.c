@@ -45,14 +45,18 @@ TEST(abi, layouts_are_pinned_and_have_no_padding, ONCE) {
          FIELD(groups, 280, 8), FIELD(first_row, 288, 8), FIELD(row_step, 296, 8));
   LAYOUT(ffn_activation, 24, FIELD(function, 0, 4), FIELD(alpha, 4, 4), FIELD(gate_limit, 8, 4),
          FIELD(activated_limit, 12, 4), FIELD(up_limit, 16, 4), FIELD(up_offset, 20, 4));
-  LAYOUT(ffn_linear_args, 104, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(x, 8, 40), FIELD(weight, 48, 8),
-         FIELD(bias, 56, 8), FIELD(out, 64, 40));
-  LAYOUT(ffn_gated_linear_args, 144, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
+  LAYOUT(ffn_norm, 32, FIELD(size, 0, 4), FIELD(kind, 4, 4), FIELD(weight, 8, 8), FIELD(bias, 16, 8),
+         FIELD(epsilon, 24, 4), FIELD(offset, 28, 4));
+  LAYOUT(ffn_linear_args, 168, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(x, 8, 40), FIELD(weight, 48, 8),
+         FIELD(bias, 56, 8), FIELD(out, 64, 40), FIELD(activation, 104, 8), FIELD(norm, 112, 8),
+         FIELD(residual, 120, 40), FIELD(rounding, 160, 4), FIELD(reserved_too, 164, 4));
+  LAYOUT(ffn_gated_linear_args, 192, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
          FIELD(up, 56, 8), FIELD(gate_bias, 64, 8), FIELD(up_bias, 72, 8), FIELD(activation, 80, 24),
-         FIELD(out, 104, 40));
-  LAYOUT(ffn_mlp_args, 160, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
+         FIELD(out, 104, 40), FIELD(norm, 144, 8), FIELD(residual, 152, 40));
+  LAYOUT(ffn_mlp_args, 216, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
          FIELD(up, 56, 8), FIELD(down, 64, 8), FIELD(gate_bias, 72, 8), FIELD(up_bias, 80, 8), FIELD(down_bias, 88, 8),
-         FIELD(activation, 96, 24), FIELD(out, 120, 40));
+         FIELD(activation, 96, 24), FIELD(out, 120, 40), FIELD(norm, 160, 8), FIELD(residual, 168, 40),
+         FIELD(scale, 208, 4), FIELD(reserved, 212, 4));
   LAYOUT(ffn_gemm_args, 176, FIELD(size, 0, 4), FIELD(transpose, 4, 4), FIELD(a, 8, 40), FIELD(b, 48, 40),
          FIELD(c, 88, 40), FIELD(alpha, 128, 4), FIELD(beta, 132, 4), FIELD(out, 136, 40));
   LAYOUT(ffn_act_and_mul_args, 120, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40),
@@ -62,9 +66,18 @@ TEST(abi, layouts_are_pinned_and_have_no_padding, ONCE) {
   LAYOUT(ffn_route_args, 160, FIELD(size, 0, 4), FIELD(scoring, 4, 4), FIELD(logits, 8, 40), FIELD(bias, 48, 8),
          FIELD(groups, 56, 4), FIELD(top_groups, 60, 4), FIELD(group_scoring, 64, 4), FIELD(renormalize, 68, 4),
          FIELD(scale, 72, 4), FIELD(reserved, 76, 4), FIELD(weights, 80, 40), FIELD(ids, 120, 40));
-  LAYOUT(ffn_moe_args, 240, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
+  LAYOUT(ffn_moe_args, 280, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
          FIELD(up, 56, 8), FIELD(down, 64, 8), FIELD(gate_bias, 72, 8), FIELD(up_bias, 80, 8), FIELD(down_bias, 88, 8),
-         FIELD(activation, 96, 24), FIELD(ids, 120, 40), FIELD(weights, 160, 40), FIELD(out, 200, 40));
+         FIELD(activation, 96, 24), FIELD(ids, 120, 40), FIELD(weights, 160, 40), FIELD(out, 200, 40),
+         FIELD(residual, 240, 40));
+  LAYOUT(ffn_moe_block_args, 296, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(norm, 48, 8),
+         FIELD(router, 56, 8), FIELD(router_bias, 64, 8), FIELD(logits_dtype, 72, 4), FIELD(top_k, 76, 4),
+         FIELD(scoring, 80, 4), FIELD(groups, 84, 4), FIELD(top_groups, 88, 4), FIELD(group_scoring, 92, 4),
+         FIELD(renormalize, 96, 4), FIELD(scale, 100, 4), FIELD(score_bias, 104, 8), FIELD(gate, 112, 8),
+         FIELD(up, 120, 8), FIELD(down, 128, 8), FIELD(gate_bias, 136, 8), FIELD(up_bias, 144, 8),
+         FIELD(down_bias, 152, 8), FIELD(activation, 160, 24), FIELD(shared_expert_gate, 184, 8),
+         FIELD(shared_expert_up, 192, 8), FIELD(shared_expert_down, 200, 8), FIELD(shared_gate, 208, 8),
+         FIELD(residual, 216, 40), FIELD(out, 256, 40));
   LAYOUT(ffn_hadamard_args, 120, FIELD(size, 0, 4), FIELD(family, 4, 4), FIELD(x, 8, 40), FIELD(scale, 48, 4),
          FIELD(transpose, 52, 4), FIELD(block, 56, 8), FIELD(order, 64, 8), FIELD(matrix, 72, 8), FIELD(out, 80, 40));
   LAYOUT(ffn_dequantize_args, 56, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(weight, 8, 8), FIELD(out, 16, 40));
@@ -90,7 +103,7 @@ TEST(abi, constants_are_pinned, ONCE) {
   EXPECT(FFN_IQ4_NL == 276 && FFN_IQ4_XS == 279 && FFN_GGUF_MXFP4 == 295 && FFN_DTYPE_LIMIT == 512);
   EXPECT(FFN_SILU == 0 && FFN_GELU == 1 && FFN_GELU_TANH == 2 && FFN_RELU == 3 && FFN_SWIGLU_OAI == 4);
   EXPECT(FFN_RELU2 == 5 && FFN_GELU_QUICK == 6);
-  EXPECT(FFN_ROUND_ONCE == 0 && FFN_ROUND_STEPWISE == 1);
+  EXPECT(FFN_ROUND_ONCE == 0 && FFN_ROUND_STEPWISE == 1 && FFN_RMS_NORM == 0 && FFN_LAYER_NORM == 1);
   EXPECT(FFN_TRANSPOSE_A == 1 && FFN_TRANSPOSE_B == 2);
   EXPECT(FFN_SOFTMAX == 0 && FFN_SIGMOID == 1 && FFN_GROUP_TOP2 == 0 && FFN_GROUP_MAX == 1);
   EXPECT(FFN_FAMILY_FHT == 0 && FFN_FAMILY_QUAROT == 1);
@@ -99,10 +112,10 @@ TEST(abi, constants_are_pinned, ONCE) {
 }
 
 // The sizes in the first release. They stay as they are when the structs grow.
-enum { FIRST_CONTEXT_SIZE = 72, FIRST_WEIGHT_SIZE = 64, FIRST_DEVICE_INFO_SIZE = 144 };
+enum { FIRST_CONTEXT_SIZE = 72, FIRST_WEIGHT_SIZE = 64, FIRST_NORM_SIZE = 32, FIRST_DEVICE_INFO_SIZE = 144 };
 static const uint32_t first_args_sizes[OP_COUNT] = {
-    [OP_LINEAR] = 104,         [OP_GATED_LINEAR] = 144, [OP_MLP] = 160,   [OP_GEMM] = 176,    [OP_ACT_AND_MUL] = 120,
-    [OP_GROUPED_LINEAR] = 184, [OP_MOE] = 240,          [OP_ROUTE] = 160, [OP_HADAMARD] = 120};
+    [OP_LINEAR] = 104,         [OP_GATED_LINEAR] = 144, [OP_MLP] = 160,   [OP_GEMM] = 176,     [OP_ACT_AND_MUL] = 120,
+    [OP_GROUPED_LINEAR] = 184, [OP_MOE] = 240,          [OP_ROUTE] = 160, [OP_HADAMARD] = 120, [OP_MOE_BLOCK] = 296};
 
 typedef enum {
   FIRST_RELEASE,
@@ -172,6 +185,13 @@ static void try_each_struct(const baseline *usual, version v) {
   expect_as_usual(usual, "args", v, &test_context, args.host);
   buffer_free(&context);
   buffer_free(&args);
+  if (arguments.op == OP_MOE_BLOCK) {
+    buffer norm = as_version(v, &arguments.norm, FIRST_NORM_SIZE);
+    arguments.moe_block.norm = (const void *)norm.host;
+    expect_as_usual(usual, "norm", v, &test_context, map.args);
+    arguments.moe_block.norm = &arguments.norm;
+    buffer_free(&norm);
+  }
   for (role which = X; which < ROLE_COUNT; which++) {
     if (!map.weights[which]) continue;
     buffer weight = as_version(v, &arguments.weights[which], FIRST_WEIGHT_SIZE);

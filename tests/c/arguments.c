@@ -42,7 +42,11 @@ TEST(arguments, shapes_and_types, ON_BOTH) {
   REFUSED(a.mlp.x.dtype = 0, "x: expected dtype");
   REFUSED(a.weights[UP].dtype = FFN_FLOAT16, "up: expected the input's dtype, bfloat16, got float16");
   REFUSED(a.weights[GATE_ADDEND].dtype = FFN_FLOAT16, "gate_bias: expected the input's dtype");
-  REFUSED(a.mlp.out.dtype = FFN_FLOAT32, "out: expected the input's dtype");
+  REFUSED(a.weights[DOWN].dtype = FFN_FLOAT32, "down: expected the input's dtype");
+  REFUSED(a.mlp.scale = NAN, "scale: expected a finite number");
+  REFUSED(a.mlp.gate = NULL, "gate_bias: expected none in a layer without a gate");
+  REFUSED((a.mlp.gate = a.mlp.gate_bias = NULL, a.mlp.activation.function = FFN_SWIGLU_OAI),
+          "activation: expected no up_limit");
   REFUSED(a.mlp.x.rows = INT64_MAX, "x: expected at most 2^52 bytes");
   REFUSED(a.weights[DOWN].row_stride = INT64_MIN, "down: expected at most 2^52 bytes");
   REFUSED(a.weights[GATE].rows = INT64_MAX, "gate: expected at most 2^52 bytes");
@@ -74,11 +78,11 @@ TEST(arguments, shapes_and_types, ON_BOTH) {
 
 TEST(arguments, pointers_and_overlap, ON_BOTH) {
   begin(OP_MLP);
-  REFUSED(a.mlp.gate = NULL, "gate: expected a pointer, got NULL");
+  REFUSED(a.mlp.up = NULL, "up: expected a pointer, got NULL");
   REFUSED(a.mlp.x.data = NULL, "x: expected data, got NULL");
   REFUSED(a.weights[DOWN].data = subject.buffers[DOWN].data + 1, "down: expected data aligned to 2 bytes");
   REFUSED(a.mlp.out.row_stride = 15, "out: expected a row stride of at least 16");
-  REFUSED(a.mlp.x.data = a.mlp.out.data, "out: expected memory of its own, but it overlaps x");
+  REFUSED(a.mlp.x.data = (char *)a.mlp.out.data + 2, "out: expected memory of its own, but it overlaps x");
   REFUSED(a.weights[DOWN_ADDEND].data = subject.buffers[OUT].data + 64,
           "out: expected memory of its own, but it overlaps down_bias");
   if (test_context.device == FFN_DEVICE_GPU)
@@ -175,7 +179,42 @@ TEST(arguments, moe, ON_BOTH) {
   REFUSED(a.moe.weights.columns = 1, "weights: expected shape [4, 2]");
   REFUSED(a.moe.weights.dtype = FFN_FLOAT16, "weights: expected the input's dtype");
   REFUSED(a.moe.out.data = a.moe.ids.data, "out: expected memory of its own");
-  REFUSED(a.moe.gate = NULL, "gate: expected a pointer");
+  REFUSED(a.moe.up = NULL, "up: expected a pointer");
+  problem_free(&subject);
+}
+
+TEST(arguments, norms_and_residuals, ON_BOTH) {
+  problem_spec spec = test_spec(OP_LINEAR, 4, 16, 16);
+  spec.norm = NORM_LAYER;
+  spec.has_residual = true;
+  subject = problem_new(test_context.device, spec);
+  REFUSED(a.weights[NORM_WEIGHT].rows = 15, "norm.weight: expected length 16, got 15");
+  REFUSED(a.weights[NORM_BIAS].dtype = FFN_INT32, "norm.bias: expected dtype");
+  REFUSED(a.norm.kind = 2, "norm.kind");
+  REFUSED(a.norm.epsilon = -1, "norm.epsilon: expected 0 or more");
+  REFUSED((a.norm.weight = NULL, a.norm.offset = 1), "norm.offset: expected 0");
+  REFUSED(a.linear.residual.columns = 15, "residual: expected shape [4, 16], got [4, 15]");
+  REFUSED(a.linear.residual.dtype = FFN_FLOAT32, "residual: expected the result's dtype, bfloat16, got float32");
+  REFUSED(a.linear.residual.data = NULL, "residual: expected data");
+  REFUSED(a.linear.x = a.linear.residual = a.linear.out, "out: expected memory of its own, but it overlaps x");
+  REFUSED(a.linear.rounding = 2, "rounding");
+  problem_free(&subject);
+}
+
+TEST(arguments, moe_block, ON_BOTH) {
+  begin(OP_MOE_BLOCK);
+  REFUSED(a.moe_block.top_k = 0, "top_k: expected 1 to");
+  REFUSED(a.moe_block.top_k = 7, "top_k: expected 0 to 6, the experts to choose from");
+  REFUSED(a.moe_block.router = NULL, "router: expected a pointer");
+  REFUSED((a.weights[ROUTER].rows = 5, a.moe_block.router_bias = NULL), "router: expected 6 rows, got 5");
+  REFUSED(a.weights[ROUTER].columns = 15, "router: expected shape [6, 16]");
+  REFUSED(a.weights[SCORE_BIAS].rows = 5, "score_bias: expected length 6");
+  REFUSED(a.moe_block.logits_dtype = FFN_INT32, "logits_dtype: expected dtype");
+  REFUSED(a.moe_block.shared_expert_down = NULL, "shared_expert_down: expected a pointer");
+  REFUSED(a.weights[SHARED_EXPERT_DOWN].rows = 15, "shared_expert_down: expected 16 rows, like down, got 15");
+  REFUSED(a.weights[SHARED_GATE].rows = 2, "shared_gate: expected 1 row, got 2");
+  REFUSED(a.moe_block.shared_expert_gate = a.moe_block.shared_expert_up = a.moe_block.shared_expert_down = NULL,
+          "shared_gate: expected none");
   problem_free(&subject);
 }
 
@@ -188,7 +227,7 @@ TEST(arguments, route, ON_BOTH) {
   REFUSED(a.route.groups = 4, "groups: expected a divisor of the 6 experts");
   REFUSED(a.route.groups = -1, "groups");
   REFUSED(a.route.groups = 6, "top_k: expected 0 to 1");
-  REFUSED(a.route.top_groups = 2, "top_groups: expected 1 to 1");
+  REFUSED(a.route.top_groups = 2, "top_groups: expected 1, got 2");
   REFUSED(a.route.logits.columns = 0, "logits: expected 1 to 4096 experts");
   REFUSED(a.route.weights.dtype = FFN_BFLOAT16, "weights: expected dtype float32");
   REFUSED(a.route.ids.data = a.route.weights.data, "ids: expected memory of its own, but it overlaps weights");

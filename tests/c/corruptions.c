@@ -68,8 +68,12 @@ static verdict overlap_rows_of_output(uint64_t *state, call *c) {
 }
 
 static bool may_have_any_float_type(const call *c, role which) {
-  return (is_op(c, OP_LINEAR) && which == OUT) || (is_op(c, OP_GEMM) && (which == OUT || which == GATE_ADDEND)) ||
-         (is_op(c, OP_ROUTE) && which != OUT) || (is_op(c, OP_HADAMARD) && which == GATE);
+  const problem_spec *s = &c->p->spec;
+  const bool is_layer = problem_takes_residual(s) || is_op(c, OP_GROUPED_LINEAR);
+  if (is_layer && s->dtype == FFN_FLOAT32 && which != OUT && which != WEIGHTS) return true;
+  if ((which >= NORM_WEIGHT && which <= SCORE_BIAS) || which == SHARED_GATE || which == RESIDUAL) return true;
+  if (which == OUT) return is_op(c, OP_LINEAR) || is_op(c, OP_GEMM) || problem_has_down(s);
+  return (is_op(c, OP_GEMM) && which == GATE_ADDEND) || is_op(c, OP_ROUTE) || (is_op(c, OP_HADAMARD) && which == GATE);
 }
 
 static verdict change_dtype(uint64_t *state, call *c) {
@@ -101,7 +105,8 @@ static verdict overlap_output(uint64_t *state, call *c) {
   const uintptr_t first = (uintptr_t)(c->p->buffers[target].data + out->offset * element_bytes(out->dtype));
   const uintptr_t element = first + (uintptr_t)((row * out->row_stride + column) * element_bytes(out->dtype));
   const uintptr_t aligned = element - element % (uintptr_t)element_bytes(c->p->tensors[o.which].dtype);
-  const bool may_be_in_place = is_op(c, OP_HADAMARD) ? o.which == X : is_op(c, OP_GEMM) && o.which == GATE_ADDEND;
+  const bool may_write_x = is_op(c, OP_HADAMARD) || problem_has_down(&c->p->spec);
+  const bool may_be_in_place = o.which == X ? may_write_x : o.which == (is_op(c, OP_GEMM) ? GATE_ADDEND : RESIDUAL);
   if (may_be_in_place && aligned == first) return HARMLESS;
   move_to(o, aligned);
   return BAD_MEMORY;
@@ -109,9 +114,10 @@ static verdict overlap_output(uint64_t *state, call *c) {
 
 static verdict drop_weight_or_set_reserved(uint64_t *state, call *c) {
   const operand o = pick_operand(state, c);
+  const bool is_optional_gate = o.which == GATE && problem_has_down(&c->p->spec) && !c->p->spec.ungated;
   if (o.matrix)
     o.matrix->reserved = (int32_t)PICK(state, 1, -1, INT32_MIN);
-  else if (o.which <= DOWN && !is_op(c, OP_HADAMARD))
+  else if ((o.which <= DOWN || o.which == ROUTER) && !is_optional_gate && !is_op(c, OP_HADAMARD))
     *c->map.weights[o.which] = NULL;
   else
     return HARMLESS;  // without an optional weight it would be another problem
@@ -148,6 +154,25 @@ static void spoil_route(uint64_t *state, ffn_route_args *a, const problem_spec *
   }
 }
 
+static void spoil_norm(uint64_t *state, ffn_norm *norm) {
+  switch (random_between(state, 0, 3)) {
+    case 0: norm->kind = above_or_below(state, FFN_LAYER_NORM); break;
+    case 1: norm->epsilon = random_bits(state) % 2 ? -1 : not_finite(state); break;
+    case 2: norm->offset = not_finite(state); break;
+    default: norm->size = (uint32_t)PICK(state, 0, 31, INT32_MAX);
+  }
+}
+
+static void spoil_block(uint64_t *state, ffn_moe_block_args *a, const problem_spec *s) {
+  switch (random_between(state, 0, 4)) {
+    case 0: a->top_k = random_bits(state) % 2 ? 0 : above_or_below(state, s->experts); break;
+    case 1: a->logits_dtype = above_or_below(state, FFN_BFLOAT16); break;
+    case 2: a->groups = above_or_below(state, s->experts); break;
+    case 3: a->scoring = above_or_below(state, FFN_SIGMOID); break;
+    default: a->scale = not_finite(state);
+  }
+}
+
 static void spoil_hadamard(uint64_t *state, ffn_hadamard_args *a, const problem_spec *s) {
   switch (random_between(state, 0, 4)) {
     case 0: a->family = above_or_below(state, FFN_FAMILY_QUAROT); break;
@@ -161,7 +186,11 @@ static void spoil_hadamard(uint64_t *state, ffn_hadamard_args *a, const problem_
 static verdict spoil_option(uint64_t *state, call *c) {
   problem_arguments *a = &c->arguments;
   const int64_t choice = random_between(state, 0, 2);
-  if (is_op(c, OP_LINEAR) || is_op(c, OP_GROUPED_LINEAR))
+  if (c->p->spec.norm && choice == 0)
+    spoil_norm(state, &a->norm);
+  else if (is_op(c, OP_MOE_BLOCK) && choice == 1)
+    spoil_block(state, &a->moe_block, &c->p->spec);
+  else if (is_op(c, OP_LINEAR) || is_op(c, OP_GROUPED_LINEAR))
     a->linear.reserved = a->grouped_linear.reserved = (uint32_t)above_or_below(state, 0);
   else if (is_op(c, OP_GEMM))
     a->gemm.transpose |= 4U << random_between(state, 0, 29);

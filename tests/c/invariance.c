@@ -67,6 +67,20 @@ TEST(invariance, every_operation_type_and_layout, ON_BOTH) {
       }
 }
 
+TEST(invariance, layers_with_norms_and_residuals, ON_BOTH) {
+  FOR_EACH (operation, op, OP_LINEAR, OP_MLP, OP_MOE_BLOCK)
+    FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT32) {
+      problem_spec spec = batch(op, dtype);
+      spec.m = 72;
+      spec.weight_dtype = FFN_BFLOAT16;
+      spec.out_dtype = FFN_FLOAT32;
+      spec.norm = op == OP_MLP ? NORM_LAYER : NORM_RMS;
+      spec.has_residual = spec.has_shared_gate = true;
+      spec.shared_n = op == OP_MOE_BLOCK ? 40 : 0;
+      expect_invariant(spec);
+    }
+}
+
 TEST(invariance, quantised_weights, ON_BOTH) {
   test_budget = 1e5;
   int turn = 0;

@@ -95,6 +95,7 @@ TEST(large, more_than_65535_rows_or_columns_in_every_operation, ON_BOTH) {
   for (operation op = 0; op < OP_COUNT; op++)
     FOR_EACH (int, dimension, ROWS, OUTPUTS, INPUTS) {
       const bool has_products = op != OP_ACT_AND_MUL && op != OP_ROUTE && op != OP_HADAMARD;
+      const bool mixes = op == OP_MOE || op == OP_MOE_BLOCK;
       if ((dimension == INPUTS && !has_products) || (dimension == OUTPUTS && op == OP_ROUTE)) continue;
       // A GPU gives each token of route a block, up to 2²⁰ of them.
       const int64_t many = op == OP_ROUTE && on_gpu() && !test_quick ? (1 << 20) + 8 : 70000;
@@ -102,9 +103,9 @@ TEST(large, more_than_65535_rows_or_columns_in_every_operation, ON_BOTH) {
       test_problem((problem_spec){.op = op,
                                   .dtype = FFN_BFLOAT16,
                                   .m = dimension == ROWS ? many : 2,
-                                  .n = dimension == OUTPUTS && op != OP_MOE ? many : 8,
+                                  .n = dimension == OUTPUTS && !mixes ? many : 8,
                                   .k = dimension == INPUTS ? many : 8,
-                                  .down_rows = dimension == OUTPUTS && op == OP_MOE ? many : 8,
+                                  .down_rows = dimension == OUTPUTS && mixes ? many : 8,
                                   .activation.function = FFN_RELU,
                                   .alpha = 1,
                                   .integers = true,
@@ -177,8 +178,10 @@ TEST(large, offsets_beyond_32_bits, ON_BOTH) {
       for (role which = X; which < ROLE_COUNT; which++)
         FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED) {
           problem_spec spec = test_spec(op, m, op == OP_HADAMARD ? 192 : 24, 32);
-          const bool is_addend = which >= GATE_ADDEND && which <= DOWN_ADDEND;
-          if ((is_addend && layout == LAYOUT_TRANSPOSED) || !test_next_case()) continue;
+          const bool is_addend = which >= GATE_ADDEND && which <= RESIDUAL && !is_weight_role(which);
+          const bool is_of_a_block = which >= NORM_WEIGHT && which <= RESIDUAL;
+          if ((is_of_a_block && op != OP_MOE_BLOCK) || (is_addend && layout == LAYOUT_TRANSPOSED) || !test_next_case())
+            continue;
           // An addend can change the kernel, so there is one only when it is what is spread.
           if (!is_addend && !(op == OP_HADAMARD && which == GATE)) spec.addend_dtype = 0, spec.beta = 0;
           spec.layout = layout;
@@ -201,4 +204,14 @@ TEST(large, an_mlp_in_pieces, ON_BOTH | NATIVE) {
                               .alpha = 1,
                               .addend_dtype = FFN_FLOAT32,
                               .padding = 3});
+}
+
+// Each token's rows take 6 MiB, and its norm, choices and residual must follow it into the second piece.
+TEST(large, a_block_in_pieces, ON_BOTH | NATIVE) {
+  problem_spec spec = test_spec(OP_MOE_BLOCK, 140, 2, 3);
+  spec.dtype = spec.addend_dtype = FFN_FLOAT32;
+  spec.experts = spec.top_k = 23;
+  spec.down_rows = 1 << 16;
+  test_budget = 3e5;
+  test_problem(spec);
 }

@@ -216,7 +216,8 @@ TEST(process, every_operation_fits_the_stated_stack, ON_BOTH | NATIVE) {
   FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_NF4, FFN_Q4_K, FFN_Q6_K)
     FOR_EACH_X_ROUNDING (rounding)
       FOR_EACH (int64_t, m, 1, 60) {
-        problem_spec spec = quantized_spec(OP_MOE, format, m, 128, 128);
+        problem_spec spec = quantized_spec(OP_MOE_BLOCK, format, m, 128, 128);
+        spec.norm = NORM_RMS;
         spec.x_rounding = rounding;
         problem p = problem_new(test_context.device, spec);
         const int64_t taken = stack_taken_by(&p, stack);

@@ -123,7 +123,7 @@ TEST(products, empty_sizes, ON_BOTH) {
                                     .alpha = 2,
                                     .beta = addend ? 3 : 0,
                                     .experts = 3,
-                                    .top_k = zeros == 6 ? 0 : 2,
+                                    .top_k = zeros == 6 && op != OP_MOE_BLOCK ? 0 : 2,
                                     .order = 12});
 }
 
@@ -157,7 +157,7 @@ TEST(products, expanded_operands, ON_BOTH) {
       problem p = problem_new(test_context.device, test_spec(op, m, 48, 64));
       for (role which = X; which < (op == OP_ROUTE ? IDS : OUT); which++) {
         tensor *t = &p.tensors[which];
-        const bool is_weight = op != OP_GEMM && which >= GATE && which <= DOWN;
+        const bool is_weight = op != OP_GEMM && is_weight_role(which);
         FOR_EACH (int, dimension, 0, 1, 2) {
           if ((int64_t[]){t->experts, t->rows, is_weight ? t->columns : 1}[dimension] < 2) continue;
           int64_t *stride = (int64_t *[]){&t->expert_stride, &t->row_stride, &t->column_stride}[dimension];

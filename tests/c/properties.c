@@ -12,6 +12,7 @@ static problem_spec small_spec(uint64_t *state, operation op) {
   if (op == OP_HADAMARD) s.m = s.m % (1 + 4000 / s.n) + 1;
   if (op != OP_HADAMARD) s.n = s.n % 32 + 1, s.k = s.k % 32 + 1, s.down_rows = s.down_rows % 32 + 1;
   if (op != OP_ROUTE) s.experts %= 9;
+  if (op == OP_MOE_BLOCK) s.shared_n %= 32, s.top_k = 1 + (s.top_k - 1) % (s.experts / s.groups);
   s.seed = random_bits(state) >> 8;
   return s;
 }

@@ -14,6 +14,7 @@ int64_t whole_blocks(ffn_dtype format, int64_t columns) {
 
 static problem_spec in_whole_blocks(problem_spec s) {
   s.k = whole_blocks(s.quantized[0].format, whole_blocks(s.quantized[1].format, s.k));
+  if (s.ungated) s.quantized[1] = s.quantized[0];
   if (problem_has_down(&s)) s.n = whole_blocks(s.quantized[2].format, s.n);
   return s;
 }
@@ -23,8 +24,6 @@ problem_spec quantized_spec(operation op, ffn_dtype format, int64_t m, int64_t n
   for (int i = 0; i < 3; i++) s.quantized[i] = (weight_spec){.format = format, .has_tensor_scale = true};
   return in_whole_blocks(s);
 }
-
-static bool one_in(uint64_t *state, uint64_t count) { return random_bits(state) % count == 0; }
 
 weight_spec random_weight_spec(uint64_t *state, ffn_dtype format) {
   weight_spec w = {.format = format};
@@ -48,12 +47,12 @@ static weight_spec another_weight(uint64_t *state, weight_spec gate) {
 }
 
 problem_spec random_quantized_spec(uint64_t *state, ffn_dtype format) {
-  const int64_t op =
-      PICK(state, OP_LINEAR, OP_LINEAR, OP_GATED_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GROUPED_LINEAR, OP_MOE);
+  const int64_t op = PICK(state, OP_LINEAR, OP_LINEAR, OP_GATED_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_GROUPED_LINEAR,
+                          OP_MOE, OP_MOE_BLOCK);
   problem_spec s = random_spec(state, (operation)op);
   s.n = s.n % 80 + 1;
   s.down_rows = s.down_rows % 40 + 1;
-  if (s.experts > 6) s.experts = 5, s.top_k = 2;
+  if (s.experts > 6) s.experts = 6, s.top_k = 2;
   if (s.m > 40 && !one_in(state, 4)) s.m = s.m % 40 + 1;
   if (one_in(state, 2)) s.k = (s.k + 127) / 128 * 128;
   if (one_in(state, 2)) s.layout = (weight_layout)PICK(state, LAYOUT_SEPARATE, LAYOUT_STACKED, LAYOUT_INTERLEAVED);

@@ -89,9 +89,38 @@ static void make_hadamard(uint64_t *state, problem_spec *s) {
   s->alpha = s->integers ? 1 : 0.3F;
 }
 
+static void make_block(uint64_t *state, problem_spec *s) {
+  s->routing = ROUTING_EVEN;
+  s->groups = s->experts % 2 ? 1 : (int32_t)PICK(state, 1, 2);
+  s->top_groups = (int32_t)random_between(state, 1, s->groups);
+  s->top_k = 1 + (s->top_k - 1) % (s->experts / s->groups * s->top_groups);
+  s->scoring = (int32_t)PICK(state, FFN_SOFTMAX, FFN_SIGMOID);
+  s->group_scoring = (int32_t)PICK(state, FFN_GROUP_TOP2, FFN_GROUP_MAX);
+  s->renormalize = one_in(state, 2);
+  s->shared_n = one_in(state, 2) ? 0 : random_size(state, 100);
+  s->has_shared_gate = one_in(state, 2);
+  s->router_dtype = (ffn_dtype)PICK(state, 0, 0, FFN_FLOAT32, FFN_FLOAT16);
+  s->logits_dtype = (ffn_dtype)PICK(state, 0, s->dtype);
+}
+
+// What makes a layer a whole block: its norm and residual, and types that differ.
+static void surround_layer(uint64_t *state, problem_spec *s) {
+  s->ungated = s->op != OP_GATED_LINEAR && one_in(state, 2);
+  if (s->ungated) s->activation.up_limit = s->activation.up_offset = 0;
+  if (s->ungated && s->activation.function == FFN_SWIGLU_OAI) s->activation.function = FFN_SILU;
+  s->norm = s->op == OP_MOE || one_in(state, 3) ? NO_NORM : (norm_form)random_between(state, NORM_RMS, NORM_COUNT - 1);
+  s->has_residual = one_in(state, 2);
+  s->in_place = one_in(state, 4);
+  s->alpha = (float)PICK(state, 0, 0, 1, 4) / 2;
+  if (s->dtype == FFN_FLOAT32) s->weight_dtype = (ffn_dtype)PICK(state, 0, FFN_BFLOAT16, FFN_FLOAT16);
+  if (problem_has_down(s)) s->out_dtype = (ffn_dtype)PICK(state, 0, 0, FFN_FLOAT32, FFN_BFLOAT16);
+}
+
 problem_spec random_spec(uint64_t *state, operation op) {
   problem_spec s = random_product(state, op);
-  if (op == OP_GROUPED_LINEAR || op == OP_MOE || op == OP_ROUTE) add_experts(state, &s);
+  if (problem_has_experts(&s) || op == OP_ROUTE) add_experts(state, &s);
+  if (problem_takes_residual(&s) && one_in(state, 2)) surround_layer(state, &s);
+  if (op == OP_MOE_BLOCK) make_block(state, &s);
   if (op == OP_ROUTE) make_route(state, &s);
   if (op == OP_HADAMARD) make_hadamard(state, &s);
   return s;

@@ -7,3 +7,5 @@
 #define PICK(state, ...) ((int64_t[]){__VA_ARGS__})[random_between(state, 0, COUNT(((int64_t[]){__VA_ARGS__})) - 1)]
 
 problem_spec random_spec(uint64_t *state, operation op);
+
+static inline bool one_in(uint64_t *state, uint64_t count) { return random_bits(state) % count == 0; }

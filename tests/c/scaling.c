@@ -92,7 +92,7 @@ TEST(scaling, sizes_that_overflow_are_refused_at_once, ON_BOTH) {
           const int64_t size = bits == 63 ? INT64_MAX - excess : (INT64_C(1) << bits) + excess;
           expect_overflow_refused(&p, (change){dimension, size}, (change){0});
         }
-    for (int i = op == OP_MOE; i < COUNT(pairs); i++)  // moe never holds the hidden layer of all its tokens
+    for (int i = problem_mixes(&p.spec); i < COUNT(pairs); i++)  // experts never hold the hidden layer of all tokens
       FOR_EACH (int, bits, 27, 30, 31, 32, 40)
         expect_overflow_refused(&p, (change){pairs[i][0], INT64_C(1) << bits},
                                 (change){pairs[i][1], INT64_C(1) << bits});
@@ -257,7 +257,7 @@ TEST(scaling, ten_times_the_tokens_take_at_most_ten_times_as_long, ON_BOTH | NAT
                        : test_context.max_tier == FFN_TIER_SCALAR ? 100
                                                                   : 400;
   for (operation op = 0; op < OP_COUNT; op++)
-    FOR_EACH (int64_t, m, 40, op == OP_MOE ? many * 5 / 2 : many) {
+    FOR_EACH (int64_t, m, 40, op == OP_MOE || op == OP_MOE_BLOCK ? many * 5 / 2 : many) {
       problem_spec spec = test_spec(op, m, 48, 64);
       spec.routing = op == OP_GROUPED_LINEAR ? ROUTING_ONE : ROUTING_EVEN;  // so that every window has a group
       if (op == OP_HADAMARD) spec.addend_dtype = 0;

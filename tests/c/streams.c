@@ -80,7 +80,8 @@ static void test_launch_counts(void) {
       cudaGraph_t graph = capture(&p, &context);
       size_t nodes = 0;  // an allocation would be one too
       cuda_or_die(cudaGraphGetNodes(graph, NULL, &nodes));
-      EXPECT(nodes == (op == OP_MOE ? 3U + (m == 100) : op == OP_MLP ? 2 : 1));
+      const size_t for_experts = 3U + (m == 100) + (op == OP_MOE_BLOCK ? 2 : 0);
+      EXPECT(nodes == (problem_mixes(&spec) ? for_experts : op == OP_MLP ? 2 : 1));
       cudaGraphDestroy(graph);
       cudaStreamDestroy(context.stream);
       buffer_free(&workspace);
@@ -104,6 +105,12 @@ static void expect_the_writer_to_be_late(void) {
   cudaStreamDestroy(context.stream);
 }
 
+static void surround(problem_spec *spec) {
+  spec->norm = spec->op == OP_MOE ? NO_NORM : NORM_LAYER;
+  spec->has_residual = spec->has_shared_gate = true;
+  spec->shared_n = spec->op == OP_MOE_BLOCK ? 64 : 0;
+}
+
 static void test_late_writes(void) {
   // The quick suite is for sanitizers, which run one kernel at a time.
   if (test_context.max_tier == FFN_TIER_SM90 && !test_quick) expect_the_writer_to_be_late();
@@ -111,6 +118,7 @@ static void test_late_writes(void) {
     for (role late = X; late <= OUT; late++) {
       problem_spec spec = layer(kind % 2 ? 4 : 100, 1);
       spec.op = (operation)(kind / 2);
+      if (problem_takes_residual(&spec) && late >= NORM_WEIGHT && late <= RESIDUAL) surround(&spec);
       if (late == COUNTS) spec.routing = ROUTING_WILD;  // the pattern that has them
       if (!test_next_case()) continue;
       problem p = problem_new(FFN_DEVICE_GPU, spec);

@@ -82,7 +82,11 @@ problem_spec test_spec(operation op, int64_t m, int64_t n, int64_t k) {
                         .beta = 1,
                         .experts = 6,
                         .top_k = 2,
-                        .order = 12};
+                        .order = 12,
+                        .norm = op == OP_MOE_BLOCK ? NORM_LAYER : NO_NORM,
+                        .has_residual = op == OP_MOE_BLOCK,
+                        .shared_n = op == OP_MOE_BLOCK ? n : 0,
+                        .has_shared_gate = true};
 }
 
 void test_problem(problem_spec spec) {

@@ -45,5 +45,5 @@ bool test_avoided(const char *kernel);  // unlike the opposite of that, it holds
 void test_problem(problem_spec spec);
 void expect_right(const problem *p);
 
-// A problem that suits any operation, with every optional operand but counts.
+// A problem that suits any operation, with its biases. A block has every optional operand.
 problem_spec test_spec(operation op, int64_t m, int64_t n, int64_t k);

@@ -37,21 +37,20 @@ FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t 
     }
 }
 
-// For an x of another type than the weights, whose halves are split in another way.
-FFN_INLINE void pack_mixed(ffn_dtype weight_dtype, const ffn_cpu_piece *p) {
-  float places[STEP], ramp[STEP], natural[STEP];
-  for (int i = 0; i < STEP; i++) places[i] = (float)i;
-  for (int i = 0; i < STEP; i += LANES)
-    vec_store(weight_dtype, ffn_element(ramp, weight_dtype, i), vec_load_floats(places + i));
-  for (int half = 0; half < 2; half++) vec_store_floats(places + half * LANES, vec_load_half(weight_dtype, ramp, half));
-
-  for (int64_t column = p->begin; column < p->end; column += STEP)
-    for (int64_t token = 0; token < p->tokens; token++) {
-      memset(natural, 0, sizeof natural);
-      widen(p->x_dtype, operand_at(p->x_dtype, p->x, token, column - p->begin), 1, ffn_min(STEP, p->end - column),
-            natural, 0);
-      for (int i = 0; i < STEP; i++) p->packed[column * p->tokens + token * STEP + i] = natural[(int)places[i]];
+// For an x of another type than the weights, whose halves may be split in another way.
+static void pack_mixed(bool by_parity, const ffn_cpu_piece *p) {
+  for (int64_t token = 0; token < p->tokens; token++) {
+    float natural[FFN_CPU_PACKING_STEP + LANES];
+    const int64_t columns = p->end - p->begin;
+    widen(p->x_dtype, operand_at(p->x_dtype, p->x, token, 0), 1, columns, natural, 0);
+    vec_store_floats(natural + ffn_round_up(columns, LANES), vec_zero());
+    for (int64_t column = 0; column < columns; column += STEP) {
+      const vec low = vec_load_floats(natural + column), high = vec_load_floats(natural + column + LANES);
+      float *target = p->packed + (p->begin + column) * p->tokens + token * STEP;
+      vec_store_floats(target, by_parity ? vec_unzip(low, high, false) : low);
+      vec_store_floats(target + LANES, by_parity ? vec_unzip(low, high, true) : high);
     }
+  }
 }
 
 static void pack(const ffn_cpu_piece *p) {
@@ -59,7 +58,7 @@ static void pack(const ffn_cpu_piece *p) {
   if (weight_dtype == p->x_dtype)
     WITH_DTYPE(pack_as, p->x_dtype, p->x, p->tokens, p->begin, p->end, p->packed);
   else
-    WITH_DTYPE(pack_mixed, weight_dtype, p);
+    pack_mixed(weight_dtype == FFN_BFLOAT16 && SPLITS_BFLOAT16_BY_PARITY, p);
 }
 
 // One row of each stream against all tokens, over part of k.

@@ -26,6 +26,8 @@ FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
 }
 
 // bfloat16 splits into even and odd elements, which take one shift and one blend.
+enum { SPLITS_BFLOAT16_BY_PARITY = true };
+
 FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
   if (dtype != FFN_BFLOAT16) return vec_load(dtype, ffn_element(p, dtype, (int64_t)half * LANES));
   if (half == 0) return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_loadu_si256(p), 16));

@@ -30,6 +30,8 @@ FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
 }
 
 // bfloat16 splits into even and odd elements, which take one shift and one mask.
+enum { SPLITS_BFLOAT16_BY_PARITY = true };
+
 FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
   if (dtype != FFN_BFLOAT16) return vec_load(dtype, ffn_element(p, dtype, (int64_t)half * LANES));
   return half ? upper_halves(_mm512_loadu_si512(p)) : lower_halves_raised(_mm512_loadu_si512(p));

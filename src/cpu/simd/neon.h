@@ -19,6 +19,8 @@ FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
 }
 
 // bfloat16 is interleaved with zeros, which more of the pipelines can do than can shift.
+enum { SPLITS_BFLOAT16_BY_PARITY = false };
+
 FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
   if (dtype != FFN_BFLOAT16) return vec_load(dtype, ffn_element(p, dtype, (int64_t)half * LANES));
   const uint16x8_t halves = vreinterpretq_u16_u8(vld1q_u8(p)), zeros = vdupq_n_u16(0);

@@ -31,6 +31,8 @@ FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
   return dtype == FFN_FLOAT16 ? ffn_widen_float16(half) : ffn_float_of_bits((uint32_t)half << 16);
 }
 
+enum { SPLITS_BFLOAT16_BY_PARITY = false };
+
 FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
   return vec_load(dtype, ffn_element(p, dtype, half));
 }

@@ -3,7 +3,8 @@
 // Each header defines `vec` (LANES floats, with + - * /), REGISTERS, SIMD(name) for external symbols, and:
 //   vec_splat(f)                  f in every lane
 //   vec_load(dtype, p)            LANES elements, widened
-//   vec_load_half(dtype, p, h)    half h of 2·LANES elements, split in whichever way is cheapest for the type
+//   vec_load_half(dtype, p, h)    half h of 2·LANES elements, split in the middle or, if SPLITS_BFLOAT16_BY_PARITY and
+//                                 the type is that, into even and odd
 //   vec_store(dtype, p, v)        rounds to nearest even
 //   vec_store_halves(dtype, p, a, b, streaming)
 //                                 the inverse of vec_load_half. If streaming, p is on a cache line and the caches are

@@ -1,9 +1,20 @@
 // Adds up each token's expert rows, on any GPU. Bound by memory. It assumes no warp width.
 //
-// A thread owns 16 bytes of the output, and adds its slots in order.
+// A thread owns 16 bytes of the output, and adds its slots in order, and then the shared expert and the residual.
 #include "gpu/device/elements.cuh"
 #include "gpu/device/overlap.cuh"
 #include "gpu/experts/parameters.h"
+
+// sums += factor · the first `count` elements at `source`
+template <ffn_dtype DTYPE, int COUNT>
+DEVICE void add_run(float (&sums)[COUNT], float factor, const void *source, int64_t count) {
+  UNROLL
+  for (int first = 0; first < COUNT; first += 4) {
+    const four values = load_four(DTYPE, ffn_element(source, DTYPE, first), 1, count - first);
+    UNROLL
+    for (int i = 0; i < 4; i++) sums[first + i] = fmaf(factor, values.at[i], sums[first + i]);
+  }
+}
 
 template <ffn_dtype DTYPE>
 static __global__ void __launch_bounds__(FFN_MIX_THREADS) mix(const __grid_constant__ ffn_mixing job) {
@@ -42,6 +53,13 @@ static __global__ void __launch_bounds__(FFN_MIX_THREADS) mix(const __grid_const
   }
 
   if (top_k == 0) wait_for_earlier_kernels();
+  if (job.shared) {
+    const float share = job.shared_logits ? 1 / (1 + expf(-job.shared_logits[token])) : 1;
+    add_run<DTYPE>(sums, share, ffn_element(job.shared, DTYPE, token * job.rows_stride + column), job.n - column);
+  }
+  if (job.residual.data)
+    add_run<DTYPE>(sums, 1, ffn_element(job.residual.data, DTYPE, token * job.residual.row_stride + column),
+                   job.n - column);
   void *target = ffn_element(job.out, DTYPE, token * job.out_stride + column);
   if (column + COUNT <= job.n && (uintptr_t)target % 16 == 0) return store_run<DTYPE, COUNT>(target, 0, sums);
   UNROLL

@@ -1,28 +1,10 @@
 // Chooses each token's experts, on any GPU. Bound by latency. It assumes no warp width.
 //
 // A block takes one token. Each choice is the largest key below the previous one, so nothing is marked or sorted.
+#include "gpu/device/across_block.cuh"
 #include "gpu/device/elements.cuh"
 #include "gpu/device/overlap.cuh"
 #include "gpu/experts/parameters.h"
-
-// Combines the threads' values in a fixed order, and gives every thread the result.
-template <class Value, class Combine>
-DEVICE Value across_block(Value value, Combine combine) {
-  constexpr int SIDE = 8;
-  static_assert(SIDE * SIDE == FFN_ROUTE_THREADS, "two levels");
-  __shared__ Value values[FFN_ROUTE_THREADS], partial[SIDE];
-  const auto fold = [&](const Value *run) {
-    Value result = run[0];
-    UNROLL
-    for (int i = 1; i < SIDE; i++) result = combine(result, run[i]);
-    return result;
-  };
-  values[threadIdx.x] = value;
-  __syncthreads();
-  if (threadIdx.x < SIDE) partial[threadIdx.x] = fold(values + SIDE * threadIdx.x);
-  __syncthreads();
-  return fold(partial);
-}
 
 // The largest of key_of(0) to key_of(count - 1) that is below `limit`.
 template <class KeyOf>
@@ -32,7 +14,7 @@ DEVICE uint64_t next_key(int count, uint64_t limit, KeyOf key_of) {
     const uint64_t key = key_of(i);
     if (key < limit && key > best) best = key;
   }
-  return across_block(best, [](uint64_t a, uint64_t b) { return a > b ? a : b; });
+  return across_block<FFN_ROUTE_THREADS>(best, [](uint64_t a, uint64_t b) { return a > b ? a : b; });
 }
 
 DEVICE void compute_scores(const ffn_routing &job, int64_t token, float *scores, float *biased) {
@@ -42,9 +24,9 @@ DEVICE void compute_scores(const ffn_routing &job, int64_t token, float *scores,
     largest = fmaxf(largest, scores[i]);
   }
   if (!job.sigmoid) {
-    largest = across_block(largest, [](float a, float b) { return fmaxf(a, b); });
+    largest = across_block<FFN_ROUTE_THREADS>(largest, [](float a, float b) { return fmaxf(a, b); });
     for (int i = threadIdx.x; i < job.experts; i += FFN_ROUTE_THREADS) sum += scores[i] = expf(scores[i] - largest);
-    sum = across_block(sum, [](float a, float b) { return a + b; });
+    sum = across_block<FFN_ROUTE_THREADS>(sum, [](float a, float b) { return a + b; });
   }
   for (int i = threadIdx.x; i < job.experts; i += FFN_ROUTE_THREADS) {
     scores[i] = job.sigmoid ? 1 / (1 + expf(-scores[i])) : scores[i] / sum;

@@ -33,6 +33,16 @@ ffn_status ffn_run_dequantize(const ffn_context *context, const char *name, cons
   return ffn_gpu_start(context, &launch, (const void *[]){job});
 }
 
+ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const ffn_normalizing *job) {
+  enum { MAX_BLOCKS = 1 << 20 };
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_normalize_kernel(),
+                                 .blocks = ffn_min(job->rows, MAX_BLOCKS),
+                                 .threads = FFN_PORTABLE_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
 // Few rows are spread over many blocks, which take no shared memory from the neighbouring kernels.
 ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_tidying *job) {
   enum { MANY_ROWS = 64, MOST_STAGED_BYTES = 60 << 10, STATIC_BYTES = 16 };

@@ -1,0 +1,132 @@
+// What surrounds a layer: norms, residuals and mixed types, layers without a gate, and whole blocks of experts.
+#include "harness/quantized.h"
+#include "tests/c/quantized_specs.h"
+
+static problem_spec layer(operation op, int64_t m) {
+  problem_spec spec = test_spec(op, m, 72, 136);
+  spec.norm = NO_NORM;
+  spec.has_residual = false;
+  spec.shared_n = op == OP_MOE_BLOCK ? 40 : 0;
+  return spec;
+}
+
+TEST(blocks, every_activation_without_a_gate, ON_BOTH) {
+  test_budget = 2e5;
+  for (int32_t function = 0; function < FFN_ACTIVATION_COUNT; function++)
+    FOR_EACH (operation, op, OP_LINEAR, OP_MLP, OP_MOE)
+      FOR_EACH (int64_t, m, 3, 70)
+        FOR_EACH (ffn_dtype, bias, 0, FFN_BFLOAT16) {
+          if (function == FFN_SWIGLU_OAI) continue;
+          problem_spec spec = layer(op, m);
+          spec.ungated = true;
+          spec.activation.function = function;
+          spec.addend_dtype = bias;
+          test_problem(spec);
+        }
+}
+
+// The lengths end on both sides of a vector, a piece that is packed, and a turn of the GPU's threads.
+TEST(blocks, norms_of_every_form_and_length, ON_BOTH) {
+  test_budget = 1e5;
+  int turn = 0;
+  for (norm_form norm = NORM_RMS; norm < NORM_COUNT; norm++)
+    FOR_EACH_DTYPE (dtype)
+      FOR_EACH (int64_t, k, 0, 1, 7, 17, 256, 257, 1023, 1030, 5000)
+        FOR_EACH (int64_t, m, 1, 5, 40) {
+          if (is_left_out(++turn, test_quick ? 7 : 2)) continue;
+          problem_spec spec = {.op = OP_LINEAR, .dtype = dtype, .m = m, .n = 9, .k = k, .norm = norm};
+          spec.rounding = turn % 5 == 0;
+          spec.misalignment = spec.padding = turn % 11 == 0;
+          spec.positive = turn % 13 < 4;  // which gives a layer norm a mean to take out
+          spec.out_dtype = FFN_FLOAT32;
+          test_problem(spec);
+        }
+}
+
+TEST(blocks, residuals_apart_and_in_place, ON_BOTH) {
+  test_budget = 2e5;
+  FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_MOE, OP_MOE_BLOCK)
+    FOR_EACH (int64_t, m, 1, 16, 40, test_quick ? 70 : 300)
+      FOR_EACH (bool, in_place, false, true) {
+        problem_spec spec = layer(op, m);
+        spec.has_residual = true;
+        spec.in_place = in_place;
+        spec.norm = op == OP_MOE ? NO_NORM : NORM_RMS;
+        if (!in_place && op != OP_GATED_LINEAR) spec.out_dtype = FFN_FLOAT32;
+        test_problem(spec);
+      }
+}
+
+TEST(blocks, float32_x_with_16_bit_weights, ON_BOTH) {
+  test_budget = 1e5;
+  FOR_EACH (operation, op, OP_LINEAR, OP_MLP, OP_GROUPED_LINEAR, OP_MOE_BLOCK)
+    FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16)
+      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
+        FOR_EACH (int64_t, m, 1, 6, 40)
+          FOR_EACH (x_rounding, rounding, X_KEPT, x_rounding_on(test_context.max_tier)) {
+            problem_spec spec = layer(op, m);
+            spec.dtype = FFN_FLOAT32;
+            spec.weight_dtype = spec.addend_dtype = dtype;
+            spec.k = m == 6 ? 530 : 136;
+            spec.layout = layout;
+            spec.x_rounding = rounding;
+            test_problem(spec);
+          }
+}
+
+TEST(blocks, every_format_in_a_block_without_a_gate, ON_BOTH) {
+  test_budget = 1e5;
+  int turn = 0;
+  for (ffn_dtype format = next_format(0); format; format = next_format(format))
+    FOR_EACH (int64_t, m, 1, 5, 70) {
+      if (is_left_out(++turn, test_quick ? 5 : 1)) continue;
+      problem_spec spec = quantized_spec(turn % 2 ? OP_MLP : OP_MOE_BLOCK, format, m, 64, 640);
+      spec.dtype = FFN_BFLOAT16;
+      spec.ungated = spec.has_residual = true;
+      spec.activation.function = FFN_GELU;
+      spec.norm = NORM_LAYER;
+      spec.quantized[0].permutation = turn % 4 == 0 ? PERMUTED : UNPERMUTED;
+      spec.x_rounding = turn % 7 < 3 ? x_rounding_on(test_context.max_tier) : X_KEPT;
+      test_problem(spec);
+    }
+}
+
+// The check passes over a token whose choices are too close to call, so this shows that it does not pass over them all.
+TEST(blocks, the_check_notices_other_choices, ONCE) {
+  problem p = problem_new(FFN_DEVICE_CPU, layer(OP_MOE_BLOCK, 1));
+  FOR_EACH (int32_t, missing, 0, 1) {
+    problem_arguments arguments;
+    problem_fill_arguments(&p, &arguments);
+    arguments.moe_block.top_k -= missing;
+    EXPECT_OK(problem_invoke(&arguments, &test_context, NULL));
+    EXPECT((problem_check(&p, test_budget) != NULL) == missing);
+  }
+  problem_free(&p);
+}
+
+static void count_passes(void *passes, int64_t count, ffn_task task, void *task_data) {
+  ++*(int *)passes;
+  task(0, count, task_data);
+}
+
+static int passes_for(problem_spec spec) {
+  int passes = 0;
+  ffn_context context = {.size = sizeof context, .max_tier = test_context.max_tier, .threads = 4};
+  context.parallel_for = count_passes;
+  context.user_data = &passes;
+  problem p = problem_new(FFN_DEVICE_CPU, spec);
+  if (EXPECT_OK(problem_run(&p, &context))) expect_right(&p);
+  problem_free(&p);
+  return passes;
+}
+
+TEST(blocks, a_norm_and_a_residual_add_no_pass_over_the_threads, ON_CPU) {
+  test_budget = 1e5;
+  FOR_EACH (int64_t, m, 1, 16, 100) {
+    problem_spec spec = test_spec(OP_MLP, m, 128, 1024);
+    const int plain = passes_for(spec);
+    spec.norm = NORM_LAYER;
+    spec.has_residual = true;
+    EXPECT(plain > 0 && passes_for(spec) == plain);
+  }
+}
