@@ -4,12 +4,13 @@ import importlib
 
 from ffnkit import compat
 from ffnkit._activation import Activation
-from ffnkit._experts import grouped_linear, moe, route
+from ffnkit._experts import grouped_linear, moe, moe_block, route
 from ffnkit._hadamard import hadamard
 from ffnkit._imports import when_imported as _when_imported
 from ffnkit._info import Device, Info, info
 from ffnkit._load import load
 from ffnkit._native import version as __version__
+from ffnkit._norm import Norm
 from ffnkit._operations import act_and_mul, gated_linear, gemm, linear, mlp
 from ffnkit._patch import patch, unpatch
 from ffnkit._quantized import Quantized, quantize
@@ -19,6 +20,7 @@ __all__ = [
     "Activation",
     "Device",
     "Info",
+    "Norm",
     "PatchReport",
     "Quantized",
     "__version__",
@@ -33,6 +35,7 @@ __all__ = [
     "load",
     "mlp",
     "moe",
+    "moe_block",
     "patch",
     "quantize",
     "route",

@@ -10,7 +10,7 @@ from ffnkit._options import choice
 NAMES = tuple(name for name, _ in _native.activations)
 # The other names are presets: one of these with other defaults.
 FUNCTIONS = tuple(name for name, (function, *_) in _native.activations if NAMES[function] == name)
-_ROUNDINGS = ("once", "stepwise")
+ROUNDINGS = ("once", "stepwise")
 _FLOAT32_TINY, _FLOAT32_MAX = 2.0**-126, 3.4e38
 
 
@@ -46,14 +46,14 @@ class Activation:
 
 _NAMED = {
     rounding: {name: (float(code), 0.0, 0.0, 0.0, 0.0, 0.0, float(stepwise)) for code, name in enumerate(NAMES)}
-    for stepwise, rounding in enumerate(_ROUNDINGS)
+    for stepwise, rounding in enumerate(ROUNDINGS)
 }
 
 
 def encode(activation: str | Activation, rounding: str) -> tuple[float, ...]:
     """The fields of an ffn_activation, and then the rounding."""
-    if rounding not in _ROUNDINGS:
-        choice("rounding", rounding, _ROUNDINGS)
+    if rounding not in ROUNDINGS:
+        choice("rounding", rounding, ROUNDINGS)
     if isinstance(activation, str):
         if activation not in NAMES:
             choice("activation", activation, NAMES)

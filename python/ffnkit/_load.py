@@ -25,5 +25,5 @@ def load(
     from ffnkit._transformers.loading import load_model
 
     model, findings = load_model(name_or_path, from_pretrained_keywords | {"dtype": dtype})
-    patch(model, linears=model.device.type == "cpu", quantize_x=quantize_x)
+    patch(model, quantize_x=quantize_x)
     return (model, findings) if from_pretrained_keywords.get("output_loading_info") else model

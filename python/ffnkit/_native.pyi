@@ -9,7 +9,8 @@ FFN_MAX_EXPERTS: int
 activations: list[tuple[str, tuple[int, float, float, float, float, float]]]  # a name, and the ffn_activation it means
 dtypes: dict[str, tuple[int, int, int, int]]  # the constant, and the rows, columns and bytes of a pack
 
-arguments: dict[str, list[tuple[str, str]]]  # of each operation: the type in its torch schema, and the name
+# Of each operation: the type in its torch schema, the name, and any default there.
+arguments: dict[str, list[tuple[str, str, str | None]]]
 
 # The operations by name. Each takes its arguments, and then `out` unless it has two results.
 # `direct` returns NotImplemented unless torch's dispatcher is known to have nothing to do. `kernels` is for after the

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ffnkit._activation import Activation, encode
+from ffnkit._activation import ROUNDINGS, Activation, encode
 from ffnkit._calls import Tensor, call, number
 from ffnkit._frameworks import dtype_code
-from ffnkit._options import flags
+from ffnkit._norm import NO_NORM, Norm, encode_norm
+from ffnkit._options import choice, flags
 from ffnkit._quantized import Quantized
 
 
@@ -14,22 +15,32 @@ def linear(
     weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
+    activation: str | Activation | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    rounding: str = "once",
     out_dtype: Any = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
     quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``x @ weight.T + bias``, for ``x`` of ``[..., K]`` and ``weight`` of ``[N, K]`` with any strides.
+    """``activation(norm(x) @ weight.T + bias) + residual``, for ``x`` of ``[..., K]`` and ``weight`` of ``[N, K]``.
 
-    ``out_dtype`` defaults to the dtype of ``x``. ``constant_weights`` promises that no work still in the CUDA stream
-    writes the weights, so that they may be read early. With ``batch_invariant``, a token's result has the same bits
-    whatever else is in the batch. ``quantize_x`` permits rounding ``x`` to 8 bits where it meets a `Quantized` weight.
-    ``out`` may not overlap an input.
+    The weight has any strides, and the dtype of ``x`` unless that is float32. ``out_dtype`` defaults to the dtype of
+    ``x``. ``residual`` has the shape and dtype of the result, and is added before its one rounding. It may be ``x``.
+    ``out`` may be ``residual``, but may overlap no other input.
+
+    ``constant_weights`` promises that no work still in the CUDA stream writes the weights, so that they may be read
+    early. With ``batch_invariant``, a token's result has the same bits whatever else is in the batch. ``quantize_x``
+    permits rounding ``x`` to 8 bits where it meets a `Quantized` weight, and to the dtype of a 16-bit one.
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
     options = flags(constant_weights, batch_invariant, quantize_x)
-    result: Tensor = call("linear", x, weight, bias, code, options, out)
+    before = NO_NORM if norm is None else encode_norm(norm)
+    after = None if activation is None else encode(activation, rounding)
+    stepwise = 0 if rounding == "once" else choice("rounding", rounding, ROUNDINGS)
+    result: Tensor = call("linear", x, weight, bias, code, options, *before, residual, after, stepwise, out)
     return result
 
 
@@ -41,6 +52,8 @@ def gated_linear(
     activation: str | Activation = "silu",
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
     rounding: str = "once",
     constant_weights: bool = False,
     batch_invariant: bool = False,
@@ -54,13 +67,14 @@ def gated_linear(
     See `linear` for the rest.
     """
     gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant, quantize_x)
-    result: Tensor = call("gated_linear", x, gate, up, gate_bias, up_bias, gating, options, out)
+    before = NO_NORM if norm is None else encode_norm(norm)
+    result: Tensor = call("gated_linear", x, gate, up, gate_bias, up_bias, gating, options, *before, residual, out)
     return result
 
 
 def mlp(
     x: Tensor,
-    gate: Tensor | Quantized,
+    gate: Tensor | Quantized | None,
     up: Tensor | Quantized,
     down: Tensor | Quantized,
     *,
@@ -68,15 +82,28 @@ def mlp(
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
     rounding: str = "once",
+    out_dtype: Any = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
     quantize_x: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``linear(gated_linear(x, gate, up, ...), down, down_bias)``."""
+    """``scale * hidden @ down.T + down_bias + residual``, where ``hidden`` is the result of `gated_linear`.
+
+    With ``gate=None`` it is that of `linear` with ``up`` and the activation. ``down`` may be float32 if ``out_dtype``
+    is. ``out`` may be ``x``. See those two for the rest.
+    """
     gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant, quantize_x)
-    result: Tensor = call("mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, options, out)
+    code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
+    before = NO_NORM if norm is None else encode_norm(norm)
+    after = (residual, gate is not None, code, scale if type(scale) is float else number("scale", scale))
+    result: Tensor = call(
+        "mlp", x, gate, up, down, gate_bias, up_bias, down_bias, gating, options, *before, *after, out
+    )
     return result
 
 

@@ -1,9 +1,14 @@
 """Checks the options that are not tensors, and encodes them for the extension."""
 
+CONSTANT_WEIGHTS, BATCH_INVARIANT, QUANTIZE_X = 1, 2, 4  # as in ffnkit.h
+
 
 def flags(constant_weights: bool, batch_invariant: bool, quantize_x: bool = False) -> int:
-    """As in ffnkit.h."""
-    return (1 if constant_weights else 0) + (2 if batch_invariant else 0) + (4 if quantize_x else 0)
+    return (
+        (CONSTANT_WEIGHTS if constant_weights else 0)
+        + (BATCH_INVARIANT if batch_invariant else 0)
+        + (QUANTIZE_X if quantize_x else 0)
+    )
 
 
 def choice(name: str, value: object, choices: tuple[str, ...]) -> int:

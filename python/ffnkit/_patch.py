@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 def patch(
     model: "nn.Module",
     *,
-    linears: bool = False,
+    linears: bool = True,
     batch_invariant: bool = False,
     quantize: str | None = None,
     quantize_x: bool = False,
 ) -> PatchReport:
-    """Makes a model's gated MLPs, experts and routers, and with ``linears`` its other nn.Linear layers, run on ffnkit.
+    """Makes a model's MLPs, experts and routers run on ffnkit, and unless ``linears`` is False its other projections.
 
     Only layers whose forward is shown to be equivalent are taken. No weight is changed or moved, and no other model is
     touched. A patched layer runs its original forward in training mode, when it needs a gradient, and whenever it has

@@ -11,10 +11,7 @@ static double number(call *c, const char *name, PyObject *object) {
 }
 
 // The library takes a zero for a factor that was forgotten, and -0 for one that is meant.
-static float factor(call *c, const char *name, PyObject *object) {
-  const float value = (float)number(c, name, object);
-  return value == 0 ? -0.0F : value;
-}
+static float meant(float factor) { return factor == 0 ? -0.0F : factor; }
 
 static bool is_true(call *c, PyObject *object) {
   const int truth = c->state ? 0 : PyObject_IsTrue(object);
@@ -32,17 +29,32 @@ static int64_t integer(call *c, const char *name, PyObject *object, int64_t limi
   return c->state ? 0 : value;
 }
 
-// From the tuple that ffnkit._activation.encode makes, which torch's dispatcher passes on as a list.
-static void read_gate(call *c, PyObject *fields, ffn_activation *activation, ffn_rounding *rounding) {
-  double numbers[7] = {0};
+// From a tuple that Python has encoded, which torch's dispatcher passes on as a list.
+static void read_numbers(call *c, const char *name, PyObject *fields, int count, double *numbers) {
   const bool is_list = PyList_Check(fields);
-  if (!(is_list ? PyList_Size(fields) == 7 : PyTuple_Check(fields) && PyTuple_Size(fields) == 7))
-    call_fail(c, PyExc_TypeError, "activation: expected 7 numbers");
-  for (int i = 0; i < 7 && !c->state; i++)
-    numbers[i] = number(c, "activation", (is_list ? PyList_GetItem : PyTuple_GetItem)(fields, i));
+  if (!(is_list ? PyList_Size(fields) == count : PyTuple_Check(fields) && PyTuple_Size(fields) == count))
+    call_fail(c, PyExc_TypeError, "%s: expected %d numbers", name, count);
+  for (int i = 0; i < count && !c->state; i++)
+    numbers[i] = number(c, name, (is_list ? PyList_GetItem : PyTuple_GetItem)(fields, i));
+}
+
+static const ffn_norm *read_norm(call *c, PyObject *fields, ffn_norm *norm) {
+  double numbers[3] = {0};
+  read_numbers(c, "norm", fields, 3, numbers);
+  norm->size = sizeof *norm;
+  norm->kind = (int32_t)numbers[0];
+  norm->epsilon = meant((float)numbers[1]);
+  norm->offset = (float)numbers[2];
+  return norm;
+}
+
+static const ffn_activation *read_gate(call *c, PyObject *fields, ffn_activation *activation, ffn_rounding *rounding) {
+  double numbers[7] = {0};
+  read_numbers(c, "activation", fields, 7, numbers);
   *activation = (ffn_activation){(int32_t)numbers[0], (float)numbers[1], (float)numbers[2],
                                  (float)numbers[3],   (float)numbers[4], (float)numbers[5]};
   *rounding = (ffn_rounding)numbers[6];
+  return activation;
 }
 
 // The library sees only rows, so it would take [2, 3, k] for the choices of [3, 2] tokens.
@@ -52,6 +64,12 @@ static void rows_like(call *c, const tensor *t, const tensor *x, ffn_matrix *mat
       call_fail(c, PyExc_ValueError, "%s: expected size %lld in dimension %d, like x, got %lld", t->name,
                 (long long)x->shape[i], i, (long long)t->shape[i]);
   call_rows(c, t, matrix);
+}
+
+static void read_residual(call *c, PyObject *object, ffn_matrix *matrix) {
+  const tensor *residual = call_tensor(c, "residual", object, c->tensors[0].dimensions);
+  call_allow_in_place(c, residual);
+  rows_like(c, residual, c->tensors, matrix);
 }
 
 static const ffn_weight *any_weight(call *c, const char *name, PyObject *object, int dimensions) {
@@ -69,6 +87,9 @@ void read_argument(call *c, const argument *described, PyObject *object, values 
     case ROWS: call_rows(c, call_tensor(c, name, object, 0), field); break;
     case TOKEN_ROWS: rows_like(c, call_tensor(c, name, object, 0), c->tensors, field); break;
     case TOKEN_INDICES: rows_like(c, call_indices(c, name, object, 0), c->tensors, field); break;
+    case RESIDUAL:
+      if (given) read_residual(c, object, field);
+      break;
     case INDICES: call_rows(c, call_indices(c, name, object, 1), field); break;
     case MAYBE_INDICES:
       if (given) call_rows(c, call_indices(c, name, object, 1), field);
@@ -77,13 +98,23 @@ void read_argument(call *c, const argument *described, PyObject *object, values 
     case MAYBE_TENSOR: *view = given ? call_tensor(c, name, object, 0) : NULL; break;
     case WEIGHT: *weight = any_weight(c, name, object, 2); break;
     case PACKED: *weight = call_packed(c, name, object, 0); break;
+    case GATE_WEIGHT:
+    case MAYBE_WEIGHT: *weight = given ? any_weight(c, name, object, 2) : NULL; break;
+    case EXPERT_GATE_WEIGHT:
+    case MAYBE_EXPERT_WEIGHT: *weight = given ? any_weight(c, name, object, 3) : NULL; break;
     case MAYBE_MATRIX: *weight = given ? call_weight(c, name, object, 2) : NULL; break;
     case BIAS: *weight = call_bias(c, name, object); break;
     case EXPERT_WEIGHT: *weight = any_weight(c, name, object, 3); break;
     case EXPERT_BIAS: *weight = call_expert_bias(c, name, object); break;
     case GATE: read_gate(c, object, field, &into->rounding); break;
+    case MAYBE_GATE:
+      if (given) *(const ffn_activation **)field = read_gate(c, object, &into->activation, &into->rounding);
+      break;
+    case NORM:
+      if (given) *(const ffn_norm **)field = read_norm(c, object, &into->norm);
+      break;
     case NUMBER: *(float *)field = (float)number(c, name, object); break;
-    case FACTOR: *(float *)field = factor(c, name, object); break;
+    case FACTOR: *(float *)field = meant((float)number(c, name, object)); break;
     case TRUTH: *code = is_true(c, object); break;
     case CODE: *code = (int32_t)integer(c, name, object, INT32_MAX); break;
     case EXPERTS: *code = (int32_t)integer(c, name, object, FFN_MAX_EXPERTS); break;

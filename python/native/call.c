@@ -8,7 +8,8 @@
 void call_begin(call *c, bool dispatched) {
   c->state = VIEWED;
   c->dispatched = dispatched;
-  c->count = c->output_count = c->owned_count = 0;
+  c->count = c->output_count = c->owned_count = c->weight_count = 0;
+  c->may_be_output = 0;
   c->wants_gradients = c->keeps_output = c->has_copies = false;
 }
 
@@ -110,7 +111,7 @@ void call_rows(call *c, const tensor *t, ffn_matrix *matrix) {
 // `first` is the dimension of the rows: 1 if one of experts comes before it.
 static const ffn_weight *weight_from(call *c, const tensor *t, int first) {
   if (!t) return NULL;
-  ffn_weight *weight = &c->weights[t - c->tensors];
+  ffn_weight *weight = &c->weights[c->weight_count++];
   const bool has_columns = t->dimensions == first + 2;
   *weight = ffn_dense_weight(t->data, t->dtype, t->shape[first], has_columns ? t->shape[first + 1] : 1);
   weight->row_stride = t->strides[first];
@@ -159,8 +160,11 @@ static void check_given_output(call *c, const tensor *out, const tensor *like, c
     call_fail(c, PyExc_ValueError, "out: expected elements that do not share memory, got an expanded view");
 }
 
-void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype, const tensor *in_place,
-                 ffn_matrix *matrix) {
+void call_allow_in_place(call *c, const tensor *t) {
+  if (t) c->may_be_output |= UINT64_C(1) << (t - c->tensors);
+}
+
+void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype, ffn_matrix *matrix) {
   if (c->state) return;
   ffn_matrix rows;
   tensor_as_matrix(like, &rows);
@@ -179,6 +183,6 @@ void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ff
   // The library checks for overlap only among what it is given. A copy makes it harmless, but it is refused all the
   // same, so that whether a call works does not depend on its strides.
   for (const tensor *input = c->tensors; (c->has_copies || !o->written) && input < t; input++)
-    if (tensors_overlap(t, input) && !(input == in_place && same_view(t, input)))
+    if (tensors_overlap(t, input) && !(c->may_be_output >> (input - c->tensors) & 1 && same_view(t, input)))
       call_fail(c, PyExc_ValueError, "out: expected memory of its own, but it overlaps %s", input->name);
 }

@@ -4,10 +4,15 @@
 
 #include "tensor.h"
 
-// The table of operations does not compile with more arguments. Each is a tensor at most, but for quantised weights,
-// and `out` is one more.
-enum { MAX_ARGUMENTS = 11, MAX_WEIGHTS = 3, PACKED_PARTS = 6, MAX_OUTPUTS = 2 };
-enum { MAX_TENSORS = MAX_ARGUMENTS + MAX_WEIGHTS * (PACKED_PARTS - 1) + 1 };
+// Those of moe_block, which has the most. Its tensors are the parts of 8 weights, 7 biases and gains, x, the residual
+// and `out`.
+enum {
+  MAX_ARGUMENTS = 29,
+  PACKED_PARTS = 6,
+  MAX_WEIGHTS = 8 + 7,
+  MAX_TENSORS = 8 * PACKED_PARTS + 7 + 3,
+  MAX_OUTPUTS = 2
+};
 
 typedef struct {
   ffn_matrix *matrix;
@@ -24,10 +29,12 @@ typedef struct {
 
   int count;
   tensor tensors[MAX_TENSORS];  // the first fixes the framework and device
-  ffn_weight weights[MAX_TENSORS];
   char part_names[MAX_TENSORS][32];
   ffn_matrix *awaits_copy[MAX_TENSORS];  // set for a tensor whose strides make no matrix
   bool has_copies;
+  uint64_t may_be_output;  // a bit for each tensor
+  int weight_count;
+  ffn_weight weights[MAX_WEIGHTS];
 
   int output_count;
   output outputs[MAX_OUTPUTS];
@@ -56,10 +63,12 @@ const ffn_weight *call_weight(call *c, const char *name, PyObject *object, int d
 const ffn_weight *call_bias(call *c, const char *name, PyObject *object);
 const ffn_weight *call_expert_bias(call *c, const char *name, PyObject *object);
 
+// The output may be this input itself. It may overlap no other.
+void call_allow_in_place(call *c, const tensor *t);
+
 // Checks an output, or has call_finish allocate it. Its shape is that of `like` with `columns` last. `dtype` is a
-// dtype's number, or 0 for that of `like`. The output may be `in_place` itself, but overlap no other input.
-void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype, const tensor *in_place,
-                 ffn_matrix *matrix);
+// dtype's number, or 0 for that of `like`.
+void call_output(call *c, PyObject *out, const tensor *like, int64_t columns, ffn_dtype dtype, ffn_matrix *matrix);
 
 // Runs the operation or, given `workspace_bytes`, asks for the size of its workspace.
 typedef ffn_status runner(const ffn_context *context, const void *args, size_t *workspace_bytes);

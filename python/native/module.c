@@ -87,8 +87,8 @@ static void insert(PyObject **dictionary, const char *key, PyObject *value) {
 
 static PyObject *list_arguments(const operation *described) {
   PyObject *list = PyList_New(0);
-  for (int i = 0; list && i < count_arguments(described); i++)
-    append(&list, Py_BuildValue("ss", schema_type(described->arguments[i].kind), described->arguments[i].name));
+  for (const argument *a = described->arguments; list && a < described->arguments + count_arguments(described); a++)
+    append(&list, Py_BuildValue("ssz", schema_type(a->kind), a->name, a->usual));
   return list;
 }
 

@@ -5,17 +5,20 @@
 static int64_t rows_of(const ffn_weight *weight) { return weight ? weight->rows : 0; }
 
 static void complete_linear(call *c, values *read, PyObject *out) {
-  call_output(c, out, c->tensors, rows_of(read->linear.weight), read->out_dtype, NULL, &read->linear.out);
+  read->linear.rounding = read->rounding;
+  call_output(c, out, c->tensors, rows_of(read->linear.weight), read->out_dtype, &read->linear.out);
 }
 
 static void complete_gated_linear(call *c, values *read, PyObject *out) {
   read->gated_linear.rounding = read->rounding;
-  call_output(c, out, c->tensors, rows_of(read->gated_linear.gate), 0, NULL, &read->gated_linear.out);
+  call_output(c, out, c->tensors, rows_of(read->gated_linear.gate), 0, &read->gated_linear.out);
 }
 
 static void complete_mlp(call *c, values *read, PyObject *out) {
   read->mlp.rounding = read->rounding;
-  call_output(c, out, c->tensors, rows_of(read->mlp.down), 0, NULL, &read->mlp.out);
+  if (!read->has_gate) read->mlp.gate = NULL;
+  call_allow_in_place(c, c->tensors);
+  call_output(c, out, c->tensors, rows_of(read->mlp.down), read->out_dtype, &read->mlp.out);
 }
 
 // A transposed matrix is used where it lies, with `flag` set in the arguments.
@@ -53,31 +56,41 @@ static void complete_gemm(call *c, values *read, PyObject *out) {
   gemm_operand(c, read->a, args, FFN_TRANSPOSE_A, &args->a);
   gemm_operand(c, read->b, args, FFN_TRANSPOSE_B, &args->b);
   if (args->beta != 0) call_rows(c, read->c, &args->c);
-  call_output(c, out, read->a, read->b->shape[1], read->out_dtype, read->c, &args->out);
+  call_allow_in_place(c, read->c);
+  call_output(c, out, read->a, read->b->shape[1], read->out_dtype, &args->out);
 }
 
 static void complete_act_and_mul(call *c, values *read, PyObject *out) {
   read->act_and_mul.rounding = read->rounding;
-  call_output(c, out, c->tensors, read->act_and_mul.x.columns / 2, 0, NULL, &read->act_and_mul.out);
+  call_output(c, out, c->tensors, read->act_and_mul.x.columns / 2, 0, &read->act_and_mul.out);
 }
 
 static void complete_grouped_linear(call *c, values *read, PyObject *out) {
   c->keeps_output = true;
-  call_output(c, out, c->tensors, rows_of(read->grouped_linear.weight), 0, NULL, &read->grouped_linear.out);
+  call_output(c, out, c->tensors, rows_of(read->grouped_linear.weight), 0, &read->grouped_linear.out);
 }
 
 static void complete_route(call *c, values *read, PyObject *out) {
-  call_output(c, out, c->tensors, read->top_k, FFN_FLOAT32, NULL, &read->route.weights);
-  call_output(c, out, c->tensors, read->top_k, FFN_INT64, NULL, &read->route.ids);
+  call_output(c, out, c->tensors, read->top_k, FFN_FLOAT32, &read->route.weights);
+  call_output(c, out, c->tensors, read->top_k, FFN_INT64, &read->route.ids);
 }
 
 static void complete_moe(call *c, values *read, PyObject *out) {
   read->moe.rounding = read->rounding;
-  call_output(c, out, c->tensors, rows_of(read->moe.down), 0, NULL, &read->moe.out);
+  if (!read->has_gate) read->moe.gate = NULL;
+  call_allow_in_place(c, c->tensors);
+  call_output(c, out, c->tensors, rows_of(read->moe.down), read->out_dtype, &read->moe.out);
+}
+
+static void complete_moe_block(call *c, values *read, PyObject *out) {
+  read->moe_block.rounding = read->rounding;
+  call_allow_in_place(c, c->tensors);
+  call_output(c, out, c->tensors, rows_of(read->moe_block.down), read->out_dtype, &read->moe_block.out);
 }
 
 static void complete_hadamard(call *c, values *read, PyObject *out) {
-  call_output(c, out, c->tensors, read->hadamard.x.columns, 0, c->tensors, &read->hadamard.out);
+  call_allow_in_place(c, c->tensors);
+  call_output(c, out, c->tensors, read->hadamard.x.columns, 0, &read->hadamard.out);
 }
 
 static void complete_dequantize(call *c, values *read, PyObject *out) {
@@ -86,7 +99,7 @@ static void complete_dequantize(call *c, values *read, PyObject *out) {
   *logical = c->tensors[0];
   logical->shape[logical->dimensions - 2] = weight->rows;
   if (weight->experts) logical->shape[0] = weight->experts;
-  call_output(c, out, logical, weight->columns, read->out_dtype, NULL, &read->dequantize.out);
+  call_output(c, out, logical, weight->columns, read->out_dtype, &read->dequantize.out);
 }
 
 #define DEFINE_RUNNER(name)                                                                   \
@@ -101,15 +114,19 @@ DEFINE_RUNNER(act_and_mul)
 DEFINE_RUNNER(grouped_linear)
 DEFINE_RUNNER(route)
 DEFINE_RUNNER(moe)
+DEFINE_RUNNER(moe_block)
 DEFINE_RUNNER(hadamard)
 DEFINE_RUNNER(dequantize)
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define OPERATION(name) #name, sizeof(ffn_##name##_args), run_##name, complete_##name
-#define FIELD(operation, name, kind) \
-  { #name, kind, offsetof(values, operation.name) }
-#define EXTRA(name, kind) \
-  { #name, kind, offsetof(values, name) }
+#define PLACED(name, kind, place, usual) \
+  { #name, kind, offsetof(values, place), usual }
+#define FIELD(operation, name, kind) PLACED(name, kind, operation.name, NULL)
+#define EXTRA(name, kind) PLACED(name, kind, name, NULL)
+#define NORM_AND_RESIDUAL(operation)                                                          \
+  PLACED(norm, NORM, operation.norm, "None"), PLACED(norm_weight, BIAS, norm.weight, "None"), \
+      PLACED(norm_bias, BIAS, norm.bias, "None"), PLACED(residual, RESIDUAL, operation.residual, "None")
 // NOLINTEND(bugprone-macro-parentheses)
 
 // clang-format off
@@ -120,6 +137,9 @@ static const operation operations[] = {
         FIELD(linear, bias, BIAS),
         EXTRA(out_dtype, CODE),
         EXTRA(flags, CODE),
+        NORM_AND_RESIDUAL(linear),
+        PLACED(activation, MAYBE_GATE, linear.activation, "None"),
+        PLACED(rounding, CODE, rounding, "0"),
     }},
     {OPERATION(gated_linear), .takes_out = true, .arguments = {
         FIELD(gated_linear, x, ROWS),
@@ -129,10 +149,11 @@ static const operation operations[] = {
         FIELD(gated_linear, up_bias, BIAS),
         FIELD(gated_linear, activation, GATE),
         EXTRA(flags, CODE),
+        NORM_AND_RESIDUAL(gated_linear),
     }},
     {OPERATION(mlp), .takes_out = true, .arguments = {
         FIELD(mlp, x, ROWS),
-        FIELD(mlp, gate, WEIGHT),
+        FIELD(mlp, gate, GATE_WEIGHT),
         FIELD(mlp, up, WEIGHT),
         FIELD(mlp, down, WEIGHT),
         FIELD(mlp, gate_bias, BIAS),
@@ -140,6 +161,10 @@ static const operation operations[] = {
         FIELD(mlp, down_bias, BIAS),
         FIELD(mlp, activation, GATE),
         EXTRA(flags, CODE),
+        NORM_AND_RESIDUAL(mlp),
+        PLACED(has_gate, TRUTH, has_gate, "True"),
+        PLACED(out_dtype, CODE, out_dtype, "0"),
+        PLACED(scale, FACTOR, mlp.scale, "1.0"),
     }},
     {OPERATION(gemm), .takes_out = true, .arguments = {
         EXTRA(a, TENSOR),
@@ -176,7 +201,7 @@ static const operation operations[] = {
     }},
     {OPERATION(moe), .takes_out = true, .arguments = {
         FIELD(moe, x, ROWS),
-        FIELD(moe, gate, EXPERT_WEIGHT),
+        FIELD(moe, gate, EXPERT_GATE_WEIGHT),
         FIELD(moe, up, EXPERT_WEIGHT),
         FIELD(moe, down, EXPERT_WEIGHT),
         FIELD(moe, ids, TOKEN_INDICES),
@@ -186,6 +211,37 @@ static const operation operations[] = {
         FIELD(moe, down_bias, EXPERT_BIAS),
         FIELD(moe, activation, GATE),
         EXTRA(flags, CODE),
+        PLACED(residual, RESIDUAL, moe.residual, "None"),
+        PLACED(has_gate, TRUTH, has_gate, "True"),
+        PLACED(out_dtype, CODE, out_dtype, "0"),
+    }},
+    {OPERATION(moe_block), .takes_out = true, .arguments = {
+        FIELD(moe_block, x, ROWS),
+        FIELD(moe_block, router, WEIGHT),
+        FIELD(moe_block, gate, MAYBE_EXPERT_WEIGHT),
+        FIELD(moe_block, up, EXPERT_WEIGHT),
+        FIELD(moe_block, down, EXPERT_WEIGHT),
+        FIELD(moe_block, shared_expert_gate, MAYBE_WEIGHT),
+        FIELD(moe_block, shared_expert_up, MAYBE_WEIGHT),
+        FIELD(moe_block, shared_expert_down, MAYBE_WEIGHT),
+        FIELD(moe_block, shared_gate, MAYBE_WEIGHT),
+        FIELD(moe_block, router_bias, BIAS),
+        FIELD(moe_block, logits_dtype, CODE),
+        FIELD(moe_block, top_k, EXPERTS),
+        FIELD(moe_block, scoring, CODE),
+        FIELD(moe_block, renormalize, TRUTH),
+        PLACED(bias, BIAS, moe_block.score_bias, NULL),
+        FIELD(moe_block, groups, EXPERTS),
+        FIELD(moe_block, top_groups, EXPERTS),
+        FIELD(moe_block, group_scoring, CODE),
+        FIELD(moe_block, scale, FACTOR),
+        FIELD(moe_block, gate_bias, EXPERT_BIAS),
+        FIELD(moe_block, up_bias, EXPERT_BIAS),
+        FIELD(moe_block, down_bias, EXPERT_BIAS),
+        FIELD(moe_block, activation, GATE),
+        EXTRA(out_dtype, CODE),
+        EXTRA(flags, CODE),
+        NORM_AND_RESIDUAL(moe_block),
     }},
     {OPERATION(hadamard), .takes_out = true, .arguments = {
         FIELD(hadamard, x, ROWS),

@@ -159,7 +159,7 @@ const ffn_weight *call_packed(call *c, const char *name, PyObject *object, int d
   if (!c->state) read_data(&r);
   if (!c->state) read_other_parts(&r);
   if (c->state) return NULL;
-  ffn_weight *weight = &c->weights[r.parts[DATA] - c->tensors];
+  ffn_weight *weight = &c->weights[c->weight_count++];
   *weight = r.weight;
   return weight;
 }

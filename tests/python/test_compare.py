@@ -18,11 +18,11 @@ from test_patch import tiny
 @pytest.mark.parametrize(
     ("arguments", "layers", "text"),
     [
-        (["--prompt", "What is the capital of France?"], 30, "Paris"),
-        (["--prompt", "What is the capital of France?", "--linears", "--batch", "2"], 151, "Paris"),
-        (["google/flan-t5-small", "--prompt", "translate English to German: How old are you?"], 16, "Wie"),
+        (["--prompt", "What is the capital of France?", "--no-linears"], 30, "Paris"),
+        (["--prompt", "What is the capital of France?", "--batch", "2"], 151, "Paris"),
+        (["google/flan-t5-small", "--prompt", "translate English to German: How old are you?"], 129, "Wie"),
     ],
-    ids=["smollm2", "smollm2-linears", "flan-t5"],
+    ids=["smollm2-no-linears", "smollm2", "flan-t5"],
 )
 def test_real_checkpoints(device, capsys, arguments, layers, text):
     assert main(["compare", *arguments, "--device", device, "--tokens", "12", "--runs", "1"]) == 0

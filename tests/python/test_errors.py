@@ -18,10 +18,9 @@ CASES = [
     ("x", lambda t: t[0, 0], ValueError, "x: expected at least 1 dimension, got 0"),
     ("x", lambda t: t.double(), TypeError, "x: expected dtype float32, float16 or bfloat16, got float64"),
     ("x", lambda t: t.tolist(), TypeError, "x: expected a torch tensor or a NumPy array, got list"),
-    ("gate", lambda t: None, TypeError, "gate: expected a torch tensor or a NumPy array, got NoneType"),
+    ("up", lambda t: None, TypeError, "up: expected a torch tensor or a NumPy array, got NoneType"),
     ("gate", lambda t: t[None], ValueError, "gate: expected 2 dimensions, got 3"),
     ("gate", lambda t: t.to("meta"), ValueError, "gate: expected device"),
-    ("up", lambda t: t.half(), TypeError, "up: expected the input's dtype, float32, got float16"),
     ("up", lambda t: t.to(torch.int8), TypeError, "up: expected dtype .* got int8"),
     ("up", lambda t: t.cpu().numpy(), TypeError, "up: expected a torch tensor, like x, got a NumPy array"),
     ("up", lambda t: t.to_sparse(), TypeError, "up: expected an ordinary dense tensor"),
@@ -46,6 +45,12 @@ def test_mlp_refuses(device, name, spoil, exception, message):
     with pytest.raises(exception, match=message):
         ffnkit.mlp(**arguments)
     assert out.isnan().all()
+
+
+def test_only_float32_inputs_take_weights_of_another_dtype(device):
+    x, gate, up, down = layer(device)
+    with pytest.raises(TypeError, match="gate: expected the input's dtype, float16, got float32"):
+        ffnkit.mlp(x.half(), gate, up, down)
 
 
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t.mT], ids=["direct", "copied"])

@@ -158,7 +158,7 @@ def test_a_quantised_head_is_untied(tmp_path):
 def test_awq_with_the_mlp_fused(tmp_path, kind):
     reference = make.awq(tiny(kind), tmp_path)
     model = assert_loads(tmp_path, reference, "int4")
-    report = ffnkit.patch(model)
+    report = ffnkit.patch(model, linears=False)
     assert_same_logits(model, reference)
     assert list(report.calls.values()) == [1] and not report.fallbacks and not report.skipped
 

@@ -146,7 +146,8 @@ def test_packed_experts_compile(tmp_path):
         torch.randn(1, 3, 64),
         set(),
     )
-    assert torch.equal(compiled(block, operators)(x)[0], block(x)[0]) and operators == {"ffnkit.quantized_moe"}
+    assert torch.equal(compiled(block, operators)(x)[0], block(x)[0])
+    assert operators == {"ffnkit.linear", "ffnkit.route", "ffnkit.quantized_moe"}
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -264,7 +265,7 @@ def test_patch_takes_loaded_layers_and_gives_them_back(tmp_path, kind):
     model, reference = loaded_by_its_owner(kind, tmp_path)
     state = as_bytes(model.state_dict())
     report = ffnkit.patch(model)
-    assert len(report.replaced) == 5 and not report.skipped
+    assert len(report.replaced) == 6 and not report.skipped
     assert_same_logits(model, reference)
     assert report.calls["model.layers.0.mlp"] == 1 and not report.fallbacks
     assert as_bytes(model.state_dict()) == state  # the owner has neither expanded nor repacked it
@@ -279,7 +280,7 @@ def test_patch_takes_gptqmodels_layers_until_it_repacks_them(tmp_path, write):
     exact = logits(write(tiny(), tmp_path))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16, device_map="cpu")
     report = ffnkit.patch(model)
-    assert (logits(model) - exact).norm() < 0.01 * exact.norm() and sum(report.calls.values()) == 5
+    assert (logits(model) - exact).norm() < 0.01 * exact.norm() and sum(report.calls.values()) == 6
     ffnkit.unpatch(model)
     assert (logits(model) - exact).norm() < 0.01 * exact.norm()
     assert "repacked" in ffnkit.patch(model).skipped["model.layers.0.mlp"]
@@ -309,11 +310,11 @@ def test_patch_leaves_layers_that_it_reads_unlike_their_owner(tmp_path):
     library = sys.modules["compressed_tensors.compressors.pack_quantized.base"]
     with mock.patch.object(library, "dequantize", lambda x_q, **_: x_q.float()):
         report = ffnkit.patch(model)
-    assert "is not what its owner decodes" in report.skipped[""] and not report.replaced
+    assert "is not what its owner decodes" in report.skipped[""] and list(report.replaced) == ["lm_head"]
     assert_same_logits(model, reference)
 
 
 def test_patch_leaves_layers_that_round_their_inputs(tmp_path):
     model, _ = loaded_by_its_owner("fp8", tmp_path)
     report = ffnkit.patch(model)
-    assert "rounds activations too" in report.skipped[""] and not report.replaced
+    assert "rounds activations too" in report.skipped[""] and list(report.replaced) == ["lm_head"]

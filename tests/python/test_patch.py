@@ -72,7 +72,7 @@ def mlp_calls():
 def test_dense_families(device, kind, options, mlp_calls):
     model = tiny(kind, **options).to(device)
     stock = logits(model)
-    report = ffnkit.patch(model)
+    report = ffnkit.patch(model, linears=False)
     assert list(report.replaced) == ["model.layers.0.mlp", "model.layers.1.mlp"] and not report.skipped
     assert "2 × model.layers.*.mlp" in str(report)
     assert_close(logits(model), stock)
@@ -104,7 +104,7 @@ def test_t5_with_float32_wo_and_dropout(device):
 def test_linears(device):
     model = tiny("qwen2").to(device)
     stock = logits(model)
-    report = ffnkit.patch(model, linears=True)
+    report = ffnkit.patch(model)
     assert len(report.replaced) == 2 + 2 * 4 + 1 and "lm_head" in report.replaced
     with mock.patch.object(dense, "linear", wraps=dense.linear) as spy:
         assert_close(logits(model), stock)
@@ -144,7 +144,7 @@ class Packed(nn.Module):
         self.register_buffer("qweight", layer.weight.detach().half())
 
     def forward(self, x):
-        return x @ self.qweight.float().T
+        return x @ (self.qweight.float() / 2).T
 
 
 CHANGES = {
@@ -153,8 +153,8 @@ CHANGES = {
     "gate_proj has had its forward replaced": lambda m: setattr(m.gate_proj, "forward", m.up_proj.forward),
     "not a plain nn.Linear": lambda m: nn.utils.parametrize.register_parametrization(m.up_proj, "weight", nn.Tanh()),
     "no activation of ffnkit's": lambda m: setattr(m, "act_fn", nn.Mish()),
-    "Packed, not a plain nn.Linear": lambda m: setattr(m, "up_proj", Packed(m.up_proj)),
-    "differ in shape": lambda m: setattr(m, "gate_proj", nn.Linear(64, 1)),
+    "Packed whose forward": lambda m: setattr(m, "up_proj", Packed(m.up_proj)),
+    "differ in shape": lambda m: setattr(m, "gate_proj", nn.Linear(64, 1, bias=True)),
     "has dtype torch.float64": lambda m: m.double(),
 }
 
@@ -186,18 +186,19 @@ def forgiving(self, x):
 
 SCALE = 2
 LOOKALIKES = {
-    "extra multiplier": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x) * 2),
+    "up(x))": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) + 2 * x,
     "uses LlamaMLP": lambda self, x: LlamaMLP.forward(self, x) if self.hidden_size > 9 else x,
     "'<' not supported": lambda self, x: (
         self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) if x.shape[0] < 99 else x
     ),
     "is not down(": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x * SCALE)),
-    "is not activation(gate) * up": lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x) * self.up_proj(x))),
+    "is not activation(gate) * up": lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x)),
     "changes its input": lambda self, x: self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(F.relu(x, True))),
-    "branches on a dtype": lambda self, x: LlamaMLP.forward(self, x) if x.dtype == torch.float16 else x,
+    "branches on something": lambda self, x: self.down_proj(self.act_fn(self.up_proj(x))) if x.shape[0] == 1 else x,
+    "across its tokens": lambda self, x: self.down_proj(self.act_fn(self.up_proj(x))).reshape(-1, 32),
+    "another dimension": lambda self, x: self.down_proj(self.act_fn(self.up_proj(x.softmax(0)))),
     "sets a variable": count_calls,
     "catches exceptions": forgiving,
-    "no gate": lambda self, x: self.down_proj(self.act_fn(self.up_proj(x))),
 }
 
 
@@ -205,7 +206,7 @@ LOOKALIKES = {
 def test_same_names_with_another_forward(reason):
     module = type("OtherMLP", (LlamaMLP,), {"forward": LOOKALIKES[reason]})(tiny().config)
     report = ffnkit.patch(module)
-    assert not report.replaced and reason in report.skipped[""]
+    assert "" not in report.replaced and reason in report.skipped[""]
 
 
 @torch.no_grad()
@@ -248,6 +249,12 @@ SPELLINGS = {
     "no bias": lambda self, x: (self.w2(F.silu(self.w1(x)) * self.w3(x)), None),
     "in place": multiplying_in_place,
     "halves": with_halves_swapped,
+    "no gate": lambda self, x: self.w2(torch.square(F.relu(self.w1(x)))),
+    "multipliers": lambda self, x: self.w2(3 * self.w3(x) * F.silu(self.w1(x) * self.config.limit)) / 4,
+    "squared multiplier": lambda self, x: self.w2(F.relu(self.w1(x) * self.config.limit) ** 2),
+    "residual": lambda self, x: x + 0.5 * self.w2(F.gelu(self.w1(x))),
+    "norm": lambda self, x: self.w2(F.gelu(self.w1(x * (x.pow(2).mean(-1, keepdim=True) + 0.5).rsqrt()))),
+    "inline weights": lambda self, x: F.gelu(x @ self.w1.weight.T + self.w1.bias).matmul(self.w2.weight.t()),
 }
 
 
@@ -255,7 +262,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_other_spellings_of_the_gate(spelling):
     module, x = SwiGLU(SPELLINGS[spelling]).eval(), 3 * torch.randn(5, 8)
-    report = ffnkit.patch(module)
+    report = ffnkit.patch(module, linears=False)
     for module.config.limit in (0.5, 0.25):
         assert_close(module(x=x), SPELLINGS[spelling](module, x))
     assert report.calls == {"": 2} and not report.fallbacks
@@ -263,7 +270,7 @@ def test_other_spellings_of_the_gate(spelling):
 
 def test_report_counts_calls_and_fallbacks():
     model = tiny().train()
-    report = ffnkit.patch(model)
+    report = ffnkit.patch(model, linears=False)
     assert "call eval()" in str(report)
     logits(model)
     model.eval()(IDS)
@@ -287,14 +294,15 @@ def test_a_gpu_that_ffnkit_cannot_use_is_left_to_torch():
 
 
 def test_report_on_a_model_without_gates():
-    assert "T5DenseActDense: it has no gate" in str(ffnkit.patch(tiny_t5("relu")))
+    report = str(ffnkit.patch(tiny_t5("relu")))
+    assert "T5LayerFF by ffnkit.mlp with relu and no gate, a norm, a residual" in report
     assert "replaced nothing" in str(ffnkit.patch(nn.Conv1d(1, 1, 1)))
 
 
 def test_follows_the_model(tmp_path, mlp_calls):
     model, other = tiny(), tiny()
     keys, stock = list(model.state_dict()), logits(model)
-    ffnkit.patch(model)
+    ffnkit.patch(model, linears=False)
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     model.load_state_dict(other.state_dict())
     assert list(model.state_dict()) == keys

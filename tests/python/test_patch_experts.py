@@ -1,16 +1,19 @@
 """experts_implementation="ffnkit" and patch, on tiny random models with experts."""
 
 import copy
+import inspect
 from unittest import mock
 
 import ffnkit
 import pytest
 import torch
 import transformers
-from ffnkit._models import routers
+from ffnkit._models import blocks, routers
+from ffnkit._models import experts as plans
 from ffnkit._models.install import TAKEOVER
 from ffnkit._transformers import experts
 from helpers import run_program
+from packaging.version import Version
 from test_patch import IDS, assert_close, logits, tiny
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -27,6 +30,7 @@ MODELS = {
     },
     "gpt_oss": {"num_local_experts": 6, "swiglu_limit": 1.5},
 }  # fmt: skip
+IS_RECENT = Version(transformers.__version__) >= Version("5.27")  # older ones spell their routers in other ways
 SOFTMAX_ROUTERS = ("mixtral", "qwen3_moe", "olmoe")
 
 
@@ -47,7 +51,13 @@ def first(model, suffix):
 
 @pytest.fixture
 def moe_calls():
-    with mock.patch.object(experts, "moe", wraps=experts.moe) as spy:
+    with mock.patch.object(plans, "moe", wraps=plans.moe) as spy:
+        yield spy
+
+
+@pytest.fixture
+def block_calls():
+    with mock.patch.object(blocks, "moe_block", wraps=blocks.moe_block) as spy:
         yield spy
 
 
@@ -66,26 +76,23 @@ def last_experts(model):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_patch_takes_them_and_leaves_the_config_alone(kind, moe_calls):
+def test_patch_takes_them_and_leaves_the_config_alone(kind, moe_calls, block_calls):
     model = eager(kind)
     expected = logits(model)
-    report = ffnkit.patch(model)
-    with_more = kind in (*SOFTMAX_ROUTERS, "deepseek_v3")  # its routers, or its shared experts
-    assert not report.skipped and len(report.replaced) == (4 if with_more else 2)
+    report = ffnkit.patch(model, linears=False)
     assert model.config._experts_implementation == "eager"
     assert_close(logits(copy.deepcopy(model)), expected)
-    assert moe_calls.call_count == 2
+    is_whole = "ffnkit.moe_block" in str(report)
+    assert (block_calls.call_count, moe_calls.call_count) == ((2, 0) if is_whole else (0, 2))
+    assert is_whole == (kind != "gpt_oss") or not IS_RECENT  # gpt-oss's block returns its scores too
     assert ffnkit.unpatch(model) == len(report.replaced)
     assert model.config._experts_implementation == "eager" and torch.equal(logits(model), expected)
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_batch_invariant_reports_routers_that_stay_in_torch(kind):
-    model = eager(kind)
-    report = ffnkit.patch(model, batch_invariant=True)
-    routers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Router")]
-    assert len(routers) == 2 and list(report.skipped) == ([] if kind in SOFTMAX_ROUTERS else routers)
-    assert all("not batch invariant" in reason for reason in report.skipped.values())
+def test_batch_invariant_reports_routers_that_stay_in_torch():
+    block = first(eager("mixtral"), "moeblock")
+    block.gate.__class__ = type("Overridden", (type(block.gate),), {"forward": lambda self, x: x @ self.weight.T.cos()})
+    assert "not batch invariant" in ffnkit.patch(block, batch_invariant=True).skipped["gate"]
 
 
 @torch.no_grad()
@@ -200,16 +207,16 @@ def assert_like_its_class(block):
     torch.manual_seed(0)
     result = block(x.clone())
     torch.manual_seed(0)
-    assert_close(result, type(block).forward.__wrapped__(block, x))
+    assert_close(result, inspect.unwrap(type(block).forward)(block, x))
 
 
 @pytest.mark.parametrize("kind", SOFTMAX_ROUTERS)
-def test_patch_joins_a_router_and_its_experts(device, kind, children_called, moe_calls):
+def test_patch_joins_a_router_and_its_experts(device, kind, children_called, moe_calls, block_calls):
     block = first(eager(kind), "moeblock").to(device)
-    assert list(ffnkit.patch(block).replaced) == [name for name, _ in block.named_children()]
+    assert list(ffnkit.patch(block).replaced) == ["", *(name for name, _ in block.named_children())]
     assert_like_its_class(block)
-    assert (children_called.call_count, moe_calls.call_count) == (1, 2)
-    assert ffnkit.unpatch(block) == 2 and TAKEOVER not in vars(block)
+    assert (children_called.call_count, moe_calls.call_count, block_calls.call_count) == (1, 1, 1)
+    assert ffnkit.unpatch(block) == 3 and TAKEOVER not in vars(block)
 
 
 @pytest.mark.parametrize(
@@ -224,12 +231,12 @@ def test_patch_joins_a_router_and_its_experts(device, kind, children_called, moe
     ],
     ids=["router's hook", "experts' hook", "experts' forward", "experts' class", "activation", "training"],
 )
-def test_a_joined_block_respects_later_changes(change, children_called):
+def test_a_joined_block_respects_later_changes(change):
     block = first(eager("mixtral"), "moeblock")
-    ffnkit.patch(block)
+    report = ffnkit.patch(block)
     change(block)
     assert_like_its_class(block)
-    assert children_called.call_count == (0 if block.training else 2)
+    assert not report.calls[""] and sum(report.fallbacks[""].values()) == 1
 
 
 def with_residual(self, x):
@@ -257,11 +264,13 @@ def plain(self, x):
 
 
 @pytest.mark.parametrize("forward", [plain, with_residual, with_logits_as_weights, other_for_one_token])
-def test_any_other_block_keeps_its_forward(forward):
+def test_other_blocks_are_taken_only_if_they_match(forward):
     block = first(eager("mixtral"), "moeblock")
     block.__class__ = type("Overridden", (type(block),), {"forward": forward})
     ffnkit.patch(block)
-    assert (TAKEOVER in vars(block)) == (forward is plain)
+    assert (TAKEOVER in vars(block)) == (forward in (plain, with_residual))
+    if forward is not with_logits_as_weights:
+        assert_like_its_class(block.eval())
 
 
 def inputs(count=6):

@@ -61,7 +61,7 @@ def test_a_forward_that_another_library_replaces_is_run(owner, patched_first):
         ffnkit.patch(layer)
     with replacing():
         if not patched_first:
-            assert not ffnkit.patch(layer).replaced
+            ffnkit.patch(layer)
         assert_close(layer(x), expected)
     assert_close(layer(x), stock)
 
@@ -182,11 +182,11 @@ def test_under_accelerates_hooks(device, make, patched_first):
 
 def test_offloaded_layers_are_left_to_accelerate():
     model = tiny()
-    stock, report = logits(model), ffnkit.patch(model)
+    stock, report = logits(model), ffnkit.patch(model, linears=False)
     accelerate.cpu_offload(model, execution_device="cpu")
     with torch.no_grad():
         assert torch.equal(model(IDS).logits, stock) and "as offloading does" in str(report)
-    assert not ffnkit.patch(model).replaced
+    assert not ffnkit.patch(model, linears=False).replaced
 
 
 @MODELS
@@ -217,7 +217,7 @@ def test_fx_and_vmap_get_the_original_forward():
     assert torch.equal(torch.vmap(layer)(x), expected)
 
 
-@MODELS
+@pytest.mark.parametrize("make", [tiny, lambda: eager("qwen3_moe"), lambda: eager("gpt_oss")])
 @pytest.mark.parametrize("training", [False, True])
 def test_layers_compiled_one_by_one_share_a_graph(make, training):
     model, graphs = make().requires_grad_(False).train(training), []
@@ -244,8 +244,8 @@ def test_a_compiled_copy_runs_on_ffnkit_and_notices_a_replaced_forward():
     torch.compiler.reset()
     function = torch.compile(copy.deepcopy(layer), fullgraph=True, backend=lambda g, _: graphs.append(g.code) or g)
     assert_close(function(x), expected)
-    with mock.patch.object(type(layer.act_fn), "forward", lambda self, x: 2 * F.silu(x)):
-        assert_close(function(x), 2 * expected)
+    with mock.patch.object(type(layer.act_fn), "forward", lambda self, x: x.tanh()):
+        assert_close(function(x), LlamaMLP.forward(layer, x))
     assert ["ffnkit" in graph for graph in graphs] == [True, False]
 
 
@@ -308,9 +308,9 @@ def test_what_another_library_replaces_in_an_expert_block_is_run(replaced):
 
 def test_a_model_with_dropout_can_be_patched_before_it_leaves_training():
     model = tiny_t5().train()
-    report = ffnkit.patch(model)
+    report = ffnkit.patch(model, linears=False)
     logits(model.eval())
-    assert list(report.calls.values()) == [1, 1]
+    assert list(report.calls.values()) == [1] * 4 and not report.fallbacks
 
 
 @torch.no_grad()

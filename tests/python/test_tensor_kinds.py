@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 SHAPES = {
-    "linear": {"x": (3, 8), "weight": (4, 8), "bias": (4,)},
+    "linear": {"x": (3, 8), "weight": (4, 8), "bias": (4,), "residual": (3, 4)},
     "gated_linear": {"x": (3, 8), "gate": (4, 8), "up": (4, 8), "gate_bias": (4,), "up_bias": (4,)},
     "mlp": {"x": (3, 8), "gate": (4, 8), "up": (4, 8), "down": (8, 4), "up_bias": (4,), "down_bias": (8,)},
     "gemm": {"a": (3, 8), "b": (8, 4), "c": (3, 4)},
@@ -20,6 +20,10 @@ SHAPES = {
         "x": (3, 8), "gate": (2, 4, 8), "up": (2, 4, 8), "down": (2, 8, 4), "ids": [[0, 1], [1, 1], [2, 0]],
         "weights": (3, 2), "down_bias": (2, 8),
     },
+    "moe_block": {
+        "x": (3, 8), "router": (2, 8), "gate": (2, 4, 8), "up": (2, 4, 8), "down": (2, 8, 4), "router_bias": (2,),
+        "residual": (3, 8),
+    },
     "hadamard": {"x": (3, 8), "matrix": (2, 2)},
 }  # fmt: skip
 OPTIONS = {
@@ -28,9 +32,11 @@ OPTIONS = {
     "gemm": {"alpha": 2, "beta": -1},
     "act_and_mul": {"activation": "gelu_tanh", "interleaved": True},
     "route": {"top_k": 2, "renormalize": True, "scale": 2.5},
+    "moe_block": {"top_k": 2, "scoring": "sigmoid", "scale": 2.5},
     "hadamard": {"scale": 0.5},
 }
 MULTIPLY_ADDS = {"linear": 96, "gated_linear": 192, "mlp": 288, "gemm": 96, "grouped_linear": 96, "moe": 576}
+MULTIPLY_ADDS["moe_block"] = 48 + 576
 every_operation = pytest.mark.parametrize("name", OPERATORS)
 every_argument = pytest.mark.parametrize(("name", "argument"), [(n, a) for n in OPERATORS for a in SHAPES[n]])
 

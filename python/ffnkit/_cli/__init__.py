@@ -52,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default bfloat16)"
     )
-    compare.add_argument("--linears", action="store_true", help="also take the model's other nn.Linear layers")
+    compare.add_argument(
+        "--linears", action=argparse.BooleanOptionalAction, default=True, help="take the model's other projections too"
+    )
     compare.add_argument("--quantize", metavar="FORMAT", help="round the model to a format first, such as int4 or q4_0")
     compare.add_argument("--quantize-x", action="store_true", help="permit rounding quantised layers' inputs to 8 bits")
     return parser

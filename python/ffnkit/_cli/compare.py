@@ -156,7 +156,7 @@ def compare(options: argparse.Namespace) -> None:
     if models.is_packed:
         print(f"Stock is transformers, on the same weights decoded to {options.dtype}", flush=True)
     if not report.replaced:
-        raise CommandError("there is nothing to compare" + ("" if options.linears else "; --linears may find more"))
+        raise CommandError("there is nothing to compare" + ("" if options.linears else "; leave out --no-linears"))
 
     try:
         with torch.inference_mode():

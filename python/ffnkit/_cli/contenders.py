@@ -30,7 +30,6 @@ class Contenders:
             raise CommandError(f"--quantize: {options.model} is quantised already")
         is_apart = self.is_packed or options.quantize
         self.stock = load_model(options.model, dtype, device, decode=True) if is_apart else self.ours
-        self.linears = options.linears or (bool(is_apart) and device.type == "cpu")  # as load does
         try:
             with self.patched(options.quantize) as self.first_report:
                 pass
@@ -39,7 +38,7 @@ class Contenders:
 
     @contextlib.contextmanager
     def patched(self, quantize: str | None = None) -> Iterator[PatchReport]:
-        yield patch(self.ours, linears=self.linears, quantize=quantize, quantize_x=self.options.quantize_x)
+        yield patch(self.ours, linears=self.options.linears, quantize=quantize, quantize_x=self.options.quantize_x)
         if self.ours is self.stock:
             unpatch(self.ours)
 

@@ -5,6 +5,7 @@ only to explain a refusal, or where there will be none in time: before any call,
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -83,6 +84,16 @@ def _forward_problem(child: nn.Module, device: Any) -> str | None:
     return "has had its forward replaced, as offloading does"
 
 
+# Each says of a hook whether it is known to do nothing at present.
+IDLE_HOOKS: list[Callable[[Any], bool]] = []
+
+
+def _has_busy_hooks(hooks: dict[int, Any]) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    return not all(any(is_idle(hook) for is_idle in IDLE_HOOKS) for hook in hooks.values())
+
+
 def children_problems(facts: Facts, modules: list[nn.Module], x: Any) -> tuple[str | None, str | None]:
     """Why the children cannot be skipped at all, and which of them has hooks."""
     all_are_hooked = module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks
@@ -91,7 +102,9 @@ def children_problems(facts: Facts, modules: list[nn.Module], x: Any) -> tuple[s
         attributes = child.__dict__
         if "forward" in attributes and (problem := _forward_problem(child, getattr(x, "device", None))):
             return f"{facts.children[index][1]} {problem}", None
-        if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
+        if attributes["_forward_pre_hooks"] or (
+            attributes["_forward_hooks"] and _has_busy_hooks(attributes["_forward_hooks"])
+        ):
             hooks = f"{facts.children[index][1]} has hooks"
     return None, hooks
 
@@ -119,7 +132,7 @@ def _type_problem(value: Any) -> str | None:
 def types_problem(inputs: tuple[Any, ...], weights: dict[str, Any]) -> str | None:
     """An operation would hand a subclass to torch's dispatcher, where the original may mean something else to it."""
     for tensor in inputs:
-        if type(tensor) not in _PLAIN_TENSORS and (problem := _type_problem(tensor)):
+        if type(tensor) not in _PLAIN_TENSORS and isinstance(tensor, Tensor) and (problem := _type_problem(tensor)):
             return f"its input {problem}"
     for name, weight in weights.items():
         if type(weight) not in _PLAIN_WEIGHTS and (problem := _type_problem(weight)):
@@ -130,8 +143,8 @@ def types_problem(inputs: tuple[Any, ...], weights: dict[str, Any]) -> str | Non
 def autocast_problem(x: Tensor, weights: dict[str, Any]) -> str | None:
     if not (wanted := autocast_dtype(x)):
         return None
-    dtypes = [(x if type(weight) is Quantized else weight).dtype for weight in weights.values()]
-    return None if set(dtypes) <= {wanted} else "autocast asks for another dtype"
+    dtypes = [weight.dtype for weight in weights.values() if type(weight) is not Quantized]
+    return None if {x.dtype, *dtypes} == {wanted} else "autocast asks for another dtype"
 
 
 def tensor_problem(tensor: Any) -> str | None:
@@ -145,18 +158,17 @@ def tensor_problem(tensor: Any) -> str | None:
     return problem and f"is on a GPU, but {problem}"
 
 
-def weights_problem(like: Tensor, weights: dict[str, Any]) -> str | None:
-    """`like` has passed tensor_problem. Weights that it is multiplied by must be like it."""
-    dtype, device = like.dtype, like.device
+def weights_problem(device: torch.device, weights: dict[str, Any]) -> str | None:
     for name, weight in weights.items():
-        kind = weight.format if type(weight) is Quantized else weight.dtype
-        if (kind is not dtype and type(weight) is not Quantized) or weight.device != device:
-            return f"{name} is {kind} on {weight.device}, unlike the input, which is {dtype} on {device}"
+        if type(weight) is not Quantized and (problem := tensor_problem(weight)):
+            return f"{name} {problem}"
+        if weight.device != device:
+            return f"{name} is on {weight.device}, unlike the input, which is on {device}"
     return None
 
 
 def gradient_problem(inputs: tuple[Tensor, ...], weights: dict[str, Any]) -> str | None:
-    tensors = [*inputs, *(weight for weight in weights.values() if type(weight) is not Quantized)]
+    tensors = [each for each in (*inputs, *weights.values()) if isinstance(each, Tensor)]
     is_needed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return "it needs a gradient" if is_needed else None
 

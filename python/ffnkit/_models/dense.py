@@ -1,126 +1,117 @@
-"""Plans for a projection and for a gated MLP, whatever it and its parts are called."""
+"""Plans for a projection and for an MLP, each perhaps with a norm before it and a residual after."""
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ffnkit._models.conditions import tensor_problem, weights_problem
-from ffnkit._models.gates import match_gate
-from ffnkit._models.install import original_class
+from ffnkit._activation import Activation
+from ffnkit._models.expressions import Matrix, Tensors, contains, terms
+from ffnkit._models.gates import describe, match_gate
+from ffnkit._models.layers import check_dtype, match_layer
+from ffnkit._models.norms import NormForm, match_input
 from ffnkit._models.packed import Options
-from ffnkit._models.plans import Modules, Plan, Tensors
-from ffnkit._models.projections import PROJECTIONS
-from ffnkit._models.symbols import INPUT, NotEquivalent, Symbol
-from ffnkit._models.tracer import Tracer
-from ffnkit._operations import gated_linear, linear, mlp
+from ffnkit._models.plans import Plan
+from ffnkit._models.stand_ins import NotEquivalent
+from ffnkit._models.symbols import Value
+from ffnkit._operations import linear, mlp
 
 
-class _Layer:
-    """One of the traced modules that is a projection."""
+class Surroundings:
+    """What lies around a layer's products: its norm, its residual, and the form in which its result is returned."""
 
-    def __init__(self, tracer: Tracer, index: int, prefix: str) -> None:
-        self.index, self.weight, self.bias = index, f"{prefix}weight", f"{prefix}bias"
-        self.weight_and_bias = PROJECTIONS[original_class(tracer.modules[index])].weight_and_bias
+    norm: NormForm | None = None
 
+    def __init__(self, result: Any) -> None:
+        self.returns_no_bias = type(result) is tuple and len(result) == 2 and result[1] is None  # (y, None)
+        value = result[0] if self.returns_no_bias else result
+        if not isinstance(value, Value):
+            raise NotEquivalent("it returns more than one tensor")
+        self.x_dtype, self.dtype, self.is_rows = value.call.dtype, value.dtype, value.is_rows
+        self.terms = terms(value.expression)  # but for the residual
+        self.residual: int | None = None  # its place among the inputs
+        for term in self.terms:
+            match term:
+                case [("input", place)], 1:
+                    self.residual = place
+                    self.terms.remove(term)
+                    break
 
-def _weights_of(layers: tuple[_Layer, ...], modules: Modules) -> Tensors:
-    weights = {}
-    for layer in layers:
-        weights[layer.weight], bias = layer.weight_and_bias(modules[layer.index])
-        if bias is not None:
-            weights[layer.bias] = bias
-    return weights
+    @property
+    def is_plain(self) -> bool:
+        changes_result = self.returns_no_bias or self.is_rows or self.dtype is not self.x_dtype
+        return self.norm is None and self.residual is None and not changes_result
+
+    def describe(self, *others: str) -> str:
+        parts = [*others, *["a norm"] * (self.norm is not None), *["a residual"] * (self.residual is not None)]
+        return f" with {', '.join(parts)}" if parts else ""
+
+    def keywords(self, tensors: Tensors, inputs: tuple[Any, ...]) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        if self.norm is not None:
+            keywords["norm"] = self.norm.read(tensors)
+        if self.residual is not None:
+            residual = inputs[self.residual]
+            keywords["residual"] = residual if residual.dtype is self.dtype else residual.to(self.dtype)
+        if self.dtype is not self.x_dtype:
+            keywords["out_dtype"] = self.dtype
+        return keywords
+
+    def returned(self, result: Tensor) -> Any:
+        if self.is_rows:
+            result = result.reshape(-1, result.shape[-1])
+        return (result, None) if self.returns_no_bias else result
 
 
 class Linear(Plan):
-    description = "ffnkit.linear"
+    is_projection = True
 
-    def __init__(self, tracer: Tracer) -> None:
-        if problem := tracer.projection_problem(tracer.modules[0]):
-            raise NotEquivalent(f"it {problem}")
-        self.layers = (_Layer(tracer, 0, ""),)
+    def __init__(self, around: Surroundings, projection: Any, activation: Activation | str | None = None) -> None:
+        _, x, self.matrix = projection
+        around.norm = match_input(x)
+        check_dtype(self.matrix, around.x_dtype)
+        self.around, self.activation = around, activation
+        self.is_plain = around.is_plain and activation is None
+        self.description = "ffnkit.linear" + around.describe(*([] if activation is None else [describe(activation)]))
 
-    def weights(self, modules: Modules) -> Tensors:
-        return _weights_of(self.layers, modules)
-
-    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
-        x, weight, bias = inputs[0], weights["weight"], weights.get("bias")
-        return linear(x, weight, bias, batch_invariant=options.batch_invariant, quantize_x=options.quantize_x)
-
-
-def _projection_of_input(expression: Any) -> str:
-    match expression:
-        case ("project", argument, str() as name) if argument == INPUT:
-            return name
-    raise NotEquivalent("its forward is not down(activation(gate(x)) * up(x))")
+    def run(self, module: nn.Module, tensors: Tensors, options: Options, *inputs: Any) -> Any:
+        weight, bias = self.matrix.read(tensors)
+        if self.is_plain:
+            return linear(
+                inputs[0], weight, bias, batch_invariant=options.batch_invariant, quantize_x=options.quantize_x
+            )
+        keywords = self.around.keywords(tensors, inputs)
+        return self.around.returned(
+            linear(inputs[0], weight, bias, activation=self.activation, **keywords, **options.keywords)
+        )
 
 
 class Mlp(Plan):
-    def __init__(self, tracer: Tracer) -> None:
-        result = tracer.trace_forward(Symbol(INPUT))
-        for name, index in tracer.other_layers.items():
-            raise NotEquivalent(f"{name} {tracer.projection_problem(tracer.modules[index])}")
-        self.returns_no_bias = isinstance(result, tuple) and result[:1] + result[2:] == ("tuple", None)  # (y, None)
-        match result[1] if self.returns_no_bias else result:
-            case ("project", hidden, down):
-                form = match_gate(hidden)
-            case _:
-                raise NotEquivalent("its forward is not down(activation(gate(x)) * up(x))")
-        names = (_projection_of_input(form.gate), _projection_of_input(form.up), down)
-        if extra := (set(tracer.projections) - set(names)) | (tracer.tensors_read - {f"{n}.weight" for n in names}):
-            raise NotEquivalent(f"its forward also uses {', '.join(sorted(extra))}")
+    def __init__(self, around: Surroundings, projection: Any, multiplier: float) -> None:
+        self.layer, x, of_hidden = match_layer(projection, around.x_dtype)
+        around.norm = match_input(x)
+        check_dtype(self.layer.down, around.x_dtype, torch.float32 if around.dtype is torch.float32 else around.x_dtype)
+        self.around, self.scale, self.scale_of_bias = around, float(multiplier * of_hidden), multiplier
+        self.description = "ffnkit.mlp" + around.describe(self.layer.describe())
 
-        self.gate, self.up, self.down = (_Layer(tracer, tracer.projections[name], f"{name}.") for name in names)
-        self.layers = (self.gate, self.down) if form.split else (self.gate, self.up, self.down)
-        self.activation, self.split = form.argument(), form.split
-        self.description = f"ffnkit.mlp with {form.describe()}"
-        self.casts = self._casts_hidden_layer(tracer, ("project", ("to", hidden, self.down.weight), down))
-
-    @staticmethod
-    def _casts_hidden_layer(tracer: Tracer, expected: Any) -> bool:
-        """Whether it converts the hidden layer to the dtype of down, where that differs, as T5 does."""
-        if not tracer.tensors_read:
-            return False
-        mixed = Tracer(tracer.modules[0], tracer.facts, mixed_dtypes=True)
-        try:
-            return bool(mixed.trace_forward(Symbol(INPUT)) == expected)
-        except NotEquivalent:
-            return False
-
-    def weights(self, modules: Modules) -> Tensors:
-        return _weights_of(self.layers, modules)
-
-    def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
-        if weights[self.gate.weight].shape != weights[self.up.weight].shape:
-            return f"{self.gate.weight} and {self.up.weight} differ in shape"
-        down = weights[self.down.weight]
-        if not self.casts or not isinstance(down, Tensor):
-            return weights_problem(like, weights)
-        if problem := tensor_problem(down) or (down.device != like.device and f"is on {down.device}"):
-            return f"{self.down.weight} {problem}"
-        last = {name: weight for name, weight in weights.items() if name in (self.down.weight, self.down.bias)}
-        first = {name: weight for name, weight in weights.items() if name not in last}
-        return weights_problem(like, first) or weights_problem(down, last)
-
-    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
-        x = inputs[0]
-        gate, up, down = weights[self.gate.weight], weights[self.up.weight], weights[self.down.weight]
-        gate_bias, up_bias, down_bias = (
-            weights.get(self.gate.bias),
-            weights.get(self.up.bias),
-            weights.get(self.down.bias),
+    def run(self, module: nn.Module, tensors: Tensors, options: Options, *inputs: Any) -> Any:
+        (gate, up, down), keywords = self.layer.read(tensors)
+        if self.scale_of_bias != 1 and keywords["down_bias"] is not None:
+            keywords["down_bias"] = keywords["down_bias"].float() * self.scale_of_bias
+        around = self.around.keywords(tensors, inputs)
+        return self.around.returned(
+            mlp(inputs[0], gate, up, down, scale=self.scale, **keywords, **around, **options.keywords)
         )
-        if self.split:
-            gate, up = self.split.gate_and_up(gate, 0)
-            if gate_bias is not None:
-                gate_bias, up_bias = self.split.gate_and_up(gate_bias, 0)
-        batch_invariant, quantize_x = options.batch_invariant, options.quantize_x
-        keywords: Any = {"activation": self.activation, "batch_invariant": batch_invariant, "quantize_x": quantize_x}
-        if gate_bias is not None or up_bias is not None:
-            keywords |= {"gate_bias": gate_bias, "up_bias": up_bias}
-        if self.casts and isinstance(down, Tensor) and down.dtype is not x.dtype:
-            hidden = gated_linear(x, gate, up, **keywords)
-            result = linear(hidden.to(down.dtype), down, down_bias, batch_invariant=batch_invariant)
-        else:
-            result = mlp(x, gate, up, down, down_bias=down_bias, **keywords)
-        return (result, None) if self.returns_no_bias else result
+
+
+def plan_dense(around: Surroundings) -> Plan:
+    match around.terms:
+        case [([("project", x, Matrix()) as projection], multiplier)] if contains(x, "project"):
+            return Mlp(around, projection, multiplier)
+        case [([("project", _, Matrix()) as projection], 1)]:
+            return Linear(around, projection)
+        case [([first, *others], 1)] if len(others) < 2 and contains(first, "project"):
+            form = match_gate(("times", first, *(others or [1])))
+            if form.up is None and form.multiplier == 1 and form.gate[0] == "project":
+                return Linear(around, form.gate, form.activation)
+    raise NotEquivalent("its forward is not down(activation(gate(x)) * up(x))")

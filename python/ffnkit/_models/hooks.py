@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffnkit._models.install import original_class
-
 
 def _copy(module: nn.Module, **attributes: object) -> nn.Module:
     copy: nn.Module = object.__new__(type(module))
@@ -21,23 +19,31 @@ def _copy(module: nn.Module, **attributes: object) -> nn.Module:
 
 def with_unhooked_children(module: nn.Module) -> nn.Module:
     """A shallow copy, in which calling a child goes straight to the forward of its class."""
-    children = {
-        name: _copy(
-            child, _compiled_call_impl=functools.partial(original_class(child).forward, with_unhooked_children(child))
-        )
-        for name, child in module._modules.items()
-        if child is not None
-    }
+    children = {}
+    for name, child in module._modules.items():
+        if child is not None:
+            inner = with_unhooked_children(child)
+            forward = functools.partial(type(child).forward, inner)
+            children[name] = _copy(inner, _compiled_call_impl=forward, _forward_hooks={}, _forward_pre_hooks={})
     return _copy(module, _modules=children)
 
 
 def unless_changed(ours: Any, hooked: Any, unhooked: Any) -> Any:
     """`ours` if the other two are equal, and else `hooked`. It does not wait for the GPU."""
-    if isinstance(ours, tuple) and isinstance(hooked, tuple):
-        return (unless_changed(ours[0], hooked[0], unhooked[0]), *hooked[1:])
-    if type(hooked) is not Tensor or hooked.requires_grad:  # a hook may bring in a tensor that needs a gradient
+    if not isinstance(ours, tuple):
+        return unless_changed((ours,), (hooked,), (unhooked,))[0]
+    if type(hooked) is not tuple or len(hooked) != len(ours):
         return hooked
-    if (hooked.shape, hooked.dtype, hooked.device) != (ours.shape, ours.dtype, ours.device):
-        return hooked
-    alike = (hooked == unhooked) | (hooked.isnan() & unhooked.isnan())
-    return torch.where(alike.all(), ours, hooked)
+    verdicts = []
+    for own, with_hooks, without in zip(ours, hooked, unhooked, strict=True):
+        if own is None and with_hooks is None:
+            continue
+        if type(with_hooks) is not Tensor or with_hooks.requires_grad:  # a hook may bring in one that needs a gradient
+            return hooked
+        if own is None or (with_hooks.shape, with_hooks.dtype, with_hooks.device) != (own.shape, own.dtype, own.device):
+            return hooked
+        verdicts.append(((with_hooks == without) | (with_hooks.isnan() & without.isnan())).all())
+    alike = torch.stack(verdicts).all()
+    return tuple(
+        own if own is None else torch.where(alike, own, theirs) for own, theirs in zip(ours, hooked, strict=True)
+    )

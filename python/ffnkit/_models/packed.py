@@ -28,9 +28,11 @@ class Options:
     batch_invariant: bool = False
     quantize_x: bool = False
     flags: int = field(init=False)  # both, as the extension takes them
+    keywords: dict[str, Any] = field(init=False)  # and as the operations do
 
     def __post_init__(self) -> None:
         self.flags = flags(False, self.batch_invariant, self.quantize_x)
+        self.keywords = {"batch_invariant": self.batch_invariant, "quantize_x": self.quantize_x}
 
 
 may_autocast = torch._C._is_any_autocast_enabled  # far quicker than asking about one kind of device
@@ -151,7 +153,7 @@ def packed_linear(x: Tensor, weight: Quantized, bias: Tensor | None, options: Op
         x = x.to(dtype)
     if bias is not None and bias.dtype is not x.dtype:
         bias = bias.float()
-    result: Tensor = call("linear", x, weight, bias, 0, options.flags, None)
+    result: Tensor = call("linear", x, weight, bias, 0, options.flags, None, None, None, None, None, 0, None)
     return result
 
 
@@ -205,9 +207,9 @@ class QuantizedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         *first, down = [matrix.packed for matrix in self.matrices]
-        gate, up = first if len(first) == 2 else self.split.gate_and_up(first[0], 1)
+        gate, up = first if len(first) == 2 else self.split.gate_and_up(first[0], -2)
         both_biases, dtype = self.gate_up_proj_bias, hidden_states.dtype
-        gate_bias, up_bias = (None, None) if both_biases is None else self.split.gate_and_up(both_biases.to(dtype), 1)
+        gate_bias, up_bias = (None, None) if both_biases is None else self.split.gate_and_up(both_biases.to(dtype), -1)
         return moe(
             hidden_states,
             gate,
@@ -219,8 +221,7 @@ class QuantizedExperts(nn.Module):
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=None if self.down_proj_bias is None else self.down_proj_bias.to(dtype),
-            batch_invariant=self.options.batch_invariant,
-            quantize_x=self.options.quantize_x,
+            **self.options.keywords,
         )
 
 

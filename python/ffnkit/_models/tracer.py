@@ -1,111 +1,89 @@
-"""Runs a module's method on symbols, to learn everything that it does.
+"""Runs a module's forward on symbols, to learn everything that it does.
 
-The method reaches its globals, its closure and its module only through the tracer, which lets it see constants and the
-functions that symbols know, and writes each down as a fact. Anything else raises. So if the method returns, its
-expression holds for every input, for as long as the facts do.
+The forward reaches its globals, its closure and its module only through the tracer, which lets it see constants,
+children, weights and the functions that symbols know, and writes each down as a fact. Anything else raises. So if it
+returns, its expression holds for every input of that signature, for as long as the facts do.
 """
 
 import functools
-import itertools
-import sys
 import types
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
-from ffnkit._models.facts import CONSTANTS, Facts, fingerprint
+from ffnkit._models import sandbox
+from ffnkit._models.expressions import Matrix
+from ffnkit._models.facts import Facts, Holding, fingerprint, is_constant
 from ffnkit._models.install import forward_owner, original_class
-from ffnkit._models.projections import PROJECTIONS
-from ffnkit._models.symbols import FUNCTIONS, NotEquivalent, StandIn, Symbol, applying, expression_of
+from ffnkit._models.projections import PROJECTIONS, stored
+from ffnkit._models.sandbox import TENSOR_TYPES, Proxy, class_name, origin
+from ffnkit._models.shapes import Count
+from ffnkit._models.signatures import NONE, Signature
+from ffnkit._models.stand_ins import NotEquivalent
+from ffnkit._models.symbols import Call, Parameter, Symbol, input_symbol, project
+from ffnkit._models.vocabulary import FUNCTIONS
+
+MOST_MODULES = 32  # in one trace; more would be several layers
+
+# Modules whose forward is not traced but known. Each entry says whether a module is one, and what stands in for its
+# forward, which takes the tracer, the module's number and the inputs.
+KNOWN_MODULES: list[tuple[Callable[[nn.Module], bool], Callable[..., Any]]] = []
 
 
-def origin(function: object) -> str:
-    """Where a function was defined. Unlike its name, this does not pass to a wrapper."""
-    if isinstance(function, types.MethodType):
-        function = function.__func__
-    if isinstance(function, types.FunctionType):
-        return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
-    if isinstance(function, types.BuiltinFunctionType):
-        return f"{function.__module__}.{function.__name__}"
-    return class_name(function)
+class _Explained(NotEquivalent):
+    """It already says whose fault it is."""
 
 
-def class_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}"
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Turns any failure into a reason that begins with the subject."""
+    try:
+        yield
+    except _Explained:
+        raise
+    except NotEquivalent as reason:
+        raise _Explained(f"{subject} {reason}") from None
+    except Exception as error:
+        raise _Explained(f"{subject} does more than ffnkit's ({error})") from None
 
 
-class _Proxy(StandIn):
-    """Stands for a module, a config or a namespace."""
-
-    def __init__(self, label: str, attribute: Callable[[str], object], call: Callable[..., Any] | None = None) -> None:
-        object.__setattr__(self, "parts", (label, attribute, call))
-
-    def __getattribute__(self, name: str) -> object:
-        return _Proxy if name == "__class__" else object.__getattribute__(self, "parts")[1](name)
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise NotEquivalent(f"sets {object.__getattribute__(self, 'parts')[0]}.{name}")
-
-    def __call__(self, *arguments: object, **keywords: object) -> Any:
-        label, _, call = object.__getattribute__(self, "parts")
-        if call is None:
-            raise NotEquivalent(f"calls {label}")
-        return call(*arguments, **keywords)
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """For reasons that are whole sentences about the module at this path."""
+    try:
+        yield
+    except NotEquivalent as reason:
+        raise _Explained(f"of {path}, {reason}" if path else str(reason)) from None
 
 
-class _Globals(dict[str, object]):
-    def __init__(self, look_up: Callable[[str], object]) -> None:
-        self.look_up = look_up
-
-    def __missing__(self, name: str) -> object:
-        return self.look_up(name)
-
-
-def _is_tensor(value: object, cls: object) -> bool:
-    if not isinstance(value, Symbol) or cls is not Symbol:
-        raise NotEquivalent("branches on a type")
-    return True
-
-
-def _is_layer(module: nn.Module) -> bool:
-    """As against an activation. A quantised one may hold only buffers, or not even those."""
-    holds_tensors = any(True for _ in itertools.chain(module.parameters(), module.buffers()))
-    return holds_tensors or hasattr(module, "in_features")
-
-
-class _Namespace:
-    """The globals of a function that belongs to no module, as attributes."""
-
-    def __init__(self, names: dict[str, Any]) -> None:
-        self.__dict__ = names
+def _read_stored(name: str, module: nn.Module) -> tuple[Any, None]:
+    return stored(module, name), None
 
 
 class Tracer:
-    """With `mixed_dtypes`, each weight has a dtype of its own. Otherwise all have the input's."""
+    def __init__(self, module: nn.Module, signature: Signature) -> None:
+        self.facts, self.signature = Facts(), signature
+        self.modules, self.paths = [module], [""]
 
-    def __init__(self, module: nn.Module, facts: Facts, mixed_dtypes: bool = False) -> None:
-        self.facts, self.mixed_dtypes = facts, mixed_dtypes
-        self.modules = [module]
-        for parent, name, _ in facts.children:  # from an earlier trace
-            self.modules.append(self.modules[parent].get_submodule(name))
-        self.tensors_read: set[str] = set()
-        self.projections: dict[str, int] = {}  # the children of each kind that were called, with their numbers
-        self.other_layers: dict[str, int] = {}
+    def inputs(self) -> list[Any]:
+        first = self.signature[0]
+        if isinstance(first, str) or first[1] == 0:
+            raise NotEquivalent(f"its input is a {first if isinstance(first, str) else 'scalar'}, not a plain tensor")
+        dtype, dimensions, is_cuda = first
+        call = Call(dtype, tuple(map(Count, range(dimensions - 1))), "cuda" if is_cuda else "cpu")
+        inputs = []
+        for place, kind in enumerate(self.signature):
+            if kind != NONE and (isinstance(kind, str) or kind[1] != dimensions):
+                raise NotEquivalent("it was called with other arguments")
+            inputs.append(None if isinstance(kind, str) else input_symbol(place, kind[0], call))
+        return inputs
 
-    def trace_forward(self, *inputs: Symbol) -> Any:
-        return self.trace("forward", self.shared(forward_owner(self.modules[0]), "forward"), *inputs)
+    # Facts.
 
-    def trace(self, title: str, method: object, *inputs: Symbol) -> Any:
-        """The expression of method(module, *inputs)."""
-        if not isinstance(method, types.FunctionType) or method.__code__.co_argcount != 1 + len(inputs):
-            raise NotEquivalent(f"its {title} is wrapped, or takes other arguments")
-        try:
-            return expression_of(self._run(method, self._module_proxy(0, "self"), *inputs))
-        except NotEquivalent as reason:
-            raise NotEquivalent(f"its {title} {reason}") from None
-        except Exception as error:
-            raise NotEquivalent(f"its {title} does more than ffnkit's ({error})") from None
+    def name_in(self, index: int, name: str) -> str:
+        return f"{self.paths[index]}.{name}".removeprefix(".")
 
     def shared(self, owner: object, name: str) -> Any:
         value = getattr(owner, name, None)
@@ -117,102 +95,138 @@ class Tracer:
         value: Any = functools.reduce(getattr, path, self.modules[index])
         if path == ("training",) and self.modules[0].training:
             value = False  # a plan runs only in evaluation, though it may be made before
-        if not isinstance(value, Tensor) and (index, path) not in (known[:2] for known in self.facts.settings):
+        if (index, path) not in (known[:2] for known in self.facts.settings):
             self.facts.settings.append((index, path, fingerprint(value)))
         return value
 
-    def projection_problem(self, layer: nn.Module) -> str | None:
-        """Why calling the layer is not what the table of projections says."""
-        cls = original_class(layer)
-        if cls not in PROJECTIONS:
-            return f"is a {class_name(layer)}, not a plain nn.Linear"
-        if origin(self.shared(cls, "forward")) != PROJECTIONS[cls].forward:
-            return "has had its class's forward replaced"
-        if (calls := PROJECTIONS[cls].calls) is None:
-            return None
-        namespace, name, expected = calls
-        return None if origin(self.shared(namespace, name)) == expected else f"calls a {name} that has been replaced"
+    def held(self, index: int, name: str, read: Callable[[Any], tuple[Any, Any]] | None = None) -> tuple[Holding, Any]:
+        """A tensor or a quantised weight, which may come with a bias."""
+        read = read or functools.partial(_read_stored, name)
+        tensor, bias = read(self.modules[index])
+        bias_name = None if bias is None else self.name_in(index, "bias")
+        holding = Holding(index, read, self.name_in(index, name), getattr(tensor, "dtype", None), bias_name)
+        if (holding.name, bias_name) not in ((known.name, known.bias_name) for known in self.facts.holdings):
+            self.facts.holdings.append(holding)
+        return holding, tensor
 
-    def _run(self, function: Any, *arguments: object) -> Any:
-        if not isinstance(function, types.FunctionType) or function.__code__.co_exceptiontable:
-            raise NotEquivalent("is wrapped, or catches exceptions")
-        home = sys.modules.get(function.__globals__.get("__name__", ""))
-        namespace = home if home and vars(home) is function.__globals__ else _Namespace(function.__globals__)
+    def optional(self, index: int, name: str) -> str | None:
+        """The name of a tensor that may be None."""
+        is_absent = stored(self.modules[index], name) is None
+        return self.setting(index, name) if is_absent else self.held(index, name)[0].name
 
-        def look_up(name: str) -> object:
-            if name in function.__globals__:
-                return self._stand_in(self.shared(namespace, name), name)
-            if name != "isinstance":
-                raise NotEquivalent(f"uses {name}")
-            return _is_tensor
+    def child(self, parent: int, name: str) -> int:
+        path = self.name_in(parent, name)
+        if path not in self.paths:
+            if len(self.modules) == MOST_MODULES:
+                raise NotEquivalent("calls more modules than one layer has")
+            self.modules.append(self.modules[parent].get_submodule(name))
+            self.paths.append(path)
+            self.facts.children.append((parent, name, type(self.modules[-1])))
+        return self.paths.index(path)
 
-        scope = _Globals(look_up)
-        scope["__builtins__"] = {}
-        free = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        contents = [self._stand_in(self.shared(cell, "cell_contents"), name) for name, cell in free]
-        cells = tuple(map(types.CellType, contents))
-        result = types.FunctionType(function.__code__, scope, closure=cells)(*arguments)
-        if len(scope) > 1 or any(cell.cell_contents is not was for cell, was in zip(cells, contents, strict=True)):
-            raise NotEquivalent("sets a variable outside itself")
-        return result
+    def forward_of(self, index: int) -> Any:
+        """The one that the module would run without ffnkit."""
+        if index:  # the traced module's own type has had its turn by the time that a plan runs
+            self.shared(type(self.modules[index]), "forward")
+        return self.shared(forward_owner(self.modules[index]), "forward")
 
-    def _stand_in(self, value: object, label: str) -> object:
-        if type(value) in CONSTANTS:
-            return value
+    # Stand-ins.
+
+    def run(self, function: Any, *arguments: object, **keywords: object) -> Any:
+        if origin(function) in FUNCTIONS:  # a method's stand-in takes no self
+            return FUNCTIONS[origin(function)](*(each for each in arguments if type(each) is not Proxy), **keywords)
+        return sandbox.run(self._look, function, *arguments, **keywords)
+
+    def _look(self, owner: object, name: str, label: str) -> object:
+        value = getattr(owner, name)
+        is_submodule = (
+            isinstance(value, types.ModuleType) and value.__name__ == f"{getattr(owner, '__name__', '')}.{name}"
+        )
+        return self._stand_in(value if is_submodule else self.shared(owner, name), label)
+
+    def _stand_in(self, value: Any, label: str) -> object:
+        if is_constant(value):
+            return list(value) if isinstance(value, list) else value
         if value is Tensor:
-            return Symbol
+            return TENSOR_TYPES
         if isinstance(value, types.ModuleType):
-            return _Proxy(label, lambda name: self._member(value, name, f"{label}.{name}"))
+            return Proxy(label, lambda name: self._look(value, name, f"{label}.{name}"))
         if type(value) is functools.partial and not value.args and origin(value.func) in FUNCTIONS:
             return functools.partial(FUNCTIONS[origin(value.func)], **value.keywords)
         if origin(value) in FUNCTIONS:
             return FUNCTIONS[origin(value)]
+        if isinstance(value, types.FunctionType) and not origin(value).startswith("torch."):
+            return functools.partial(self.run, value)
         raise NotEquivalent(f"uses {label}")
 
-    def _member(self, namespace: types.ModuleType, name: str, label: str) -> object:
-        value = getattr(namespace, name)
-        is_part_of_torch = isinstance(value, types.ModuleType) and value.__name__ == f"{namespace.__name__}.{name}"
-        return self._stand_in(value if is_part_of_torch else self.shared(namespace, name), label)
+    def proxy(self, index: int) -> Any:
+        return Proxy(self.paths[index] or "self", functools.partial(self._member, index))
 
-    def _attribute(self, index: int, path: tuple[str, ...], label: str) -> object:
-        if len(path) == 1 and self.modules[index]._modules.get(path[0]) is not None:
-            return self._module_proxy(self._child(index, path[0]), label)
-        value = self.setting(index, *path)
-        if isinstance(value, Tensor):
-            name = label.removeprefix("self.")
-            self.tensors_read.add(name)
-            return Symbol(("parameter", name), name if self.mixed_dtypes else "input")
-        if callable(value) or type(value) in CONSTANTS:
+    def _member(self, index: int, name: str) -> object:
+        module = self.modules[index]
+        if name == "__call__" and index:
+            return functools.partial(self._call_child, index)
+        if name == "__iter__" and type(module).__iter__ is nn.Sequential.__iter__:  # type: ignore[attr-defined]
+            return lambda: iter([self._member(index, child) for child in self.setting(index, "_modules")])
+        if module._modules.get(name) is not None:
+            return self.proxy(self.child(index, name))
+        if isinstance(getattr(module, name), Tensor):
+            holding, tensor = self.held(index, name)
+            if not isinstance(tensor, Tensor):
+                raise NotEquivalent(f"reads {holding.name}, which is computed, not stored")
+            return Parameter(holding.name, tensor)
+        return self._attribute(index, (name,))
+
+    def _attribute(self, index: int, path: tuple[str, ...]) -> object:
+        value, label = self.setting(index, *path), self.name_in(index, ".".join(path))
+        if isinstance(value, types.MethodType) and value.__self__ is self.modules[index]:
+            if origin(value).startswith("torch.") or path[-1] == "__call__":
+                raise NotEquivalent(f"uses {label}")
+            return functools.partial(self.run, value.__func__, self.proxy(index))
+        if callable(value) or is_constant(value) or isinstance(value, Tensor):
             return self._stand_in(value, label)
-        return _Proxy(label, lambda name: self._attribute(index, (*path, name), f"{label}.{name}"))
+        return Proxy(label, lambda name: self._attribute(index, (*path, name)))
 
-    def _child(self, parent: int, name: str) -> int:
-        child = self.modules[parent].get_submodule(name)
-        if (parent, name) not in (known[:2] for known in self.facts.children):
-            self.facts.children.append((parent, name, type(child)))
-            self.modules.append(child)
-        return 1 + [known[:2] for known in self.facts.children].index((parent, name))
+    # Calls.
 
-    def _module_proxy(self, index: int, label: str) -> _Proxy:
-        call = functools.partial(self._call_child, index, label) if index else None
-        return _Proxy(label, lambda name: self._attribute(index, (name,), f"{label}.{name}"), call)
+    def check_projection(self, subject: str, cls: type) -> None:
+        """That calling the class's forward does what the table of projections says."""
+        row = PROJECTIONS[cls]
+        if origin(self.shared(cls, "forward")) != row.forward:
+            raise _Explained(f"{subject} has had its class's forward replaced")
+        if row.calls and origin(self.shared(*row.calls[:2])) != row.calls[2]:
+            raise _Explained(f"{subject} calls a {row.calls[1]} that has been replaced")
 
-    def _call_child(self, index: int, label: str, *inputs: Symbol) -> Any:
-        child, name = self.modules[index], label.removeprefix("self.")
-        forward = self.shared(type(child), "forward")
-        if type(child).__call__ is not nn.Module.__call__:
-            raise NotEquivalent(f"calls {name}, which has a __call__ of its own")
-        if origin(forward) in FUNCTIONS:
-            return FUNCTIONS[origin(forward)](*inputs)
-        if original_class(child) in PROJECTIONS and not self.projection_problem(child):
-            self.projections[name] = index
-            return applying("project", name)(*inputs)
-        if _is_layer(child):
-            self.other_layers[name] = index
-            return Symbol(("call", name, *map(expression_of, inputs)))
-        try:
-            return self._run(forward, self._module_proxy(index, label), *inputs)
-        except Exception as error:
-            raise NotEquivalent(
-                f"calls {name}, a {class_name(child)}, which is no activation of ffnkit's (it {error})"
-            ) from None
+    def _project(self, index: int, input: Symbol) -> Symbol:
+        cls = original_class(self.modules[index])
+        self.forward_of(index)
+        self.check_projection(self.paths[index] or "it", cls)
+        holding, weight = self.held(index, "weight", PROJECTIONS[cls].weight_and_bias)
+        if holding.dtype not in (None, input.dtype):
+            raise _Explained(f"{holding.name} is {holding.dtype}, unlike the input, which is {input.dtype}")
+        matrix = Matrix(holding.name, input.dtype, holding.dtype, bias=holding.bias_name)
+        return project(input, matrix, tuple(weight.shape) if getattr(weight, "ndim", 0) == 2 else (None, None))
+
+    def call(self, index: int, *inputs: Any, **keywords: Any) -> Any:
+        """What the module's forward returns."""
+        module = self.modules[index]
+        if type(module).__call__ is not nn.Module.__call__:
+            raise _Explained(f"{self.paths[index] or 'it'} has a __call__ of its own")
+        if original_class(module) in PROJECTIONS:
+            return self._project(index, *inputs, **keywords)
+        for is_one, stand_in in KNOWN_MODULES:
+            if is_one(module):
+                return stand_in(self, index, *inputs, **keywords)
+        return self.run(self.forward_of(index), self.proxy(index), *inputs, **keywords)
+
+    def _call_child(self, index: int, *inputs: Any, **keywords: Any) -> Any:
+        child = self.modules[index]
+        subject = f"{self.paths[index]} is a {class_name(child)}"
+        if hasattr(child, "in_features"):
+            subject += ", not a plain nn.Linear: its forward"
+        elif child._modules or child._parameters or child._buffers:
+            subject += " whose forward"
+        else:
+            subject += ", which is no activation of ffnkit's: it"
+        with blaming(subject):
+            return self.call(index, *inputs, **keywords)

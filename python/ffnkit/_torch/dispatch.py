@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.utils._device import DeviceContext
 
 from ffnkit import _native
+from ffnkit._options import CONSTANT_WEIGHTS
 from ffnkit._packed import Packed, Parts
 from ffnkit._torch.checks import check_no_derivative, check_readable, has_own_dispatch
 from ffnkit._torch.operators import OPERATORS, QUANTIZED_OPERATORS, Operator
 from ffnkit._torch.weights import named_tensors
-
-_CONSTANT_WEIGHTS = 1  # as in ffnkit.h
 
 
 def _only_sets_the_default_device() -> bool:
@@ -35,12 +34,14 @@ def _checked_tensor(operator: Operator, name: str, value: object, first: Tensor)
 
 def _checked(operator: Operator, name: str, kind: str, value: Any, first: Tensor) -> Any:
     """The argument as the schema wants it."""
-    if kind == "Weight" and isinstance(value, Packed):
+    if value is None and (kind.endswith("?") or (name == "gate" and "has_gate" in operator.names)):
+        return None
+    if kind.startswith("Weight") and isinstance(value, Packed):
         for label, part in zip(Parts._fields, value.parts, strict=True):
             if part is not None:
                 _checked_tensor(operator, f"{name}.{label}", part, first)
         return value
-    if kind in ("Tensor", "Weight") or (kind == "Tensor?" and value is not None):
+    if kind.startswith(("Tensor", "Weight")):
         return _checked_tensor(operator, name, value, first)
     if kind == "int" and not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):
@@ -57,7 +58,7 @@ def _run_eagerly(operator: Operator, arguments: dict[str, Any]) -> Any:
     tensors = dict(named_tensors(arguments.items()))
     subclasses = [name for name, tensor in tensors.items() if has_own_dispatch(tensor)]
     if "flags" in arguments and (subclasses or any(tensor.is_neg() for tensor in tensors.values())):
-        arguments["flags"] &= ~_CONSTANT_WEIGHTS  # the dispatcher may be about to write the weights that are read
+        arguments["flags"] &= ~CONSTANT_WEIGHTS  # the dispatcher may be about to write the weights that are read
     try:
         return _run(operator, arguments)
     except (TypeError, RuntimeError) as error:

@@ -1,5 +1,6 @@
 """The operations as torch.ops.ffnkit, for compilers, tracers, transforms, the profiler and tensor subclasses."""
 
+import ast
 import copy
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from ffnkit._torch import derivatives, quantized_product, quantizing, weights
 from ffnkit._torch.checks import check_readable
 
 _library = torch.library.Library("ffnkit", "DEF")  # type: ignore[no-untyped-call]
-_PER_TOKEN = ("c", "ids", "weights", "out")  # arguments with the leading dimensions of the first
+_PER_TOKEN = ("c", "ids", "weights", "residual", "out")  # arguments with the leading dimensions of the first
 
 
 class Operator:
@@ -41,44 +42,54 @@ class Operator:
         self.name = self.operation = name
         self.fake, self.multiply_adds = fake, multiply_adds
         self.keeps_out, self.differentiable = keeps_out, differentiable
-        arguments = _native.arguments[name] + [("Tensor?", "out")] * keeps_out
-        self.kinds, self.names = zip(*arguments, strict=True)
+        arguments = _native.arguments[name] + [("Tensor?", "out", None)] * keeps_out
+        self.kinds, self.names, self.defaults = zip(*arguments, strict=True)
         self.results, self.takes_out = results, results == "Tensor"
         self.with_derivative = getattr(derivatives, name)
-        self.spreads_weights = False
+        self.default_values = tuple(ast.literal_eval(text) for text in self.defaults if text)
+        self.weight_width = 1  # the arguments that a weight takes in the schema
 
     def for_quantized_weights(self, name: str) -> "Operator":
         """The same operation, where each weight is spread over several arguments. All else has a backward."""
         twin = copy.copy(self)
-        twin.name, twin.spreads_weights, twin.differentiable = name, True, (*self.names, "out")
+        twin.name, twin.differentiable = name, (*self.names, "out")
+        twin.weight_width = weights.LISTED_WIDTH if "Weight?" in self.kinds else weights.WIDTH
         return twin
 
-    def _schema_of(self, kind: str, name: str) -> str:
-        if kind != "Weight":
-            return f"{kind} {name}"
-        return weights.schema_of(name) if self.spreads_weights else f"Tensor {name}"
+    def _schema_of(self, kind: str, name: str, default: str | None) -> str:
+        if not kind.startswith("Weight") or self.weight_width == 1:
+            return f"{kind.replace('Weight', 'Tensor')} {name}" + (f"={default}" if default else "")
+        if self.weight_width == weights.WIDTH:
+            return weights.schema_of(name)
+        return weights.listed_schema_of(name, kind == "Weight?")
 
     def spread(self, arguments: list[Any]) -> list[Any]:
         """From the extension's arguments to the schema's."""
-        if not self.spreads_weights:
+        if "has_gate" in self.names and arguments[1] is None:  # the schema wants a tensor even then
+            arguments = [arguments[0], arguments[2], *arguments[2:]]
+        if self.weight_width == 1:
             return arguments
+        convert = weights.spread if self.weight_width == weights.WIDTH else weights.listed
         result: list[Any] = []
         for kind, value in zip(self.kinds, arguments, strict=True):
-            result += weights.spread(value) if kind == "Weight" else [value]
+            result += convert(value) if kind.startswith("Weight") else [value]
         return result
 
     def gathered(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """And back."""
-        if not self.spreads_weights:
-            return arguments
-        result = list(arguments)
-        for place, kind in enumerate(self.kinds):
-            if kind == "Weight":
-                result[place : place + weights.WIDTH] = [weights.gathered(result[place : place + weights.WIDTH])]
-        return tuple(result)
+        """And back. The dispatcher leaves out the last arguments if they have their defaults."""
+        result, width = list(arguments), self.weight_width
+        convert = weights.gathered if width == weights.WIDTH else weights.unlisted
+        for place, kind in enumerate(self.kinds if width > 1 else ()):
+            if kind.startswith("Weight"):
+                result[place : place + width] = [convert(result[place : place + width])]
+        missing = len(self.kinds) - len(result)
+        return (*result, *self.default_values[len(self.default_values) - missing :])
+
+    def named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self.names, arguments, strict=True))
 
     def define(self) -> None:
-        name, schema = self.name, ", ".join(map(self._schema_of, self.kinds, self.names))
+        name, schema = self.name, ", ".join(map(self._schema_of, self.kinds, self.names, self.defaults))
         library: Any = _library
         library.define(f"{name}({schema}) -> {self.results}")
         library.impl(name, self.run, "CompositeExplicitAutograd")
@@ -98,7 +109,7 @@ class Operator:
         if any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in tree_leaves([sizes, arguments])):
             return
         with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
-            stand_ins = dict(zip(self.names, arguments, strict=True))
+            stand_ins = self.named(arguments)
             for name, shape in shapes.items():
                 like = arguments[0] if isinstance(stand_ins[name], Packed) else stand_ins[name]
                 stand_ins[name] = torch.empty((), dtype=like.dtype, device="cpu").expand(shape)
@@ -107,7 +118,7 @@ class Operator:
     def run_on_shapes(self, *given: Any) -> Any:
         arguments = self.gathered(given)
         self._check_shapes(arguments)
-        return self.fake(*arguments)
+        return self.fake(**self.named(arguments))
 
     def _with_out(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self.keeps_out:
@@ -135,9 +146,9 @@ class Operator:
             result = _native.direct[self.operation](*self._with_out(arguments))
             if result is not NotImplemented:
                 return result
-        if any(derivatives.is_wanted(value) for value in given):
+        if any(derivatives.is_wanted(value) for value in tree_leaves(given)):
             self._check_shapes(arguments)
-            return self.with_derivative(*arguments)
+            return self.with_derivative(**self.named(arguments))
         internals: Any = torch._C
         with internals._AutoDispatchBelowAutograd():
             operator = getattr(torch.ops.ffnkit, self.name).default
@@ -152,53 +163,46 @@ def _rows(x: Tensor) -> int:
     return x.shape[:-1].numel()
 
 
+def _result_of(weight: str) -> Callable[..., Tensor]:
+    """For an operation whose result has a column for each row of that weight."""
+    return lambda **given: _rows_like(given["x"], given[weight].shape[-2], _DTYPES[given.get("out_dtype", 0)])
+
+
+def _sizes(*matrices: Any) -> int:
+    """Of one expert's."""
+    return sum(prod(matrix.shape[-2:]) for matrix in matrices if matrix is not None)
+
+
+def _layer_sizes(gate: Any, up: Any, down: Any, has_gate: bool = True, **_: Any) -> int:
+    return _sizes(gate if has_gate else None, up, down)
+
+
+def _block_multiply_adds(x: Tensor, router: Any, shared_gate: Any, top_k: int, **given: Any) -> int:
+    shared = (given[f"shared_expert_{name}"] for name in ("gate", "up", "down"))
+    return _rows(x) * (_sizes(router, shared_gate, *shared) + top_k * _layer_sizes(**given))
+
+
+# The functions get the arguments by name.
 _DTYPES = derivatives.DTYPES
 _PLAIN = (
-    Operator(
-        "linear",
-        lambda x, weight, bias, out_dtype, _: _rows_like(x, weight.shape[0], _DTYPES[out_dtype]),
-        lambda x, weight, *_: _rows(x) * prod(weight.shape),
-    ),
-    Operator(
-        "gated_linear",
-        lambda x, gate, *_: _rows_like(x, gate.shape[0]),
-        lambda x, gate, *_: _rows(x) * 2 * prod(gate.shape),
-    ),
-    Operator(
-        "mlp",
-        lambda x, gate, up, down, *_: _rows_like(x, down.shape[0]),
-        lambda x, gate, up, down, *_: _rows(x) * (2 * prod(gate.shape) + prod(down.shape)),
-    ),
+    Operator("linear", _result_of("weight"), lambda x, weight, **_: _rows(x) * _sizes(weight)),
+    Operator("gated_linear", _result_of("gate"), lambda x, gate, up, **_: _rows(x) * _sizes(gate, up)),
+    Operator("mlp", _result_of("down"), lambda x, **given: _rows(x) * _layer_sizes(**given)),
     Operator(
         "gemm",
-        lambda a, b, c, alpha, beta, out_dtype, _: _rows_like(a, b.shape[-1], _DTYPES[out_dtype]),
-        lambda a, b, *_: _rows(a) * b.numel(),
+        lambda a, b, out_dtype, **_: _rows_like(a, b.shape[-1], _DTYPES[out_dtype]),
+        lambda a, b, **_: _rows(a) * b.numel(),
     ),
-    Operator(
-        "act_and_mul",
-        lambda x, *_: _rows_like(x, x.shape[-1] // 2),
-    ),
-    Operator(
-        "moe",
-        lambda x, gate, up, down, *_: _rows_like(x, down.shape[1]),
-        lambda x, gate, up, down, ids, *_: ids.numel() * (2 * prod(gate.shape[1:]) + prod(down.shape[1:])),
-    ),
-    Operator(
-        "hadamard",
-        lambda x, *_: _rows_like(x, x.shape[-1]),
-        differentiable=("x", "out"),
-    ),
-    Operator(
-        "grouped_linear",
-        lambda x, weight, *_: _rows_like(x, weight.shape[1]),
-        lambda x, weight, *_: _rows(x) * prod(weight.shape[1:]),
-        keeps_out=True,
-    ),
+    Operator("act_and_mul", lambda x, **_: _rows_like(x, x.shape[-1] // 2)),
+    Operator("moe", _result_of("down"), lambda ids, **given: ids.numel() * _layer_sizes(**given)),
+    Operator("hadamard", lambda x, **_: _rows_like(x, x.shape[-1]), differentiable=("x", "out")),
+    Operator("grouped_linear", _result_of("weight"), lambda x, weight, **_: _rows(x) * _sizes(weight), keeps_out=True),
     Operator(
         "route",
-        lambda logits, top_k, *_: (_rows_like(logits, top_k, torch.float32), _rows_like(logits, top_k, torch.int64)),
+        lambda logits, top_k, **_: (_rows_like(logits, top_k, torch.float32), _rows_like(logits, top_k, torch.int64)),
         results="(Tensor, Tensor)",
     ),
+    Operator("moe_block", _result_of("down"), _block_multiply_adds),
 )
 _DEQUANTIZE = Operator(
     "dequantize", lambda weight, out_dtype: weight.parts.data.new_empty(weight.shape, dtype=_DTYPES[out_dtype])
@@ -220,7 +224,7 @@ quantizing.define(_library)
 
 
 def _flop_formula(operator: Operator, multiply_adds: Callable[..., int]) -> Callable[..., int]:
-    return lambda *given, **_: 2 * multiply_adds(*operator.gathered(given))
+    return lambda *given, **_: 2 * multiply_adds(**operator.named(operator.gathered(given)))
 
 
 def _register_with_flop_counter() -> None:

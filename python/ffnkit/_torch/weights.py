@@ -9,6 +9,7 @@ from torch.utils import _pytree
 from ffnkit._packed import Layout, Packed, Parts
 
 WIDTH = len(Parts._fields) + 1
+LISTED_WIDTH = 3
 
 
 def schema_of(name: str) -> str:
@@ -25,6 +26,24 @@ def spread(weight: Tensor | Packed) -> tuple[Any, ...]:
 def gathered(arguments: Sequence[Any]) -> Any:
     *parts, layout = arguments
     return Packed(Parts(*parts), Layout(*layout)) if layout else parts[0]
+
+
+def listed_schema_of(name: str, is_optional: bool) -> str:
+    """With a list of the other parts, for an operator that would otherwise have more arguments than torch allows."""
+    return f"Tensor{'?' * is_optional} {name}, Tensor?[] {name}_parts, SymInt[] {name}_layout"
+
+
+def listed(weight: Tensor | Packed | None) -> tuple[Any, ...]:
+    return (
+        (weight.parts.data, list(weight.parts[1:]), list(weight.layout))
+        if isinstance(weight, Packed)
+        else (weight, [], [])
+    )
+
+
+def unlisted(arguments: Sequence[Any]) -> Any:
+    data, others, layout = arguments
+    return gathered((data, *others, layout))
 
 
 def named_tensors(arguments: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:

@@ -1,10 +1,11 @@
-"""The plan for transformers' experts.
+"""What transformers' experts compute.
 
 Their forward only chooses among implementations that all mean the same, given a few flags and the class's
 _apply_gate. The flags do not describe the gate, and several models override it, so it is traced.
 """
 
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -13,17 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffnkit._experts import moe
-from ffnkit._models.conditions import weights_problem
-from ffnkit._models.gates import match_gate
+from ffnkit._models.experts import check_count, mixture
+from ffnkit._models.expressions import Matrix
+from ffnkit._models.gates import Gate, match_gate
 from ffnkit._models.install import forward_owner
-from ffnkit._models.packed import Options
-from ffnkit._models.plans import Modules, Plan, Tensors
-from ffnkit._models.projections import stored
-from ffnkit._models.routers import count_problem
-from ffnkit._models.symbols import INPUT, NotEquivalent, Symbol
-from ffnkit._models.tracer import Tracer, origin
-from ffnkit._transformers import activations  # noqa: F401
+from ffnkit._models.layers import Layer
+from ffnkit._models.sandbox import origin
+from ffnkit._models.stand_ins import NotEquivalent
+from ffnkit._models.symbols import Symbol, derived, operand_of
+from ffnkit._models.tracer import KNOWN_MODULES, Tracer, blaming, explained
 
 MODULE = "transformers.integrations.moe"
 NAME = "ffnkit"  # as an experts_implementation
@@ -52,71 +51,73 @@ def asks_for_float32(forward: Callable[..., Any] | None) -> bool:
     return any(name in ("float", "float32", "double", "float64") and line not in sums for name, line in names)
 
 
-class Experts(Plan):
-    inputs = 3  # x, ids and their weights
+def _implementation_problem(stock: dict[str, Any], wants_float32: bool, module: Any, x: Tensor) -> str | None:
+    """generate() changes the implementation as it goes, so that is no fact of the plan."""
+    chosen = module.config._experts_implementation
+    if chosen in (None, "eager", NAME):
+        return "it asks for float32 arithmetic" if wants_float32 and x.dtype is not torch.float32 else None
+    if chosen in stock and sys.modules[MODULE].ALL_EXPERTS_FUNCTIONS[chosen] is stock[chosen]:
+        return None
+    return f"another library implements {chosen}"
 
-    def __init__(self, tracer: Tracer) -> None:
-        module = tracer.modules[0]
-        tracer.shared(forward_owner(module), "forward")
-        self.implementations = sys.modules[MODULE].ALL_EXPERTS_FUNCTIONS
-        if not (closure := _closure_of(module)):
-            raise NotEquivalent("its class's forward has been replaced")
-        if closure["experts_interface"] is not self.implementations:
-            raise NotEquivalent("it has implementations of its own, as quantised experts do")
-        if origin(tracer.shared(nn.functional, "linear")) != "torch._C._nn.linear":
-            raise NotEquivalent("its eager forward calls a linear that has been replaced")
-        if not tracer.setting(0, "has_gate"):
-            raise NotEquivalent("it has no gate")
-        if hasattr(module, "has_post_expert_norm") and tracer.setting(0, "has_post_expert_norm"):
-            raise NotEquivalent("it normalises each expert's output")
 
-        method = tracer.setting(0, "_apply_gate")
-        if getattr(method, "__self__", None) is not module:
-            raise NotEquivalent("its gate has been replaced")
-        form = match_gate(tracer.trace("gate", method.__func__, Symbol(INPUT)))
-        if form.split is None or form.gate != INPUT or tracer.tensors_read or tracer.projections or tracer.other_layers:
-            raise NotEquivalent("its gate is not activation(gate) * up")
+def _check_forward(tracer: Tracer, index: int) -> None:
+    module, implementations = tracer.modules[index], sys.modules[MODULE].ALL_EXPERTS_FUNCTIONS
+    tracer.forward_of(index)
+    if not (closure := _closure_of(module)):
+        raise NotEquivalent("its class's forward has been replaced")
+    if closure["experts_interface"] is not implementations:
+        raise NotEquivalent("it has implementations of its own, as quantised experts do")
+    if origin(tracer.shared(nn.functional, "linear")) != "torch._C._nn.linear":
+        raise NotEquivalent("its eager forward calls a linear that has been replaced")
+    if hasattr(module, "has_post_expert_norm") and tracer.setting(index, "has_post_expert_norm"):
+        raise NotEquivalent("it normalises each expert's output")
+    stock = {
+        name: function for name, function in implementations.items() if origin(function).startswith("transformers.")
+    }
+    check = functools.partial(_implementation_problem, stock, asks_for_float32(closure["original_forward"]))
+    tracer.facts.checks.append((index, check))
 
-        self.activation, self.split = form.argument(), form.split
-        self.description = f"ffnkit.moe with {form.describe()}"
-        self.is_transposed = tracer.setting(0, "is_transposed")
-        biases = ("gate_up_proj_bias", "down_proj_bias") if tracer.setting(0, "has_bias") else ()
-        self.names = ("gate_up_proj", "down_proj", *biases)
-        self.stock = {name: f for name, f in self.implementations.items() if origin(f).startswith("transformers.")}
-        self.asks_for_float32 = asks_for_float32(closure["original_forward"])
 
-    def weights(self, modules: Modules) -> Tensors:
-        return {name: stored(modules[0], name) for name in self.names}
+def trace_gate(x: Symbol, gate: Callable[[Symbol], Symbol], is_split: bool) -> Gate:
+    """Of what is applied to the first product."""
+    product = ("product",)
+    with blaming("its gate"):
+        result = operand_of(gate(derived(x, product, None)))
+    form = match_gate(result)
+    if form.multiplier != 1:
+        raise NotEquivalent("its gate has an extra multiplier")
+    if form.gate != product or (form.split is not None) != is_split or (form.up is not None) != is_split:
+        raise NotEquivalent("its gate is not activation(gate) * up")
+    return form
 
-    def module_problem(self, module: Any, x: Tensor) -> str | None:
-        """generate() changes the implementation as it goes, so that is no fact of the plan."""
-        chosen = module.config._experts_implementation
-        if chosen in (None, "eager", NAME):
-            return "it asks for float32 arithmetic" if self.asks_for_float32 and x.dtype is not torch.float32 else None
-        if chosen in self.stock and self.implementations[chosen] is self.stock[chosen]:
-            return None
-        return f"another library implements {chosen}"
 
-    def weights_problem(self, like: Tensor, weights: Tensors) -> str | None:
-        return weights_problem(like, weights) or count_problem(weights["down_proj"])
+def read_matrix(tracer: Tracer, index: int, name: str, x: Symbol, is_transposed: bool) -> tuple[Matrix, int | None]:
+    """A stack of weights, and the outputs of each."""
+    holding, weight = tracer.held(index, name)
+    outputs = None
+    if isinstance(weight, Tensor):
+        if weight.dtype is not x.dtype:
+            raise NotEquivalent(f"{holding.name} is {weight.dtype}, unlike the input, which is {x.dtype}")
+        check_count(weight.shape[0])
+        outputs = weight.shape[-1 if is_transposed else -2]
+    return Matrix(holding.name, x.dtype, holding.dtype, is_transposed), outputs
 
-    def run(self, modules: Modules, weights: Tensors, options: Options, *inputs: Any) -> Any:
-        x, ids, shares = inputs
-        both, down, both_biases = weights["gate_up_proj"], weights["down_proj"], weights.get("gate_up_proj_bias")
-        if self.is_transposed:
-            both, down = both.mT, down.mT
-        gate, up = self.split.gate_and_up(both, 1)
-        gate_bias, up_bias = (None, None) if both_biases is None else self.split.gate_and_up(both_biases, 1)
-        return moe(
-            x,
-            gate,
-            up,
-            down,
-            ids,
-            shares if shares.dtype in (x.dtype, torch.float32) else shares.float(),
-            activation=self.activation,
-            gate_bias=gate_bias,
-            up_bias=up_bias,
-            down_bias=weights.get("down_proj_bias"),
-            batch_invariant=options.batch_invariant,
+
+def _trace(tracer: Tracer, index: int, hidden_states: Symbol, top_k_index: Symbol, top_k_weights: Symbol) -> Symbol:
+    with explained(tracer.paths[index]):
+        _check_forward(tracer, index)
+        has_gate, module = tracer.setting(index, "has_gate"), tracer.proxy(index)
+        form = trace_gate(
+            hidden_states, lambda both: (module._apply_gate if has_gate else module.act_fn)(both), has_gate
         )
+        matrices = []
+        for name in ("gate_up_proj" if has_gate else "up_proj", "down_proj"):
+            matrix, outputs = read_matrix(tracer, index, name, hidden_states, tracer.setting(index, "is_transposed"))
+            bias = tracer.held(index, f"{name}_bias")[0].name if tracer.setting(index, "has_bias") else None
+            matrices.append(matrix._replace(bias=bias))
+    layer = Layer(None, matrices[0], matrices[1], form.activation, form.split)
+    return mixture(layer, outputs, hidden_states, top_k_index, top_k_weights)
+
+
+KNOWN_MODULES.append((are_experts, _trace))

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffnkit._models.gates import Split
+from ffnkit._models.experts import Experts
 from ffnkit._models.packed import Options, PackedWeight, QuantizedExperts, QuantizedLinear
-from ffnkit._models.symbols import NotEquivalent
+from ffnkit._models.stand_ins import NotEquivalent
 from ffnkit._models.takeover import Takeover
 from ffnkit._quantized import Quantized
-from ffnkit._transformers.experts import Experts, are_experts
+from ffnkit._transformers.experts import are_experts
+from ffnkit._transformers.planner import plan
 
 Weights = Sequence[Quantized]  # of one module: one, or as QuantizedExperts takes them
 
@@ -26,16 +27,15 @@ def shapes_of_experts(module: Any) -> dict[str, tuple[int, ...]]:
 
 def packed_experts(module: Any, weights: Weights) -> QuantizedExperts:
     """Three weights are the first half of the module's gate_up_proj, its second half, and its down_proj."""
-    plan = Takeover(Experts, Options()).modules_and_plan(module)[2]
-    if not isinstance(plan, Experts):
-        raise NotEquivalent(plan)
-    split: Split = plan.split
+    found = Takeover(plan, Options()).likely_plan(module)[1]
+    if not isinstance(found, Experts) or (split := found.layer.split) is None:
+        raise NotEquivalent("it has no gate")
     if len(weights) == 3:
         if split.interleaved:
             raise NotEquivalent("its gate and up alternate, but are stored apart")
         weights = weights if split.gate_is_first else [weights[1], weights[0], weights[2]]
     biases = [getattr(module, name) if module.has_bias else None for name in ("gate_up_proj_bias", "down_proj_bias")]
-    return QuantizedExperts(weights, biases, plan.activation, split).train(module.training)
+    return QuantizedExperts(weights, biases, found.layer.activation, split).train(module.training)
 
 
 def _decoded(module: Any, weights: Weights, dtype: torch.dtype) -> dict[str, Tensor]:

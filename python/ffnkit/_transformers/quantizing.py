@@ -11,12 +11,12 @@ from ffnkit._models import conditions
 from ffnkit._models.adopted import CompressedLinear, is_adopted
 from ffnkit._models.dense import Linear
 from ffnkit._models.packed import Options, QuantizedLinear
-from ffnkit._models.plans import Plan
-from ffnkit._models.symbols import NotEquivalent
+from ffnkit._models.stand_ins import NotEquivalent
 from ffnkit._models.takeover import Takeover
 from ffnkit._quantized import Quantized, quantize
-from ffnkit._transformers.experts import Experts, are_experts
+from ffnkit._transformers.experts import are_experts
 from ffnkit._transformers.placing import packed_experts
+from ffnkit._transformers.planner import plan
 
 
 def check_format(format: str) -> None:
@@ -44,14 +44,23 @@ def _rounded(weight: torch.Tensor, format: str) -> Quantized:
         raise NotEquivalent(str(error)) from None
 
 
+def _is_plain_projection(module: Any, found: object) -> bool:
+    if not isinstance(found, Linear) or not found.is_plain or found.matrix.is_transposed:
+        return False
+    return (found.matrix.weight, found.matrix.bias) == ("weight", None if module.bias is None else "bias")
+
+
 def _packed_twin(module: Any, format: str, is_16_bit: bool) -> nn.Module:
-    kind: type[Plan] = Experts if are_experts(module) else Linear
-    Takeover(kind, Options()).describe(module)  # which shows that its forward is the usual one, on plain weights
+    found = Takeover(plan, Options()).examine(module).plan
+    if are_experts(module) and not module.has_gate:
+        raise NotEquivalent("it has no gate")
+    if not are_experts(module) and not _is_plain_projection(module, found):
+        raise NotEquivalent("it does more than a plain nn.Linear")
     if problem := conditions.replacement_problem(module):
         raise NotEquivalent(problem)
     if is_16_bit and next(module.parameters()).dtype is torch.float32:
         raise NotEquivalent("the model keeps it in float32")  # as T5 does, whose results there overflow float16
-    if kind is Linear:
+    if not are_experts(module):
         return QuantizedLinear(_rounded(module.weight, format), module.bias, module.weight.dtype).train(module.training)
     weights = [weight.mT if module.is_transposed else weight for weight in (module.gate_up_proj, module.down_proj)]
     return packed_experts(module, [_rounded(weight, format) for weight in weights])

@@ -10,9 +10,10 @@ from torch import nn
 from ffnkit._models.compiling import real
 from ffnkit._models.install import TAKEOVER
 from ffnkit._models.packed import Options
-from ffnkit._models.symbols import NotEquivalent
+from ffnkit._models.stand_ins import NotEquivalent
 from ffnkit._models.takeover import Takeover
-from ffnkit._transformers.experts import MODULE, NAME, Experts, asks_for_float32, eager_forward
+from ffnkit._transformers.experts import MODULE, NAME, asks_for_float32, eager_forward
+from ffnkit._transformers.planner import plan
 
 _SELECTED = "_ffnkit_selected"  # a module's takeover for this route, and whether it falls back to its eager forward
 
@@ -20,10 +21,10 @@ _SELECTED = "_ffnkit_selected"  # a module's takeover for this route, and whethe
 def _select(module: nn.Module) -> None:
     if _SELECTED in module.__dict__:
         return
-    takeover = Takeover(Experts, Options())
+    takeover = Takeover(plan, Options())
     module.__dict__[_SELECTED] = takeover, asks_for_float32(eager_forward(module))
     try:
-        takeover.describe(module)
+        takeover.examine(module)
     except NotEquivalent as reason:
         if TAKEOVER not in module.__dict__:  # or patch's report tells
             warnings.warn(f"ffnkit leaves {type(module).__name__} to transformers: {reason}", stacklevel=1)
