@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 CAUSAL = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 ARCHITECTURES = tuple(dict.fromkeys([*CAUSAL, *MODEL_MAPPING_NAMES]))
 MOST_PARAMETERS = 60_000_000
+MOST_PIXELS = 640  # along one side
 VOCABULARY, TOKENS = 128, 16
 
 # The first pattern that matches a setting's whole name gives the most that it may be.
@@ -85,10 +86,11 @@ def _inputs(model: Any) -> dict[str, torch.Tensor]:
     if model.main_input_name == "pixel_values" or ("pixel_values" in taken and type(model).__name__.endswith("Model")):
         vision = getattr(config, "vision_config", config)
         size = getattr(vision, "image_size", 64)
+        shape = (size, size) if type(size) is int else size
         if "image_token_id" not in dir(config) and "image_token_index" not in dir(config):
-            inputs["pixel_values"] = torch.randn(
-                2, getattr(vision, "num_channels", 3), *((size,) * 2 if type(size) is int else size)
-            )
+            if max(shape) > MOST_PIXELS:
+                raise ValueError("its images are too large")
+            inputs["pixel_values"] = torch.randn(2, getattr(vision, "num_channels", 3), *shape)
     if model.main_input_name == "input_values":
         inputs["input_values"] = torch.randn(2, 4000)
     if model.main_input_name == "input_features":

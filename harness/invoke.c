@@ -89,8 +89,12 @@ static void fill_experts(const problem *p, const operands *o, problem_arguments 
 static void fill_others(const problem *p, const operands *o, problem_arguments *a) {
   const problem_spec *s = &p->spec;
   const bool b_is_k_by_n = s->layout == LAYOUT_TRANSPOSED;
-  a->act_and_mul = (ffn_act_and_mul_args){sizeof a->act_and_mul,           s->rounding, o->x,  s->activation,
-                                          s->layout == LAYOUT_INTERLEAVED, 0,           o->out};
+  a->act_and_mul = (ffn_act_and_mul_args){.size = sizeof a->act_and_mul,
+                                          .rounding = s->rounding,
+                                          .x = o->x,
+                                          .activation = s->activation,
+                                          .interleaved = s->layout == LAYOUT_INTERLEAVED,
+                                          .out = o->out};
   a->gemm = (ffn_gemm_args){.size = sizeof a->gemm,
                             .transpose = (s->transpose_a ? FFN_TRANSPOSE_A : 0) | (b_is_k_by_n ? 0 : FFN_TRANSPOSE_B),
                             .a = matrix_of(p, X, s->transpose_a),

@@ -297,6 +297,11 @@ typedef struct ffn_norm {
  * A `norm` is optional, and is applied to x first. A `residual` is optional (all zeros), has the shape and type of out,
  * and is added last, before the one rounding. It may be x, and out may be the residual itself.
  *
+ * `ids` are optional (all zeros) in ffn_linear and ffn_gated_linear, and make them one projection of ffn_moe. They are
+ * [T, top_k], and every weight and bias then has experts. Row t * top_k + j of out meets expert ids[t][j], or is left
+ * alone if there is none such. x has a row for each of the T tokens, or for each row of out. There is then no norm or
+ * residual.
+ *
  * ffn_OP_workspace does not look at data pointers, which may be NULL. Its answer also serves any call that differs
  * only in having fewer rows of x. */
 
@@ -312,6 +317,7 @@ typedef struct ffn_linear_args {
   ffn_matrix residual;
   ffn_rounding rounding;
   uint32_t reserved_too; /* zero */
+  ffn_matrix ids;
 } ffn_linear_args;
 
 FFN_API ffn_status ffn_linear(const ffn_context *context, const ffn_linear_args *args);
@@ -327,6 +333,7 @@ typedef struct ffn_gated_linear_args {
   ffn_matrix out; /* [M, N], of the type of x */
   const ffn_norm *norm;
   ffn_matrix residual;
+  ffn_matrix ids;
 } ffn_gated_linear_args;
 
 FFN_API ffn_status ffn_gated_linear(const ffn_context *context, const ffn_gated_linear_args *args);
@@ -377,6 +384,7 @@ typedef struct ffn_act_and_mul_args {
   int32_t interleaved; /* 1 if even columns are the gate and odd columns up */
   int32_t reserved;    /* zero */
   ffn_matrix out;      /* [M, N], of the type of x */
+  ffn_matrix up;       /* optional (all zeros), [M, N] and of the type of x, which is then the gate alone */
 } ffn_act_and_mul_args;
 
 FFN_API ffn_status ffn_act_and_mul(const ffn_context *context, const ffn_act_and_mul_args *args);

@@ -47,20 +47,21 @@ TEST(abi, layouts_are_pinned_and_have_no_padding, ONCE) {
          FIELD(activated_limit, 12, 4), FIELD(up_limit, 16, 4), FIELD(up_offset, 20, 4));
   LAYOUT(ffn_norm, 32, FIELD(size, 0, 4), FIELD(kind, 4, 4), FIELD(weight, 8, 8), FIELD(bias, 16, 8),
          FIELD(epsilon, 24, 4), FIELD(offset, 28, 4));
-  LAYOUT(ffn_linear_args, 168, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(x, 8, 40), FIELD(weight, 48, 8),
+  LAYOUT(ffn_linear_args, 208, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(x, 8, 40), FIELD(weight, 48, 8),
          FIELD(bias, 56, 8), FIELD(out, 64, 40), FIELD(activation, 104, 8), FIELD(norm, 112, 8),
-         FIELD(residual, 120, 40), FIELD(rounding, 160, 4), FIELD(reserved_too, 164, 4));
-  LAYOUT(ffn_gated_linear_args, 192, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
+         FIELD(residual, 120, 40), FIELD(rounding, 160, 4), FIELD(reserved_too, 164, 4), FIELD(ids, 168, 40));
+  LAYOUT(ffn_gated_linear_args, 232, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
          FIELD(up, 56, 8), FIELD(gate_bias, 64, 8), FIELD(up_bias, 72, 8), FIELD(activation, 80, 24),
-         FIELD(out, 104, 40), FIELD(norm, 144, 8), FIELD(residual, 152, 40));
+         FIELD(out, 104, 40), FIELD(norm, 144, 8), FIELD(residual, 152, 40), FIELD(ids, 192, 40));
   LAYOUT(ffn_mlp_args, 216, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40), FIELD(gate, 48, 8),
          FIELD(up, 56, 8), FIELD(down, 64, 8), FIELD(gate_bias, 72, 8), FIELD(up_bias, 80, 8), FIELD(down_bias, 88, 8),
          FIELD(activation, 96, 24), FIELD(out, 120, 40), FIELD(norm, 160, 8), FIELD(residual, 168, 40),
          FIELD(scale, 208, 4), FIELD(reserved, 212, 4));
   LAYOUT(ffn_gemm_args, 176, FIELD(size, 0, 4), FIELD(transpose, 4, 4), FIELD(a, 8, 40), FIELD(b, 48, 40),
          FIELD(c, 88, 40), FIELD(alpha, 128, 4), FIELD(beta, 132, 4), FIELD(out, 136, 40));
-  LAYOUT(ffn_act_and_mul_args, 120, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40),
-         FIELD(activation, 48, 24), FIELD(interleaved, 72, 4), FIELD(reserved, 76, 4), FIELD(out, 80, 40));
+  LAYOUT(ffn_act_and_mul_args, 160, FIELD(size, 0, 4), FIELD(rounding, 4, 4), FIELD(x, 8, 40),
+         FIELD(activation, 48, 24), FIELD(interleaved, 72, 4), FIELD(reserved, 76, 4), FIELD(out, 80, 40),
+         FIELD(up, 120, 40));
   LAYOUT(ffn_grouped_linear_args, 184, FIELD(size, 0, 4), FIELD(reserved, 4, 4), FIELD(x, 8, 40), FIELD(weight, 48, 8),
          FIELD(bias, 56, 8), FIELD(offsets, 64, 40), FIELD(counts, 104, 40), FIELD(out, 144, 40));
   LAYOUT(ffn_route_args, 160, FIELD(size, 0, 4), FIELD(scoring, 4, 4), FIELD(logits, 8, 40), FIELD(bias, 48, 8),

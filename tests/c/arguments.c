@@ -73,6 +73,24 @@ TEST(arguments, shapes_and_types, ON_BOTH) {
   REFUSED(a.act_and_mul.out.dtype = FFN_FLOAT16, "out: expected the input's dtype");
   REFUSED(a.act_and_mul.out.data = a.act_and_mul.x.data, "out: expected memory of its own");
   REFUSED(a.act_and_mul.interleaved = 2, "interleaved");
+  REFUSED(a.act_and_mul.up = a.act_and_mul.out, "up: expected shape [4, 48]");
+  REFUSED((a.act_and_mul.up = a.act_and_mul.x, a.act_and_mul.up.dtype = FFN_FLOAT16), "up: expected the input's dtype");
+  REFUSED((a.act_and_mul.up = a.act_and_mul.x, a.act_and_mul.interleaved = 1), "up: expected none");
+  problem_free(&subject);
+}
+
+TEST(arguments, ids_of_one_projection, ON_BOTH) {
+  begin(OP_LINEAR);
+  buffer memory = buffer_new(test_context.device, 64);
+  const ffn_matrix ids = ffn_dense_matrix(memory.data, FFN_INT32, 2, 2);
+  REFUSED((a.linear.ids = ids, a.linear.ids.dtype = FFN_FLOAT32), "ids: expected dtype");
+  REFUSED((a.linear.ids = ids, a.linear.ids.columns = 0), "ids: expected 1 to 4096 choices");
+  REFUSED((a.linear.ids = ids, a.linear.ids.rows = 3), "x: expected 3 or 6 rows to match ids, got 4");
+  REFUSED((a.linear.ids = ids, a.linear.ids.rows = 4), "out: expected shape [8, 24]");
+  REFUSED((a.linear.ids = ids, a.linear.residual = a.linear.out), "residual: expected none with ids");
+  REFUSED((a.linear.ids = ids, a.linear.norm = &a.norm), "norm: expected none with ids");
+  REFUSED((a.linear.ids = ids, a.weights[GATE].experts = 0), "weight: expected 1 to 4096 experts");
+  buffer_free(&memory);
   problem_free(&subject);
 }
 

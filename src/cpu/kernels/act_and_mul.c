@@ -112,7 +112,7 @@ void SIMD(ffn_cpu_act_and_mul)(const void *gating, int64_t token, int64_t column
   const ffn_gate gate = job->gate;
   const int64_t first = token * job->x_stride + column;
   const row r = {ffn_element(job->x, job->dtype, first + (job->interleaved ? column : 0)),
-                 ffn_element(job->x, job->dtype, first + job->n), out, streams};
+                 ffn_element(job->up, job->dtype, token * job->up_stride + column), out, streams};
   if (job->interleaved)
     WITH_DTYPE(gate_row, job->dtype, true, &gate, r, count);
   else

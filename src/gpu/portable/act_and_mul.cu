@@ -17,7 +17,10 @@ static __global__ void __launch_bounds__(FFN_GATING_THREADS) act_and_mul(const _
   float inputs[2 * COUNT], gates[COUNT], ups[COUNT];
   const int64_t first = token * job.x_stride + (INTERLEAVED ? 2 : 1) * column;
   load_run<DTYPE, COUNT>(job.x, first, inputs);
-  load_run<DTYPE, COUNT>(job.x, first + (INTERLEAVED ? COUNT : job.n), inputs + COUNT);
+  if (INTERLEAVED)
+    load_run<DTYPE, COUNT>(job.x, first + COUNT, inputs + COUNT);
+  else
+    load_run<DTYPE, COUNT>(job.up, token * job.up_stride + column, inputs + COUNT);
   UNROLL
   for (int i = 0; i < COUNT; i++) {
     gates[i] = inputs[INTERLEAVED ? 2 * i : i];

@@ -63,8 +63,8 @@ ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_
 
 ffn_status ffn_run_act_and_mul(const ffn_context *context, const char *name, const ffn_gating *job) {
   const int64_t count = 16 / ffn_dtype_bytes(job->dtype);
-  const bool aligned =
-      ((uintptr_t)job->x | (uintptr_t)job->out) % 16 == 0 && (job->n | job->x_stride | job->out_stride) % count == 0;
+  const bool aligned = ((uintptr_t)job->x | (uintptr_t)job->up | (uintptr_t)job->out) % 16 == 0 &&
+                       (job->n | job->x_stride | job->up_stride | job->out_stride) % count == 0;
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_act_and_mul_kernel(job->dtype, aligned, job->interleaved),
                                  .blocks = ffn_ceil_div(job->m * job->n / (aligned ? count : 1), FFN_GATING_THREADS),
