@@ -8,6 +8,7 @@ SOURCES = $(wildcard $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh'))
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all run test test-c test-python test-install sysroot wheel python lint lint-text lint-types lint-c format clean
+.PHONY: llama llama-programs
 
 # The wheel compiles the same GPU code as the library, so with ccache it is compiled once. ccache takes -gencode for a
 # debug option, and would hash the build folder too.
@@ -74,6 +75,24 @@ test-install: all wheel
 	tests/install/toolkit.sh
 	CONDA=$(CONDA) tests/install/python.sh dist/*.whl $(VENV)/bin/python
 	tests/install/oldest.sh dist/*.whl $(VENV)/bin/uv
+
+# llama.cpp is fetched when the back end is configured, and built for this processor.
+LLAMA ?= build/llama
+LLAMA_SOURCE = $(LLAMA)/fetched/llama.cpp
+LLAMA_PROGRAMS ?= llama-bench llama-completion llama-perplexity llama-quantize
+llama-programs:
+	cmake -S . -B $(LLAMA) -DFFN_GGML=ON -DFFN_BENCH=OFF $(CMAKE_FLAGS) -DFFN_CUDA=OFF
+	cmake --build $(LLAMA) -j $(JOBS) --target ggml-ffnkit
+	cmake -S $(LLAMA_SOURCE) -B $(LLAMA)/llama.cpp -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF $(LLAMA_FLAGS)
+	cmake --build $(LLAMA)/llama.cpp -j $(JOBS) --target $(LLAMA_PROGRAMS)
+
+$(LLAMA)/smollm2.gguf: | $(VENV)/ready
+	$(VENV)/bin/python $(LLAMA_SOURCE)/convert_hf_to_gguf.py --outtype q8_0 --outfile $@ \
+	  "$$($(VENV)/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors')"
+
+llama: llama-programs $(LLAMA)/smollm2.gguf
+	GGML_BACKEND_PATH=$(LLAMA)/libggml-ffnkit.so $(LLAMA)/llama.cpp/bin/llama-completion -m $(LLAMA)/smollm2.gguf \
+	  --single-turn --temp 0 --predict 48 --prompt "What is the capital of France?"
 
 lint: lint-text lint-types lint-c
 

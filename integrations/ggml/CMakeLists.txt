@@ -1,0 +1,36 @@
+# libggml-ffnkit.so. It needs only ggml's headers: the program that loads it has ggml's functions.
+set(FFN_LLAMA_SOURCE "" CACHE PATH "The llama.cpp to build the back end for; the default is to fetch the tested one")
+set(llama ${FFN_LLAMA_SOURCE})
+if(NOT llama)
+  set(FOLDER ${PROJECT_BINARY_DIR}/fetched)
+  include(fetch.cmake)
+  set(llama ${FOLDER}/llama.cpp)
+endif()
+set(ggml ${llama}/ggml)
+if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
+  message(FATAL_ERROR "FFN_LLAMA_SOURCE: expected llama.cpp's source, but there is no ${ggml}/src/ggml-backend-impl.h")
+endif()
+
+# What ggml_version() and ggml_commit() will say. A change to a header makes CMake ask again.
+file(GLOB headers ${ggml}/include/ggml*.h ${ggml}/src/ggml*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ggml}/CMakeLists.txt ${headers})
+file(STRINGS ${ggml}/CMakeLists.txt numbers REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM numbers REPLACE "[^0-9]" "")
+list(JOIN numbers . ggml_version)
+execute_process(COMMAND git rev-parse --short HEAD WORKING_DIRECTORY ${ggml} OUTPUT_VARIABLE ggml_commit
+                OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT ggml_commit)
+  set(ggml_commit unknown)
+endif()
+message(NOTICE "ffnkit: building the back end for ggml ${ggml_version} (${ggml_commit})")
+
+add_library(ggml-ffnkit MODULE backend.c calls.c device.c entry.c fusion.c team.c)
+target_include_directories(ggml-ffnkit SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
+target_compile_definitions(ggml-ffnkit PRIVATE GGML_SHARED BUILT_FOR_VERSION="${ggml_version}"
+                                               BUILT_FOR_COMMIT="${ggml_commit}")
+target_link_libraries(ggml-ffnkit PRIVATE ffnkit::static)
+target_link_options(ggml-ffnkit PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(ggml-ffnkit PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+if(FFN_INSTALL)
+  install(TARGETS ggml-ffnkit LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
