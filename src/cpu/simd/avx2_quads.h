@@ -60,10 +60,12 @@ FFN_INLINE void quad_look_up(const float table[16], words codes, vec out[4]) {
 #define DOT_SIMD(name) name##_avx2
 enum { DOT_TAKES_WIDE_CODES = false, DOT_TELLS_WIDE_CODES = true };
 
+FFN_INLINE words dot(words codes, words x) { return (words)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x); }
+
 // From the intrinsics, GCC adds the products up as a tree, and spills its branches.
 FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
   (void)wide;
-  __asm__("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
+  __asm__("vpaddw %1, %0, %0" : "+x"(sums) : "x"(dot(codes, x)));
   return sums;
 }
 

@@ -57,6 +57,7 @@ FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
   return sums;
 }
 
+FFN_INLINE words dot(words codes, words x) { return dot_add((words){0}, codes, x, false); }
 FFN_INLINE words dot_join(words a, words b) { return a + b; }
 FFN_INLINE words dot_negate(words sums) { return -sums; }
 FFN_INLINE words dot_total(words sums) { return sums; }
@@ -65,9 +66,11 @@ FFN_INLINE words dot_total(words sums) { return sums; }
 #define DOT_SIMD(name) name##_avx512
 enum { DOT_TAKES_WIDE_CODES = false, DOT_TELLS_WIDE_CODES = true };
 
+FFN_INLINE words dot(words codes, words x) { return (words)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x); }
+
 FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
   (void)wide;
-  __asm__("vpaddw %1, %0, %0" : "+v"(sums) : "v"(_mm512_maddubs_epi16((__m512i)codes, (__m512i)x)));
+  __asm__("vpaddw %1, %0, %0" : "+v"(sums) : "v"(dot(codes, x)));
   return sums;
 }
 

@@ -50,6 +50,7 @@ FFN_INLINE words dot_add(words sums, words codes, words x, bool wide) {
   return (words)vdotq_s32((int32x4_t)sums, (int8x16_t)(wide ? codes ^ every_byte(128) : codes), (int8x16_t)x);
 }
 
+FFN_INLINE words dot(words codes, words x) { return dot_add((words){0}, codes, x, false); }
 FFN_INLINE words dot_join(words a, words b) { return a + b; }
 FFN_INLINE words dot_negate(words sums) { return -sums; }
 FFN_INLINE words dot_total(words sums) { return sums; }

@@ -16,6 +16,7 @@
 // DOT_TELLS_WIDE_CODES if it treats them in any way apart, and:
 //   dot_add(sums, codes, x, wide)     adds to each lane its four unsigned codes times its four signed inputs, less
 //                                     perhaps a multiple of the inputs that depends only on `wide`
+//   dot(codes, x)                     the same from zero, for narrow codes
 //   dot_negate(sums), dot_join(a, b)
 //   dot_total(sums)                   as int32. Unless it takes wide codes, half a lane's total must fit 16 bits.
 #pragma once

@@ -52,7 +52,7 @@ static words store_digits(const unit_of_x *x, const ffn_unpacking *unpacking, in
       rest[i] = vec_fma(floats_of((words)digits[i]), -scale, rest[i]);
       left |= (words)rest[i];
     }
-    store_plane(x, unpacking, first + plane * PLANE_QUADS, digits, scale);
+    store_plane(x, unpacking, first + plane * PLANE_QUADS, digits, scale, false);
     counts += unfinished & 1;
     if (plane + 1 >= FEWEST_DIGITS) unfinished = any_in_quad(left << 1);
   }

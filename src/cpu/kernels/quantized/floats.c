@@ -31,15 +31,15 @@ static void store_floats(const unit_of_x *x, bool alternates, int first) {
 }
 
 // Where a unit has one scale, it does not matter which lane takes which columns.
-FFN_INLINE bool keeps_order(const ffn_weight_view *weight, int64_t k) {
+FFN_INLINE bool keeps_order(ffn_format format, const ffn_weight_view *weight, int64_t k) {
   const bool one_scale = weight->groups == 1 || weight->block_columns % UNIT == 0;
-  return ffn_row_of(weight->format).scaling >= FFN_WITH_SCALES && one_scale && k % UNIT == 0;
+  return ffn_row_of(format).scaling >= FFN_WITH_SCALES && one_scale && k % UNIT == 0;
 }
 
 static void pack_lone_token(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, int64_t column) {
   const int columns_in_a_word = unpacking->alternates ? 8 : 4;
   unit_of_x x;
-  read_x(p, 0, column, LONE_QUADS, keeps_order(p->weight, p->k) ? columns_in_a_word : 32, &x);
+  read_x(p, 0, column, LONE_QUADS, keeps_order(p->weight->format, p->weight, p->k) ? columns_in_a_word : 32, &x);
   const words digits = takes_digits(*unpacking) ? store_digits(&x, unpacking, 1) : (words){0};
   store_input(&x, 0, digits);
 

@@ -12,7 +12,15 @@
 _Static_assert(2 * PLANE_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "both planes fit");
 
 FFN_INLINE bool takes_codes(ffn_codes codes) { return codes == FFN_NARROW_CODES || codes == FFN_WIDE_CODES; }
-FFN_INLINE bool keeps_order(const ffn_weight_view *weight, int64_t k) { return (void)weight, (void)k, false; }
+
+// Where sums have 16 bits and need adding anyway, a lone token's are cheaper to transpose than these codes.
+FFN_INLINE bool transposes_sums(ffn_unpacking u) { return u.has_k_nibbles && !DOT_TAKES_WIDE_CODES; }
+
+FFN_INLINE bool keeps_order(ffn_format format, const ffn_weight_view *weight, int64_t k) {
+  (void)weight, (void)k;
+  return transposes_sums(ffn_unpacking_of_format(format));
+}
+
 FFN_INLINE int planes_for(ffn_codes codes) { return codes == FFN_WIDE_CODES && !DOT_TAKES_WIDE_CODES ? 2 : 1; }
 
 // The nearest integer is in the low bits of a float from 2^23 on. Tiny runs are raised first, or the factor would
@@ -38,9 +46,9 @@ static void pack_unit(const ffn_cpu_piece *p, const ffn_unpacking *unpacking, in
       high[i] = (rounded[i] + 8) >> 4;
       rounded[i] -= high[i] * 16;
     }
-    store_plane(&x, unpacking, PLANE_QUADS, high, scale * vec_splat(16));
+    store_plane(&x, unpacking, PLANE_QUADS, high, scale * vec_splat(16), false);
   }
-  store_plane(&x, unpacking, 0, rounded, scale);
+  store_plane(&x, unpacking, 0, rounded, scale, x.lone && transposes_sums(*unpacking));
 }
 
 static void pack(const ffn_cpu_piece *p) {
@@ -55,7 +63,9 @@ FFN_INLINE int64_t x_unit_bytes(ffn_codes codes, bool lone) {
 }
 
 FFN_INLINE vec times_lone_token(ffn_unpacking u, const unit *weights, const char *x, int64_t index, vec total) {
-  return add_lone_planes(u, weights, x + index * x_unit_bytes(u.codes, true), planes_for(u.codes), total);
+  x += index * x_unit_bytes(u.codes, true);
+  return transposes_sums(u) ? add_plane_as_it_lies(weights, x, total)
+                            : add_lone_planes(u, weights, x, planes_for(u.codes), total);
 }
 
 FFN_INLINE void multiply_tile(tile_kind kind, const band_product *p, int64_t token) {

@@ -8,7 +8,7 @@
 // The kernel that includes this file defines these. The second says whether x was packed for codes that stay as they
 // lie, and the third adds the products of unit number `index` to a total.
 FFN_INLINE bool takes_codes(ffn_codes codes);
-FFN_INLINE bool keeps_order(const ffn_weight_view *weight, int64_t k);
+FFN_INLINE bool keeps_order(ffn_format format, const ffn_weight_view *weight, int64_t k);
 FFN_INLINE vec times_lone_token(ffn_unpacking unpacking, const unit *weights, const char *x, int64_t index, vec total);
 
 typedef struct {
@@ -42,7 +42,7 @@ FFN_INLINE void multiply_lone_token(ffn_format format, unpacker *unpack, bool ha
   clear_tile(totals, 1);
   lone_token token = {.unpacking = ffn_unpacking_of_format(format),
                       .scales_elsewhere = scales_elsewhere,
-                      .as_they_lie = scales_elsewhere && keeps_order(p->weights.weight, p->k),
+                      .as_they_lie = keeps_order(format, p->weights.weight, p->k),
                       .stored = p->weights.units,
                       .x = p->x,
                       .totals = totals[0]};

@@ -19,11 +19,12 @@ FFN_INLINE void store_part(const unit_of_x *x, int quad, words centres, words su
 
 // `first` is the quad of the unit where it begins.
 static void store_plane(const unit_of_x *x, const ffn_unpacking *unpacking, int first, const signed_words values[32],
-                        vec scale) {
+                        vec scale, bool as_it_lies) {
   words centres[2], sums[2];
   UNROLL
   for (int half = 0; half < 2; half++) {
     centres[half] = sums[half] = (words){0};
+    words quads[4];
     for (int v = 4 * half; v < 4 * half + 4; v++) {
       words codes = {0};
       UNROLL
@@ -33,8 +34,10 @@ static void store_plane(const unit_of_x *x, const ffn_unpacking *unpacking, int 
         sums[half] += value;
       }
       centres[half] = dot_add(centres[half], every_byte(unpacking->centre), codes, unpacking->codes == FFN_WIDE_CODES);
-      store_input(x, first + v, codes);
+      quads[v % 4] = codes;
     }
+    if (as_it_lies) quad_transpose(quads);
+    for (int v = 0; v < 4; v++) store_input(x, first + (as_it_lies ? 2 * v + half : 4 * half + v), quads[v]);
   }
   const vec sum_scale = unpacking->has_minimum ? scale : vec_splat(1);
   store_input(x, first + SCALE, (words)scale);
@@ -100,4 +103,22 @@ FFN_INLINE vec add_lone_planes(ffn_unpacking u, const unit *weights, const char 
   totals[0][0] = total;
   multiply_by_planes((tile_kind){u.codes, u.fine, u.has_zeros, u.has_minimum, true, count, 1}, weights, planes, totals);
   return totals[0][0];
+}
+
+// For a lone token, and codes of at most 5 bits that lie as they do, with a minimum and no centre. Each run is summed
+// across the lanes, and then moved to its own.
+FFN_INLINE vec add_plane_as_it_lies(const unit *weights, const char *plane, vec total) {
+  words runs[4], pairs[2];
+  UNROLL
+  for (int j = 0; j < 4; j++) {
+    const words first = dot(weights->codes[2 * j], load_input(true, plane, 2 * j));
+    runs[j] = dot_add(first, weights->codes[2 * j + 1], load_input(true, plane, 2 * j + 1), false);
+  }
+  UNROLL
+  for (int i = 0; i < 2; i++)
+    pairs[i] = dot_total(
+        dot_join(quad_zip(runs[2 * i], runs[2 * i + 1], false), quad_zip(runs[2 * i], runs[2 * i + 1], true)));
+  const vec sum = floats_of(quad_zip_pairs(pairs[0], pairs[1], false) + quad_zip_pairs(pairs[0], pairs[1], true));
+  total = vec_fma(weights->offset[0], (vec)load_input(true, plane, WHOLE_RUN + 1), total);
+  return vec_fma(sum, weights->scale[0] * (vec)load_input(true, plane, SCALE), total);
 }

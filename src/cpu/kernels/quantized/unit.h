@@ -2,7 +2,7 @@
 //
 // A unit is 128 columns of QUADS rows, one row in each quad. Lane j of a quad has columns 32j to 32j + 31, and so one
 // scale, or one for each half. Sums therefore stay in their lanes until they have been scaled, and x is arranged to
-// suit. Only for a lone token, and where a unit has one scale, may the lanes take their columns in turns instead.
+// suit. Only for a lone token may the lanes take their columns in turns instead.
 #pragma once
 
 #include "cpu/kernels.h"

@@ -197,15 +197,20 @@ FFN_INLINE void unpack_k_nibbles(bool five_bits, source from, unit *out) {
   UNROLL
   for (int half = 0; half < 2; half++) {
     const words packed[2] = {load(from, nibbles + 16 * half), load(from, nibbles + 32 + 16 * half)};
-    words fifths[4];
+    words lanes[4];
     UNROLL
-    for (int j = 0; j < 4; j++)
-      fifths[j] = five_bits ? raised_field(load(from, 16 + 16 * half), 4 * from.part + j, 1, 4) : (words){0};
-    if (five_bits) quad_transpose(fifths);
+    for (int j = 0; j < 4; j++) {
+      lanes[j] = field_of_bytes(packed[j / 2], j % 2 * 4, 4);
+      if (five_bits) lanes[j] |= raised_field(load(from, 16 + 16 * half), 4 * from.part + j, 1, 4);
+    }
+    if (five_bits && !from.as_they_lie) quad_transpose(lanes);
     UNROLL
-    for (int v = 0; v < 4; v++) {  // each of the two feeds two lanes, with its low and its high nibbles
-      const words pair = quad_zip(packed[0], packed[1], v / 2);
-      out->codes[4 * half + v] = field_of_bytes(quad_zip(pair, pair >> 4, v % 2), 0, 4) | fifths[v];
+    for (int v = 0; v < 4; v++) {
+      const words pair = quad_zip(packed[0], packed[1], v / 2);  // each feeds two lanes, with its low and high nibbles
+      if (from.as_they_lie)
+        out->codes[2 * v + half] = lanes[v];
+      else
+        out->codes[4 * half + v] = five_bits ? lanes[v] : field_of_bytes(quad_zip(pair, pair >> 4, v % 2), 0, 4);
     }
   }
 
