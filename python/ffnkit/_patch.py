@@ -18,7 +18,7 @@ def patch(
 ) -> PatchReport:
     """Makes a model's MLPs, experts and routers run on ffnkit, and unless ``linears`` is False its other projections.
 
-    Only layers whose forward is shown to be equivalent are taken. No weight is changed or moved, and no other model is
+    Only layers whose forward is shown to be equivalent are taken. No weight is changed, and no other model is
     touched. A patched layer runs its original forward in training mode, when it needs a gradient, and whenever it has
     been changed into something else, as by a LoRA adapter. The report counts those calls, with their reasons.
     ``batch_invariant`` holds for the calls that run on ffnkit.

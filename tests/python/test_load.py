@@ -447,3 +447,23 @@ def test_a_truncated_gguf_file(tmp_path):
     make.gguf_file(tiny(), path)
     path.write_bytes(path.read_bytes()[:-1000])
     assert_refused(path, "model.gguf: it is truncated")
+
+
+def misalign(folder):
+    """As safetensors wrote its files before it padded their headers."""
+    path = folder / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+
+
+@pytest.mark.parametrize(
+    "write", [make.gptq, make.awq, make.fp8, lambda model, folder: model.save_pretrained(folder) or model]
+)
+def test_a_file_whose_tensors_are_not_aligned(tmp_path, write):
+    reference = write(tiny(), tmp_path)
+    misalign(tmp_path)
+    model = ffnkit.load(tmp_path, dtype=torch.float32)
+    report = ffnkit.patch(model)
+    assert_same_logits(model, reference)
+    assert report.calls["model.layers.0.mlp"] == report.calls["lm_head"] == 1 and not report.fallbacks

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ffnkit._models.alignment import align
+
 _NARROW = ("F4", "F6", "F8", "I8", "U8")  # how the names of such dtypes begin
 
 
@@ -31,5 +33,5 @@ class Files:
         tensors: dict[str, Tensor] = {}
         for path, own in by_path.items():
             with safe_open(path, framework="pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in own}
+                tensors |= {key: align(file.get_tensor(key)) for key in own}
         return tensors

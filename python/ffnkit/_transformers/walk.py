@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from ffnkit._models.adopted import CompressedLinear, adopt, is_adopted, release
+from ffnkit._models.alignment import align
 from ffnkit._models.install import install, is_own_forward, uninstall
 from ffnkit._models.packed import Options, QuantizedExperts, QuantizedLinear, share_permutations, weights_of
 from ffnkit._models.projections import stored
@@ -123,6 +124,8 @@ def patch_model(model: nn.Module, linears: bool, options: Options, quantize: str
     if quantize is not None:
         check_format(quantize)
     _remove_takeovers(model)
+    for tensor in _tensors_of(model):
+        align(tensor)
     report = PatchReport(skipped=adopt(model))
     if quantize is not None:
         report.skipped.update(quantize_model(model, quantize))
