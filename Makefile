@@ -8,7 +8,7 @@ SOURCES = $(wildcard $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh'))
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all run test test-c test-python test-install sysroot wheel python lint lint-text lint-types lint-c format clean
-.PHONY: llama llama-programs
+.PHONY: llama llama-programs test-llama
 
 # The wheel compiles the same GPU code as the library, so with ccache it is compiled once. ccache takes -gencode for a
 # debug option, and would hash the build folder too.
@@ -94,11 +94,17 @@ llama: llama-programs $(LLAMA)/smollm2.gguf
 	GGML_BACKEND_PATH=$(LLAMA)/libggml-ffnkit.so $(LLAMA)/llama.cpp/bin/llama-completion -m $(LLAMA)/smollm2.gguf \
 	  --single-turn --temp 0 --predict 48 --prompt "What is the capital of France?"
 
+test-llama: LLAMA = build/llama-test
+test-llama:
+	$(MAKE) llama-programs $(LLAMA)/smollm2.gguf LLAMA=$(LLAMA) LLAMA_FLAGS="-C tests/ggml/build_quickly.cmake" \
+	  LLAMA_PROGRAMS="ggml-cpu llama-simple test-backend-ops"
+	tests/ggml/run.sh $(LLAMA)
+
 lint: lint-text lint-types lint-c
 
 lint-text: $(VENV)/ready
 	clang-format --dry-run --Werror $(SOURCES)
-	shellcheck -x -P SCRIPTDIR .ci/run tests/install/*.sh
+	shellcheck -x -P SCRIPTDIR .ci/run tests/*/*.sh
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/python .ci/cycles.py

@@ -1,4 +1,8 @@
-"""Runs clang-tidy on every C file that the given build folders compile, once per instruction set and GPU vendor."""
+"""Runs clang-tidy on every C file that the given build folders compile, once for each GPU vendor.
+
+Kernels are written once for all instruction sets. So each is checked with the first that it is built for, and only
+two with them all, which between them include every vocabulary and what depends on it.
+"""
 
 import json
 import os
@@ -10,6 +14,7 @@ from pathlib import Path
 
 # The path analyser never exhausts a function with nested loops, so its time is its budget. This is clang's shallow one.
 BUDGET = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
+FOR_EVERY_SET = ("kernels/dot.c", "kernels/quantized/floats.c")
 
 
 def jobs(folders: list[str]) -> list[list[str]]:
@@ -23,7 +28,8 @@ def jobs(folders: list[str]) -> list[list[str]]:
             flags = [word for word in words[1 : words.index("-o")] if not word.startswith(("-fopenmp", "-fsched"))]
             if "aarch64" in words[0]:
                 flags.append("--target=aarch64-linux-gnu")
-            key = (entry["file"], *(flag for flag in flags if flag.startswith(("-DFFN_SIMD_HEADER", "-DFFN_NVIDIA"))))
+            marks = ("-DFFN_SIMD_HEADER",) if entry["file"].endswith(FOR_EVERY_SET) else ("-DFFN_NVIDIA",)
+            key = (entry["file"], *(flag for flag in flags if flag.startswith(marks)))
             # The path analyser takes most of the time, and a kernel's paths are alike for every instruction set.
             seen = any(known[0] == entry["file"] and "SIMD" in known[-1] for known in commands)
             checks = ["--checks=-clang-analyzer-*"] if seen else []

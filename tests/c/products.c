@@ -77,7 +77,7 @@ TEST(products, long_rows, ON_BOTH) {
         test_problem((problem_spec){.op = op,
                                     .dtype = FFN_BFLOAT16,
                                     .m = m,
-                                    .n = 136,
+                                    .n = test_quick ? 40 : 136,
                                     .k = test_quick ? 2056 : 20008,
                                     .layout = layout,
                                     .addend_dtype = m % 2 ? FFN_FLOAT32 : 0,
@@ -88,7 +88,7 @@ TEST(products, long_rows, ON_BOTH) {
 // Many outputs, so that each thread or multiprocessor has several tiles, of every width.
 TEST(products, many_outputs, ON_BOTH) {
   FOR_EACH (int64_t, m, 3, 16, 70, 260)
-    for (int64_t n = 2120; n < (test_quick ? 10000 : 40000); n += 3704)
+    for (int64_t n = 2120; n < (test_quick ? 6000 : 40000); n += 3704)
       FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR)
         test_problem((problem_spec){.op = op,
                                     .dtype = FFN_FLOAT16,
