@@ -76,15 +76,18 @@ test-install: all wheel
 	CONDA=$(CONDA) tests/install/python.sh dist/*.whl $(VENV)/bin/python
 	tests/install/oldest.sh dist/*.whl $(VENV)/bin/uv
 
-# llama.cpp is fetched when the back end is configured, and built for this processor.
+# llama.cpp is fetched when the back end is configured, and built for this processor. Without GGML_BACKEND_DL, most of
+# its programs would ignore GGML_BACKEND_PATH.
 LLAMA ?= build/llama
 LLAMA_SOURCE = $(LLAMA)/fetched/llama.cpp
+LLAMA_FLAGS ?= -DCMAKE_C_FLAGS=-march=native -DCMAKE_CXX_FLAGS=-march=native
 LLAMA_PROGRAMS ?= llama-bench llama-completion llama-perplexity llama-quantize
 llama-programs:
 	cmake -S . -B $(LLAMA) -DFFN_GGML=ON -DFFN_BENCH=OFF $(CMAKE_FLAGS) -DFFN_CUDA=OFF
 	cmake --build $(LLAMA) -j $(JOBS) --target ggml-ffnkit
-	cmake -S $(LLAMA_SOURCE) -B $(LLAMA)/llama.cpp -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF $(LLAMA_FLAGS)
-	cmake --build $(LLAMA)/llama.cpp -j $(JOBS) --target $(LLAMA_PROGRAMS)
+	cmake -S $(LLAMA_SOURCE) -B $(LLAMA)/llama.cpp -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF \
+	  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF $(LLAMA_FLAGS)
+	cmake --build $(LLAMA)/llama.cpp -j $(JOBS) --target ggml-cpu $(LLAMA_PROGRAMS)
 
 $(LLAMA)/smollm2.gguf: | $(VENV)/ready
 	$(VENV)/bin/python $(LLAMA_SOURCE)/convert_hf_to_gguf.py --outtype q8_0 --outfile $@ \
@@ -97,7 +100,7 @@ llama: llama-programs $(LLAMA)/smollm2.gguf
 test-llama: LLAMA = build/llama-test
 test-llama:
 	$(MAKE) llama-programs $(LLAMA)/smollm2.gguf LLAMA=$(LLAMA) LLAMA_FLAGS="-C tests/ggml/build_quickly.cmake" \
-	  LLAMA_PROGRAMS="ggml-cpu llama-simple test-backend-ops"
+	  LLAMA_PROGRAMS="llama-simple test-backend-ops"
 	tests/ggml/run.sh $(LLAMA)
 
 lint: lint-text lint-types lint-c

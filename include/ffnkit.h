@@ -35,7 +35,7 @@ extern "C" {
 #endif
 
 /* The most stack that a call takes on any thread, beyond what your callbacks and a GPU's driver do. */
-enum { FFN_STACK_BYTES = 40 << 10 };
+enum { FFN_STACK_BYTES = 48 << 10 };
 
 /* ---- Statuses ---- */
 

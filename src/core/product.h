@@ -74,11 +74,6 @@ FFN_INLINE ffn_dtype ffn_common_dtype(const ffn_product *p) {
 
 FFN_INLINE bool ffn_has_addend(const ffn_product *p) { return p->bias[0].data || p->bias[1].data || p->residual.data; }
 
-// Whether the epilogue is only alpha · sum, or function(sum[0]) · sum[1], for which CPU kernels have fast ways.
-FFN_INLINE bool ffn_has_plain_epilogue(const ffn_product *p) {
-  return !ffn_has_addend(p) && (p->paired ? p->gate.plain : !p->activates);
-}
-
 // Whether gate and up are the even and odd columns of one native [k, 2n] matrix.
 FFN_INLINE bool ffn_columns_interleaved(const ffn_product *product) {
   const ffn_weight_view *gate = &product->weight[0], *up = &product->weight[1];

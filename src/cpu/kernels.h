@@ -75,7 +75,7 @@ typedef void ffn_cpu_prologue(const ffn_cpu_copy *copy);
 typedef struct {
   int32_t expert;
   int64_t first_token, tokens, first_column, columns;
-  const float *sums[2];            // one for each weight
+  float *sums[2];                  // one for each weight, with padded rows; the epilogue may change them
   int64_t sums_stride, sums_step;  // between tokens, and between columns
 } ffn_cpu_sums;
 
@@ -112,7 +112,7 @@ typedef struct {
   void *out;
   int64_t count;
   bool streams, is_last;  // see ffn_cpu_streams; the last of a thread's segments waits for its stores
-  float *scratch;         // for whole steps over `count`, one more, and 4 · FFN_CPU_PADDING for each row of M
+  float *scratch;         // for whole steps over `count`, one more, and 5 · FFN_CPU_PADDING for each row of M
 } ffn_cpu_segment;
 
 typedef void ffn_cpu_hadamard_kernel(const ffn_transform *job, const ffn_cpu_factors *factors,

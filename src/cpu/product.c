@@ -5,6 +5,9 @@
 //
 // A lone token that meets quantised weights is packed by each worker for itself instead. That takes less time than
 // waking the workers once more, and than fetching what other cores have packed.
+//
+// With many tokens and few outputs, packing x would cost as much as multiplying it. So the two operands swap places:
+// the weight is packed, and x is read where it lies.
 #include "cpu/product.h"
 
 #include <string.h>
@@ -88,13 +91,43 @@ static int64_t moments_bytes(const ffn_product *product) {
   return ffn_round_up(rows * (int64_t)sizeof(ffn_cpu_moments), FFN_WORKSPACE_ALIGNMENT);
 }
 
+static int64_t workspace_of(const ffn_product *product, int workers) {
+  const int64_t floats = packings_at_most(product) * packing_floats(product) + workers * worker_floats(product);
+  return moments_bytes(product) + floats * (int64_t)sizeof(float);
+}
+
+// The epilogue then gathers each sum, which a long k pays for.
+static bool swaps_operands(const ffn_product *p) {
+  const bool is_simple = ffn_common_dtype(p) && !p->paired && !p->groups.experts && !p->norm.is_present;
+  const bool is_narrow =
+      p->n <= FFN_CPU_MAX_TOKENS && p->m >= 2 * ffn_max(p->n, FFN_CPU_FEW_TOKENS) && p->k >= 2 * p->n;
+  return is_simple && is_narrow && !p->batch_invariant;
+}
+
+// Its sums are the transpose of the product's. It has no epilogue of its own.
+static ffn_product swapped(const ffn_product *p) {
+  const ffn_weight_view *weight = &p->weight[0];
+  return (ffn_product){.m = p->n,
+                       .n = p->m,
+                       .k = p->k,
+                       .x_dtype = p->x_dtype,
+                       .x = {weight->data, weight->row_stride, weight->column_stride},
+                       .weight[0] = {.data = p->x.data,
+                                     .format = weight->format,
+                                     .row_stride = p->x.row_stride,
+                                     .column_stride = p->x.column_stride},
+                       .groups.rows_per_x = 1};
+}
+
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
-  const int64_t packed = packings_at_most(product) * packing_floats(product);
   // A worker's room grows with the tokens up to a whole block. Their number grows only beyond that, and is rounded up,
   // so that ten times the tokens never need more than ten times the workspace.
   const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS));
-  const int64_t floats = packed + workers_for(context, work + WORK_PER_THREAD) * worker_floats(product);
-  return moments_bytes(product) + floats * (int64_t)sizeof(float);
+  const int workers = workers_for(context, work + WORK_PER_THREAD);
+  if (!swaps_operands(product)) return workspace_of(product, workers);
+  const ffn_product other_way = swapped(product);
+  // It must serve fewer tokens too.
+  return ffn_max(workspace_of(product, workers), workspace_of(&other_way, workers));
 }
 
 typedef struct {
@@ -108,6 +141,7 @@ typedef struct {
 typedef struct {
   const ffn_context *context;
   const ffn_product *product;
+  const ffn_product *unswapped;  // NULL unless the first is its transpose
   int workers;
   bool interleaved;  // gate and up are multiplied as one weight
   int packings;      // of x: one, or one for each weight
@@ -223,6 +257,16 @@ static const strip *strip_of(const pass *p, int64_t item) {
   return s;
 }
 
+static ffn_cpu_sums transposed(ffn_cpu_sums sums) {
+  return (ffn_cpu_sums){.first_token = sums.first_column,
+                        .tokens = sums.columns,
+                        .first_column = sums.first_token,
+                        .columns = sums.tokens,
+                        .sums = {sums.sums[0]},
+                        .sums_stride = sums.sums_step,
+                        .sums_step = sums.sums_stride};
+}
+
 // Items [begin, end) of one strip, as one block.
 static void multiply_block(const pass *p, const strip *s, int64_t begin, int64_t end, float *memory) {
   const ffn_product *product = p->product;
@@ -256,7 +300,8 @@ static void multiply_block(const pass *p, const strip *s, int64_t begin, int64_t
     else
       s->entry->kernel->multiply(&block);
   }
-  s->entry->epilogue(product, &result);
+  if (p->unswapped) result = transposed(result);
+  s->entry->epilogue(p->unswapped ? p->unswapped : product, &result);
 }
 
 static void multiply_item(void *job, int64_t item, int worker) {
@@ -361,10 +406,16 @@ static bool share_packing(const ffn_product *product) {
 }
 
 ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *product, void *workspace) {
-  pass p;  // not zeroed, since small calls would notice
+  pass p;  // these are not zeroed, since small calls would notice
+  ffn_product other_way;
+  p.workers = worker_count(context, product);
+  p.unswapped = swaps_operands(product) ? product : NULL;
+  if (p.unswapped) {
+    other_way = swapped(product);
+    product = &other_way;
+  }
   p.context = context;
   p.product = product;
-  p.workers = worker_count(context, product);
   p.interleaved = ffn_columns_interleaved(product);
   p.packings = share_packing(product) ? 1 : 2;
   p.moments = memset(workspace, 0, (size_t)moments_bytes(product));

@@ -27,9 +27,15 @@ static int64_t table_floats(const ffn_transform *job) {
   return FFN_SIGN_TABLE + ffn_round_up((int64_t)job->order * job->order, FFN_CPU_PADDING);  // enough for either kind
 }
 
+// Narrow runs meet M in groups, which fill two vectors.
+static int64_t segment_runs(const ffn_transform *job) {
+  const int64_t group = ffn_has_matrix(job) ? ffn_max(FFN_CPU_PADDING >> job->bits, 1) : 1;
+  return ffn_max(SEGMENT / ffn_run_length(job) / group, 1) * group;
+}
+
 static int64_t scratch_floats(const ffn_transform *job) {
-  return ffn_round_up(ffn_max(ffn_run_length(job), SEGMENT), FFN_CPU_HADAMARD_STEP) + FFN_CPU_HADAMARD_STEP +
-         (int64_t)job->order * 4 * FFN_CPU_PADDING;
+  return ffn_round_up(segment_runs(job) * ffn_run_length(job), FFN_CPU_HADAMARD_STEP) + FFN_CPU_HADAMARD_STEP +
+         (int64_t)job->order * 5 * FFN_CPU_PADDING;
 }
 
 int64_t ffn_cpu_transform_workspace(const ffn_context *context, const ffn_transform *job) {
@@ -45,7 +51,7 @@ static void transform_share(void *data, int64_t item, int worker) {
   const int64_t length = ffn_run_length(job), end = ffn_min((item + 1) * p->share, job->m * job->runs_per_row);
   const bool dense = job->x_stride == job->runs_per_row * length && job->out_stride == job->x_stride;
   for (int64_t run = item * p->share, runs = 0; run < end; run += runs) {
-    runs = ffn_min(ffn_max(SEGMENT / length, 1), end - run);
+    runs = ffn_min(segment_runs(job), end - run);
     if (!dense) runs = ffn_min(runs, job->runs_per_row - run % job->runs_per_row);
     const int64_t next = run + runs < end ? run + runs : run;
     const ffn_cpu_segment segment = {

@@ -28,7 +28,7 @@ TEST(formats, a_shared_permutation_is_gathered, ON_GPU) {
         spec.integers = !problem_has_down(&spec);
         test_problem(spec);
       }
-  EXPECT(test_reached("sm80_tidy") || test_context.max_tier < FFN_TIER_SM80);
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_reached("sm80_tidy"));
 }
 
 // On Hopper its bounds hold only if x is rounded. For that k, and the n of a layer, must be multiples of 16.

@@ -203,3 +203,21 @@ TEST(products, act_and_mul_ends_anywhere_in_a_pass, ON_CPU) {
         test_problem(
             (problem_spec){.op = OP_ACT_AND_MUL, .dtype = dtype, .m = 3, .n = n, .activation.function = function});
 }
+
+// On a CPU, x and the weight swap places here.
+TEST(products, few_outputs_for_many_tokens, ON_BOTH) {
+  test_budget = 2e5;
+  int turn = 0;
+  FOR_EACH (int64_t, n, 1, 7, 20, 70)
+    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_REVERSED)
+      FOR_EACH (operation, op, OP_LINEAR, OP_GEMM) {
+        if (op == OP_GEMM && layout == LAYOUT_REVERSED) continue;
+        turn++;
+        problem_spec spec = test_spec(op, 200 + turn, n, 150 + turn % 2);
+        spec.dtype = spec.addend_dtype = (ffn_dtype)(FFN_FLOAT32 + turn % 3);
+        spec.layout = layout;
+        spec.transpose_a = op == OP_GEMM && turn % 4 == 0;
+        spec.ungated = spec.has_residual = op == OP_LINEAR && n > 10;
+        test_problem(spec);
+      }
+}

@@ -36,15 +36,14 @@ FFN_INLINE vec result_at(const ffn_product *product, const ffn_cpu_sums *block, 
   return vec_fma(residual, vec_splat(product->beta), value);
 }
 
-// The usual case, with no addend and no special gate.
+// The usual case, with no addend and no special gate. `up` is NULL for an activation alone.
 FFN_INLINE void finish_plainly(ffn_dtype dtype, int function, const float *sums, const float *up, float alpha,
                                int64_t count, char *out) {
   for (int64_t column = 0; column < count; column += ROUND) {
     UNROLL
     for (int64_t at = column; at < column + ROUND; at += LANES) {
-      const vec sum = vec_load_floats(sums + at);
-      vec_store(dtype, ffn_element(out, dtype, at),
-                function == NO_GATE ? sum * vec_splat(alpha) : vec_activate(function, sum) * vec_load_floats(up + at));
+      const vec sum = vec_load_floats(sums + at), factor = up ? vec_load_floats(up + at) : vec_splat(alpha);
+      vec_store(dtype, ffn_element(out, dtype, at), (function == NO_GATE ? sum : vec_activate(function, sum)) * factor);
     }
   }
 }
@@ -54,10 +53,31 @@ FFN_INLINE char *out_row(const ffn_product *product, const ffn_cpu_sums *block, 
   return ffn_element(product->out, product->out_dtype, row * product->out_stride + block->first_column);
 }
 
+FFN_INLINE bool is_plain_but_for_biases(const ffn_product *product, const ffn_cpu_sums *block) {
+  const bool has_plain_gate = !product->activates || (product->gate.plain && product->alpha == 1);
+  return block->sums_step == 1 && !product->residual.data && has_plain_gate;
+}
+
+// Adds them to the sums and takes them out of the product, so that each is widened once for all tokens.
+FFN_INLINE void fold_biases(ffn_product *product, const ffn_cpu_sums *block) {
+  for (int slot = 0; slot < ffn_weight_count(product); slot++) {
+    ffn_addend *bias = &product->bias[slot];
+    if (!bias->data) continue;
+    for (int64_t column = 0; column < block->columns; column += LANES) {
+      const vec addend = addend_at(bias, block->expert, block->first_column + column, block->columns - column);
+      for (int64_t token = 0; token < block->tokens; token++) {
+        float *sums = block->sums[slot] + token * block->sums_stride + column;
+        vec_store_floats(sums, vec_load_floats(sums) * vec_splat(product->alpha) + addend);
+      }
+    }
+    bias->data = NULL;
+    product->alpha = 1;  // which a pair has anyway
+  }
+}
+
 FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block) {
   enum { AHEAD = 4 };  // rows; they are too short and far apart for the processor to prefetch by itself
-  const bool plain = block->sums_step == 1 && ffn_has_plain_epilogue(product);
-  const int64_t whole = plain ? block->columns / ROUND * ROUND : 0;
+  const int64_t whole = is_plain_but_for_biases(product, block) ? block->columns / ROUND * ROUND : 0;
   for (int64_t token = 0; token < block->tokens; token++) {
     char *out = out_row(product, block, token);
     for (int64_t line = 0; token + AHEAD < block->tokens && line < block->columns * ffn_dtype_bytes(dtype);
@@ -65,9 +85,10 @@ FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cp
       prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
     UNROLL
     for (int function = NO_GATE; function < FFN_FUNCTION_COUNT; function++)
-      if (function == (product->paired ? (int)product->gate.function : NO_GATE))
+      if (function == (product->activates ? (int)product->gate.function : NO_GATE))
         finish_plainly(dtype, function, block->sums[0] + token * block->sums_stride,
-                       block->sums[1] + token * block->sums_stride, product->alpha, whole, out);
+                       product->paired ? block->sums[1] + token * block->sums_stride : NULL, product->alpha, whole,
+                       out);
     for (int64_t column = whole; column < block->columns; column += LANES)
       vec_store_first(dtype, ffn_element(out, dtype, column), result_at(product, block, token, column),
                       block->columns - column);
@@ -76,7 +97,8 @@ FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cp
 
 void SIMD(ffn_cpu_epilogue)(const ffn_product *product, const ffn_cpu_sums *block) {
   // Local copies, which the compiler knows that the stores leave alone.
-  const ffn_product product_copy = *product;
+  ffn_product product_copy = *product;
   const ffn_cpu_sums block_copy = *block;
+  if (is_plain_but_for_biases(product, block)) fold_biases(&product_copy, &block_copy);
   WITH_DTYPE(finish, product->out_dtype, &product_copy, &block_copy);
 }

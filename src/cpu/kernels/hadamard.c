@@ -16,6 +16,7 @@ enum {
   RADIX = 1 << RADIX_BITS,
   HEIGHT = 4,  // rows of M at a time
   VECTORS = 2,
+  WIDTH = VECTORS * LANES,  // columns that meet M at a time
 };
 
 FFN_INLINE void butterflies(vec *v, int bits) {
@@ -87,7 +88,7 @@ FFN_INLINE const char *pass(int bits, ffn_cpu_segment s, int low, const char *ah
   return ahead;
 }
 
-// Replaces a vector's worth of the columns of a run, which is [order, size], with M times them. `strip` holds them
+// Replaces a vector's worth of the columns of a matrix of [order, size] with M times them. `strip` holds them
 // meanwhile.
 FFN_INLINE void multiply_columns(const ffn_cpu_factors *m, int32_t order, float *columns, int64_t size, vec *strip) {
   for (int64_t b = 0; b < order; b++) strip[b] = vec_load_floats(columns + b * size);
@@ -102,7 +103,7 @@ FFN_INLINE void multiply_columns(const ffn_cpu_factors *m, int32_t order, float 
     }
     UNROLL
     for (int r = 0; r < RADIX; r++)
-      if (a + r < order) vec_store_first(FFN_FLOAT32, columns + (a + r) * size, sums[r], size);
+      if (a + r < order) vec_store_floats(columns + (a + r) * size, sums[r]);
   }
 }
 
@@ -139,16 +140,43 @@ FFN_INLINE void add_columns(const ffn_cpu_factors *m, int32_t order, float *colu
   }
 }
 
-static __attribute__((noinline)) void multiply(const ffn_transform *job, const ffn_cpu_factors *m, ffn_cpu_segment s) {
-  const int64_t size = INT64_C(1) << job->bits;
-  vec *strip = (vec *)(s.scratch + ffn_round_up(s.count, LANES) + LANES);
-  for (float *run = s.scratch; run < s.scratch + s.count; run += ffn_run_length(job))
-    for (int64_t column = 0; column < size; column += job->signs && size > LANES ? VECTORS * LANES : LANES) {
-      if (job->signs && size > LANES)
-        add_columns(m, job->order, run + column, size, strip);
-      else
-        multiply_columns(m, job->order, run + column, size, strip);
+// WIDTH columns of a matrix of [order, size].
+static __attribute__((noinline)) void multiply_some(const ffn_transform *job, const ffn_cpu_factors *m, float *columns,
+                                                    int64_t size, vec *strip) {
+  if (job->signs) add_columns(m, job->order, columns, size, strip);
+  for (int v = 0; !job->signs && v < VECTORS; v++) multiply_columns(m, job->order, columns + v * LANES, size, strip);
+}
+
+// Copies runs of [order, size] to or from one matrix of [order, WIDTH], where they lie side by side.
+FFN_INLINE void move_runs(int size, bool back, int32_t order, float *runs, int64_t count, float *together) {
+  for (int64_t run = 0; run < count; run++)
+    for (int64_t row = 0; row < order; row++) {
+      float *own = runs + (run * order + row) * size, *beside = together + row * WIDTH + run * size;
+      memcpy(back ? own : beside, back ? beside : own, (size_t)size * sizeof(float));
     }
+}
+
+// A run with few columns would leave most lanes idle, so it shares them with its neighbours.
+FFN_INLINE void multiply_narrow_runs(int size, const ffn_transform *job, const ffn_cpu_factors *m, ffn_cpu_segment s,
+                                     float *together) {
+  const int64_t length = ffn_run_length(job), floats = (int64_t)job->order * WIDTH;
+  if (s.count % floats) memset(together, 0, (size_t)floats * sizeof(float));
+  for (int64_t first = 0; first < s.count; first += floats) {
+    const int64_t runs = ffn_min(floats, s.count - first) / length;
+    move_runs(size, false, job->order, s.scratch + first, runs, together);
+    multiply_some(job, m, together, WIDTH, (vec *)(together + floats));
+    move_runs(size, true, job->order, s.scratch + first, runs, together);
+  }
+}
+
+static void multiply(const ffn_transform *job, const ffn_cpu_factors *m, ffn_cpu_segment s) {
+  const int64_t size = INT64_C(1) << job->bits;
+  float *spare = s.scratch + ffn_round_up(s.count, LANES) + LANES;
+  UNROLL
+  for (int bits = 0; bits <= LANE_BITS; bits++)
+    if (job->bits == bits) multiply_narrow_runs(1 << bits, job, m, s, spare);
+  for (float *run = s.scratch; size >= WIDTH && run < s.scratch + s.count; run += ffn_run_length(job))
+    for (int64_t column = 0; column < size; column += WIDTH) multiply_some(job, m, run + column, size, (vec *)spare);
 }
 
 FFN_INLINE void store(ffn_dtype dtype, ffn_cpu_segment s, int bits, float scale) {
