@@ -35,11 +35,6 @@ def route(m: int, experts: int, top_k: int) -> Case:
     return lambda: ffnkit.route(logits, top_k), lambda: logits.softmax(-1).topk(top_k)
 
 
-def hadamard(m: int, length: int) -> Case:
-    x, dense = matrix(m, length, FLOAT32), matrix(length, length, FLOAT32)
-    return lambda: ffnkit.hadamard(x), lambda: x @ dense
-
-
 def gpu_cases() -> Iterator[tuple[str, Case]]:
     yield "linear 4096 x 4096 with a bias, 400 tokens", linear(400, 4096, 4096, biased=True)
     yield "mlp 2048 x 8192, float32, 33 tokens", mlp(33, 8192, 2048, FLOAT32)
@@ -52,10 +47,7 @@ def gpu_cases() -> Iterator[tuple[str, Case]]:
 
 
 def cpu_cases() -> Iterator[tuple[str, Case]]:
-    yield "linear 8 x 4096, float32, 2048 tokens", linear(2048, 8, 4096, FLOAT32)
-    yield "linear 128 x 4096, float32, 2048 tokens", linear(2048, 128, 4096, FLOAT32)
     yield "linear 65536 x 16, float32, 1 token", linear(1, 65536, 16, FLOAT32)
-    yield "hadamard of 172, float32, 4096 rows", hadamard(4096, 172)
 
 
 def main(device: str) -> None:
