@@ -128,7 +128,7 @@ static ffn_weight_view weight_of(const problem *p, role which) {
       .format = ffn_format_of(p->spec.dtype), .data = data_of(p, which), .row_stride = p->spec.k, .column_stride = 1};
 }
 
-enum { ALPHA = 1, GATE_BIAS = 2, UP_BIAS = 4, RESIDUAL = 8, STEPWISE = 16, LIMITS = 32, OFFSET = 64, SLOPE = 128 };
+enum { ALPHA = 1, GATE_BIAS = 2, UP_BIAS = 4, ADDEND = 8, STEPWISE = 16, LIMITS = 32, OFFSET = 64, SLOPE = 128 };
 
 static ffn_gate gate_with(int options, ffn_function function, ffn_dtype dtype) {
   return (ffn_gate){.function = options & SLOPE ? FFN_FUNCTION_SILU : function,
@@ -157,7 +157,7 @@ static ffn_product product_with(int options, const problem *p) {
                        .alpha = options & ALPHA ? 0.3F : 1,
                        .beta = -1.7F,
                        .bias = {options & GATE_BIAS ? gate_bias : absent, options & UP_BIAS ? up_bias : absent},
-                       .residual = options & RESIDUAL ? residual : absent,
+                       .residual = options & ADDEND ? residual : absent,
                        .out_dtype = s->dtype,
                        .out_stride = s->n};
 }
@@ -165,8 +165,8 @@ static ffn_product product_with(int options, const problem *p) {
 // batch_invariant relies on this.
 TEST(products, the_fast_epilogue_gives_the_bits_of_the_slow_one, ON_HOPPER) {
   int turn = 0;
-  FOR_EACH (int, options, 0, ALPHA | GATE_BIAS, UP_BIAS | LIMITS, RESIDUAL | OFFSET, STEPWISE, GATE_BIAS | UP_BIAS,
-            SLOPE, 2 * SLOPE - 1)
+  FOR_EACH (int, options, 0, ALPHA | GATE_BIAS, UP_BIAS | LIMITS, ADDEND | OFFSET, STEPWISE, GATE_BIAS | UP_BIAS, SLOPE,
+            2 * SLOPE - 1)
     FOR_EACH (int, factors, 0, 1, 2) {  // of the gate: none, an activation, or up too
       if ((++turn % 4 != 1 && test_quick) || !test_next_case()) continue;
       problem_spec spec = test_spec(OP_GATED_LINEAR, 380, 328, 328);
