@@ -85,7 +85,7 @@ static double close_other_groups(const problem_spec *s, double *biased) {
   for (int64_t i = 0; i < s->groups; i++) scores[i] = group_score(s, biased, i);
   for (int64_t i = 0; i < s->top_groups; i++) take_best(scores, s->groups, &margin);
   for (int64_t i = 0; i < s->experts; i++)
-    if (scores[i / (s->experts / s->groups)] != -INFINITY) biased[i] = -INFINITY;
+    if (scores[i * s->groups / s->experts] != -INFINITY) biased[i] = -INFINITY;
   return margin;
 }
 

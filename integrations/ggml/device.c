@@ -7,6 +7,7 @@
 
 // Most of ggml's callbacks are told which object they are about, and here there is one of each.
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+// NOLINTBEGIN(misc-unused-parameters)
 
 static struct ggml_backend_device device;
 static struct ggml_backend_buffer_type memory;
@@ -98,3 +99,4 @@ struct ggml_backend_reg device_registration = {.api_version = GGML_BACKEND_API_V
                                                          .get_device_count = count_devices,
                                                          .get_device = get_device,
                                                          .get_proc_address = find_function}};
+// NOLINTEND(misc-unused-parameters)

@@ -38,9 +38,10 @@ int fuse_gate(const struct ggml_cgraph *graph, int first, kernel_call *call) {
   if (!have_one_input(gate.tensor, up.tensor)) return 0;
 
   // The nodes must be these and no others, and nothing else may read them.
-  const struct ggml_tensor *parts[] = {gate.tensor, up.tensor, glu->src[0], glu->src[1]};
+  enum { PARTS = 4 };
+  const struct ggml_tensor *parts[PARTS] = {gate.tensor, up.tensor, glu->src[0], glu->src[1]};
   for (int i = 0; i < count - 1; i++)
-    if (!is_among(nodes[i], parts, sizeof parts / sizeof *parts)) return 0;
+    if (!is_among(nodes[i], parts, PARTS)) return 0;
   if (!is_among(gate.tensor, nodes, count) || !is_among(up.tensor, nodes, count)) return 0;
   const int last = first + count - 1;
   return ggml_can_fuse_subgraph(graph, first, count, ops, &last, 1) && call_for_fused_gate(glu, gate, up, call) ? count

@@ -10,11 +10,12 @@ typedef struct {
 } ffn_layer;
 
 // From an operation's arguments. FFN_GATE_AND_UP_OF leaves out down.
-#define FFN_GATE_AND_UP_OF(args)                                                                                    \
-  .gate = {"gate", "gate_bias", (args).gate, (args).gate_bias}, .up = {"up", "up_bias", (args).up, (args).up_bias}, \
-  .activation = (args).activation, .rounding = (args).rounding
-#define FFN_LAYER_OF(args) \
-  ((ffn_layer){FFN_GATE_AND_UP_OF(args), .down = {"down", "down_bias", (args).down, (args).down_bias}})
+#define FFN_PROJECTION_OF(args, field) \
+  { .name = #field, .bias_name = #field "_bias", .weight = (args).field, .bias = (args).field##_bias }
+#define FFN_GATE_AND_UP_OF(args)                                                                             \
+  .gate = FFN_PROJECTION_OF(args, gate), .up = FFN_PROJECTION_OF(args, up), .activation = (args).activation, \
+  .rounding = (args).rounding
+#define FFN_LAYER_OF(args) ((ffn_layer){FFN_GATE_AND_UP_OF(args), .down = FFN_PROJECTION_OF(args, down)})
 
 void ffn_set_gate_and_up(ffn_call *call, ffn_product *product, const ffn_layer *layer);
 

@@ -21,7 +21,7 @@ def signature_of(inputs: tuple[Any, ...]) -> Signature:
 
 def _counts_of_inputs(module: nn.Module) -> list[int]:
     """Those that the forward requires, and then all that it names."""
-    forward = inspect.unwrap(forward_owner(module).forward)
+    forward = inspect.unwrap(getattr(forward_owner(module), "forward", module.forward))  # a scripted class has none
     named = forward.__code__.co_argcount - 1 if inspect.isfunction(forward) else 1
     required = named - len(getattr(forward, "__defaults__", None) or ())
     return sorted({max(required, 1), max(named, 1)})

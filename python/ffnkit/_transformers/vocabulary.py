@@ -1,5 +1,6 @@
 """Functions and hooks of transformers that are known by name, and not by tracing."""
 
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -17,7 +18,7 @@ _FORMULAS = {
     "activations.NewGELUActivation.forward": "gelu_tanh",
     "models.bloom.modeling_bloom.BloomGelu.forward": "gelu_tanh",
 }
-_CAPTURING_HOOK = "transformers.utils.output_capturing.install_output_capuring_hook.<locals>.output_capturing_hook"
+_CAPTURING_HOOK = re.compile(r"transformers\.utils\.output_capturing\.\w+\.<locals>\.output_capturing_hook")
 
 
 def _in_chunks(forward_fn: Callable[..., Any], chunk_size: int, chunk_dim: int, *input_tensors: Any) -> Any:
@@ -34,7 +35,7 @@ def _maybe_autocast(device_type: str, enabled: bool = True) -> Any:
 
 def _captures_nothing(hook: Any) -> bool:
     """The first call that asks for any extra output leaves a hook on every router, for good."""
-    if origin(hook) != _CAPTURING_HOOK:
+    if not _CAPTURING_HOOK.fullmatch(origin(hook)):
         return False
     key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
     return key not in (hook.__globals__["_active_collector"].get() or ())
