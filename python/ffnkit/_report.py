@@ -39,7 +39,7 @@ class PatchReport:
             return ["layers in training mode run their original forward: call eval()"] if self._in_training else []
         counts: Counter[tuple[str, str]] = Counter()
         for name, reason, count in fallbacks:
-            counts[_pattern(name), reason] += count
+            counts[name_pattern(name), reason] += count
         lines = [f"{calls} calls ran on ffnkit, and {fallen} fell back to the original forward"]
         return lines + [
             f"  {count} in {pattern or 'the model'}: {reason}" for (pattern, reason), count in counts.items()
@@ -52,7 +52,7 @@ class PatchReport:
         for verdict, entries in (("replaced", self.replaced), ("left alone", self.skipped)):
             alike: dict[tuple[str, str], list[str]] = {}
             for name, text in entries.items():
-                alike.setdefault((_pattern(name), text), []).append(name)
+                alike.setdefault((name_pattern(name), text), []).append(name)
             for (pattern, text), names in alike.items():
                 subject = f"{len(names)} × {pattern}" if len(names) > 1 else names[0] or "the model"
                 lines.append(f"  {verdict} {subject}: {text}")
@@ -62,5 +62,6 @@ class PatchReport:
         return str(self)
 
 
-def _pattern(name: str) -> str:
+def name_pattern(name: str) -> str:
+    """With a star for each index."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

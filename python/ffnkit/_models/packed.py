@@ -27,12 +27,15 @@ class Options:
 
     batch_invariant: bool = False
     quantize_x: bool = False
-    flags: int = field(init=False)  # both, as the extension takes them
+    constant_weights: bool = False
+    flags: int = field(init=False)  # these, as the extension takes them
     keywords: dict[str, Any] = field(init=False)  # and as the operations do
 
     def __post_init__(self) -> None:
-        self.flags = flags(False, self.batch_invariant, self.quantize_x)
+        self.flags = flags(self.constant_weights, self.batch_invariant, self.quantize_x)
         self.keywords = {"batch_invariant": self.batch_invariant, "quantize_x": self.quantize_x}
+        if self.constant_weights:
+            self.keywords["constant_weights"] = True
 
 
 may_autocast = torch._C._is_any_autocast_enabled  # far quicker than asking about one kind of device
