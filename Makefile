@@ -8,7 +8,7 @@ SOURCES = $(wildcard $(shell git ls-files '*.c' '*.h' '*.cpp' '*.cu' '*.cuh'))
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all run test test-c test-python test-install sysroot wheel python lint lint-text lint-types lint-c format clean
-.PHONY: llama llama-programs test-llama
+.PHONY: llama llama-programs test-llama test-vllm
 
 # The wheel compiles the same GPU code as the library, so with ccache it is compiled once. ccache takes -gencode for a
 # debug option, and would hash the build folder too.
@@ -102,6 +102,10 @@ test-llama:
 	$(MAKE) llama-programs $(LLAMA)/smollm2.gguf LLAMA=$(LLAMA) LLAMA_FLAGS="-C tests/ggml/build_quickly.cmake" \
 	  LLAMA_PROGRAMS="llama-simple test-backend-ops"
 	tests/ggml/run.sh $(LLAMA)
+
+VLLM ?= vllm==0.24.0
+test-vllm: wheel
+	tests/vllm/run.sh dist/*.whl $(VENV)/bin/uv "$(VLLM)" $(PYTEST_FLAGS)
 
 lint: lint-text lint-types lint-c
 

@@ -171,6 +171,7 @@ def packer(scheme, format):
 
     scheme.format = format
 
+    @torch.compiler.set_stance("force_eager")  # the library would spend many seconds compiling its rounding
     def pack(name, weight):
         state = {"weight": weight} | calibrated(weight, scheme.weights)
         tensors = BaseCompressor.get_value_from_registry(format).compress(state, scheme)

@@ -43,6 +43,7 @@ def logged():
 def start(folder, **settings):
     """The engine, and its line of the log."""
     gc.collect()  # or the last engine would take this one's process groups with it
+    gc.freeze()  # vLLM collects several times as it starts
     destroy_model_parallel()
     with logged() as lines:
         engine = LLM(str(folder), **SETTINGS | settings)
@@ -84,3 +85,10 @@ def assert_generates_like(engine, reference):
         expected, is_clear = expected_for(reference, tokens, tolerance)
         assert is_clear.float().mean() > 0.5
         torch.testing.assert_close(found[is_clear], expected[is_clear], rtol=0, atol=tolerance)
+
+
+def operations_of(engine):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        generate(engine, PROMPTS[1:2])
+    names = {event.name for event in profile.events() if event.name.startswith("ffnkit::")}
+    return {name.removeprefix("ffnkit::").removeprefix("quantized_") for name in names}

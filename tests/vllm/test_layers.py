@@ -6,13 +6,16 @@ import pytest
 import torch
 import vllm
 from checkpoints import tiny
-from engines import PROMPTS, assert_generates_like, generate, model_of, start
+from engines import assert_generates_like, model_of, operations_of, start
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from writers import WIDE, WIDE_EXPERTS, written
 
 EXACT = "float16" if torch.cuda.is_available() else "float32"  # which a GPU leaves to vLLM
 GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+SIGMOID = {"scoring_func": "sigmoid", "use_routing_bias": True}
 SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 64}
 
 # Each with its options, and the operations that must run.
@@ -24,15 +27,9 @@ MODELS = {
     "gpt_oss": ({}, {"moe"}),
     "qwen3_moe": ({}, {"moe_block"}),
     "qwen2_moe": ({**SHARED, "moe_intermediate_size": 32}, {"moe"}),
+    "minimax_m2": ({"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 32, **SIGMOID}, {"moe"}),
     "glm4_moe": ({**GROUPED, "first_k_dense_replace": 0, "moe_intermediate_size": 32}, {"mlp", "moe"}),
 }
-
-
-def operations_of(engine):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        generate(engine, PROMPTS[1:2])
-    names = {event.name for event in profile.events() if event.name.startswith("ffnkit::")}
-    return {name.removeprefix("ffnkit::").removeprefix("quantized_") for name in names}
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -49,7 +46,15 @@ def test_architectures(kind, tmp_path):
     assert_generates_like(engine, reference)
     operations = operations_of(engine)
     operations |= {"moe"} if "moe_block" in operations else set()  # whether the runner has the gate varies by version
+    assert ("1 × router" in line) == ("moe" in operations), line
     assert operations >= expected | {"linear"}, line
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "minimax_m2", "glm4_moe"])
+def test_the_routers_of_a_gpu(kind, tmp_path, monkeypatch):
+    """Later versions of vLLM give a CPU a router of its own."""
+    monkeypatch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=bool), raising=False)
+    test_architectures(kind, tmp_path)
 
 
 def test_an_unknown_activation_stays_between_projections_that_are_taken(tmp_path, monkeypatch):
@@ -62,8 +67,6 @@ def test_an_unknown_activation_stays_between_projections_that_are_taken(tmp_path
 
 
 def test_an_unknown_router_stays_before_experts_that_are_taken(tmp_path, monkeypatch):
-    from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
-
     def choose_the_first_two(self, hidden_states, router_logits, *_, **__):
         weights = router_logits[:, :2].float().softmax(-1)
         return weights, torch.arange(2, dtype=torch.int32).expand_as(weights).to(weights.device).contiguous()

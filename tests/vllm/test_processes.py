@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import socket
 import subprocess
 import sys
@@ -36,6 +37,29 @@ def test_two_ranks(model, kind, whole_experts, tmp_path):
         assert engine.apply_model(count_fused) == [1, 1]
     finally:
         engine.llm_engine.engine_core.shutdown()
+
+
+COMPILING = """
+import sys, transformers
+from engines import assert_generates_like, operations_of, start
+engine, _ = start(sys.argv[1], enforce_eager=False)
+assert_generates_like(engine, transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]))
+print("It ran", sorted(operations_of(engine)))
+"""
+
+
+def test_the_compile_cache_follows_the_switch(tmp_path):
+    tiny("qwen3", **WIDE).save_pretrained(tmp_path / "model")
+    settings = {"VLLM_CACHE_ROOT": str(tmp_path), "VLLM_USE_AOT_COMPILE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    settings |= {"VLLM_CPU_CI_ENV": "0", "COMPILE_AS_ON_A_GPU": "1"}
+    for switch, is_cached in (("0", False), ("1", False), ("0", True), ("1", True)):
+        command = [sys.executable, "-c", COMPILING, tmp_path / "model"]
+        run = subprocess.run(
+            command, env=os.environ | settings | {"FFNKIT_VLLM": switch}, capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stderr
+        assert f"It ran {['linear', 'mlp'] if switch == '1' else []}" in run.stdout
+        assert ("Directly load AOT compilation" in run.stdout) == is_cached
 
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -48,12 +48,14 @@ class Operator:
         self.with_derivative = getattr(derivatives, name)
         self.default_values = tuple(ast.literal_eval(text) for text in self.defaults if text)
         self.weight_width = 1  # the arguments that a weight takes in the schema
+        self.spread_places: list[int] = []  # of the weights that take several
 
     def for_quantized_weights(self, name: str) -> "Operator":
         """The same operation, where each weight is spread over several arguments. All else has a backward."""
         twin = copy.copy(self)
         twin.name, twin.differentiable = name, (*self.names, "out")
         twin.weight_width = weights.LISTED_WIDTH if "Weight?" in self.kinds else weights.WIDTH
+        twin.spread_places = [place for place, kind in enumerate(self.kinds) if kind.startswith("Weight")]
         return twin
 
     def _schema_of(self, kind: str, name: str, default: str | None) -> str:
@@ -77,11 +79,10 @@ class Operator:
 
     def gathered(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """And back. The dispatcher leaves out the last arguments if they have their defaults."""
-        result, width = list(arguments), self.weight_width
+        width, result = self.weight_width, list(arguments)
         convert = weights.gathered if width == weights.WIDTH else weights.unlisted
-        for place, kind in enumerate(self.kinds if width > 1 else ()):
-            if kind.startswith("Weight"):
-                result[place : place + width] = [convert(result[place : place + width])]
+        for place in self.spread_places:
+            result[place : place + width] = [convert(result[place : place + width])]
         missing = len(self.kinds) - len(result)
         return (*result, *self.default_values[len(self.default_values) - missing :])
 

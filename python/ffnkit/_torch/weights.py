@@ -24,8 +24,9 @@ def spread(weight: Tensor | Packed) -> tuple[Any, ...]:
 
 
 def gathered(arguments: Sequence[Any]) -> Any:
-    *parts, layout = arguments
-    return Packed(Parts(*parts), Layout(*layout)) if layout else parts[0]
+    """A compiled model comes this way on every call, so it skips the named tuples' own constructors."""
+    layout = arguments[-1]
+    return Packed(tuple.__new__(Parts, arguments[:-1]), tuple.__new__(Layout, layout)) if layout else arguments[0]
 
 
 def listed_schema_of(name: str, is_optional: bool) -> str:

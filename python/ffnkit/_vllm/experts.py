@@ -102,7 +102,7 @@ class Experts(FusedMoEMethodBase):  # type: ignore[misc]
             if up_bias is not None:
                 gate_bias, up_bias = self.split.gate_and_up(up_bias, -1)
         self.weights = (gate, up, down)
-        self.keywords = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+        self.keywords: dict[str, Any] = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
         self.keywords |= {"activation": self.activation, **self.options.keywords}
 
     def create_weights(self, *arguments: Any, **keywords: Any) -> None:

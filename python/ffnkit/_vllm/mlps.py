@@ -4,7 +4,7 @@ import functools
 import types
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
@@ -12,12 +12,14 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from ffnkit._models.conditions import children_problems
 from ffnkit._models.dense import Mlp, Surroundings, plan_dense
 from ffnkit._models.expressions import Matrix
+from ffnkit._models.gates import Split
 from ffnkit._models.install import install
 from ffnkit._models.sandbox import origin
 from ffnkit._models.stand_ins import NotEquivalent
 from ffnkit._models.symbols import Symbol, Value, project, value_of
 from ffnkit._models.tracer import KNOWN_MODULES, Tracer, blaming
 from ffnkit._models.vocabulary import FUNCTIONS, activating
+from ffnkit._quantized import Quantized
 from ffnkit._vllm.engine import Engine, vllm_class
 from ffnkit._vllm.linears import Projection
 
@@ -60,7 +62,7 @@ def _gated(function: str, x: Symbol, gate_is_first: bool = True) -> Symbol:
     return activating(function)(gate) * up
 
 
-def _clamped(setting: Callable[[str], Any], x: Symbol) -> Symbol:
+def _clamped(setting: Callable[[str], Any], x: Symbol) -> Any:
     gate, up = x.chunk(2, -1)
     limit = setting("swiglu_limit")
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -96,6 +98,16 @@ KNOWN_MODULES.append((lambda module: vllm_class(module) in _ACTIVATIONS, _activa
 FUNCTIONS["vllm.model_executor.layers.fusion.fused_act_quant.maybe_fused_act_quant"] = _maybe_fused_act_quant
 
 
+class _KeptSplit:
+    """Cutting a quantised weight into gate and up takes the host longer than the call does."""
+
+    def __init__(self, split: Split, weight: Quantized) -> None:
+        self.split, self.weight, self.views = split, weight, split.gate_and_up(weight, -2)
+
+    def gate_and_up(self, both: Any, dim: int) -> tuple[Any, Any]:
+        return self.views if both is self.weight else self.split.gate_and_up(both, dim)
+
+
 class _Trace:
     """Of an MLP, for inputs with so many dimensions."""
 
@@ -110,11 +122,19 @@ class _Trace:
         plan = plan_dense(around)
         if not isinstance(plan, Mlp) or around.residual is not None:
             raise NotEquivalent("its forward is not only an MLP")
-        methods = [child.quant_method for child in tracer.modules if _is_projection(child)]
+        methods: list[Any] = [child.quant_method for child in tracer.modules if _is_projection(child)]
         if len(methods) != len(plan.layer.matrices):
             raise NotEquivalent("not all of its projections are vLLM's")
         self.facts, self.plan = tracer.facts, plan
         self.options = engine.options(all(method.options.quantize_x for method in methods))
+
+        found = self.facts.find(module)
+        assert found is not None
+        tensors = found[1]
+        up = tensors[plan.layer.up.weight]
+        if plan.layer.split is not None and isinstance(up, Quantized):
+            plan.layer = plan.layer._replace(split=cast(Split, _KeptSplit(plan.layer.split, up)))
+        plan.run(module, tensors, self.options, engine.no_tokens(up.shape[1]))
 
 
 class FusedMlp:
@@ -139,15 +159,7 @@ class FusedMlp:
         return self.original(module, *arguments, **keywords)
 
 
-def fuse_mlp(module: nn.Module, engine: Engine) -> list[nn.Module]:
-    """Returns the descendants that it has fused."""
+def fuse_mlp(module: nn.Module, engine: Engine) -> None:
     takeover = FusedMlp(module, engine)
-    trace = takeover.traces[2]
-    found = trace.facts.find(module)
-    assert found is not None
-    modules, tensors = found
-    columns = tensors[trace.plan.layer.up.weight].shape[1]
-    trace.plan.run(module, tensors, trace.options, engine.no_tokens(columns))
     module.__dict__.pop("forward", None)
     install(module, takeover)
-    return modules[1:]

@@ -57,6 +57,12 @@ class Block:
         self.runner, self.original = runner, runner._forward_impl
         self.routing, self.can_join = _routing(runner.router), _can_join(runner)
         self.logits_dtype = getattr(runner.gate, "out_dtype", None) or engine.dtype
+        self.shared = None if runner.shared_experts is None else runner.shared_experts._layer
+
+    def is_watched(self) -> bool:
+        """Whether the engine wants the choices too."""
+        router = self.runner.router
+        return router.capture_fn is not None or router._routing_replay_out is not None
 
     def routed(self, x: Tensor, logits: Tensor) -> Tensor:
         gate, layer, top_k = self.runner.gate, self.runner.routed_experts, self.runner.router.top_k
@@ -73,11 +79,10 @@ class Block:
     def __call__(
         self, hidden_states: Tensor, router_logits: Tensor, shared_experts_input: Any, input_ids: Any = None
     ) -> Any:
-        router, shared = self.runner.router, self.runner.shared_experts
-        if router.capture_fn is not None or router._routing_replay_out is not None:  # the choices are wanted too
+        if self.is_watched():
             return self.original(hidden_states, router_logits, shared_experts_input, input_ids)
         routed = self.routed(hidden_states, router_logits)
-        return routed if shared is None else (shared._layer(shared_experts_input), routed)
+        return routed if self.shared is None else (self.shared(shared_experts_input), routed)
 
 
 def take_router(runner: Any, engine: Engine) -> None:
@@ -87,6 +92,7 @@ def take_router(runner: Any, engine: Engine) -> None:
         raise NotEquivalent("its product is merged with the shared expert's gate")
     check_parameters(runner._forward_impl, "hidden_states", "router_logits", "shared_experts_input", "input_ids")
     block = Block(runner, engine)
+    block.is_watched()  # whatever would fail in a call fails here
     x = engine.no_tokens(runner.routed_experts.quant_method.hidden)
     logits = engine.no_tokens(runner.router.global_num_experts, torch.float32)
     if block.can_join:

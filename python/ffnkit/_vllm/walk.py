@@ -87,7 +87,8 @@ class Walk:
                     take_router(module, self.engine)
             elif _is_mlp_shaped(module):
                 with self._attempt(path, "MLP", *module.children()):
-                    for child in fuse_mlp(module, self.engine):
+                    fuse_mlp(module, self.engine)
+                    for child in module.children():
                         self.summary.taken.pop(self.paths[child][0], None)
 
     def fingerprint(self) -> str:

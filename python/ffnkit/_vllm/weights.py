@@ -1,5 +1,6 @@
 """A layer's weight as ffnkit reads it. It stays in the layer's own parameters, where vLLM can load new values."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,7 @@ class PackedWeight:
     """Making one changes nothing yet."""
 
     def __init__(self, stored: Stored, read: Callable[[Stored, Any], Quantized], settings: Any) -> None:
-        self._read = lambda: read(stored, settings)
+        self._read = functools.partial(read, stored, settings)
         self.is_loaded = False
         self.value = self._read()
         experts = self.value.shape[:-2]

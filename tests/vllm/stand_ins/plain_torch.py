@@ -73,18 +73,24 @@ def _skip_the_choice_of_quantised_kernels():
 
 def _compile_as_on_a_gpu():
     """In pieces between the attentions, with Inductor, and into the cache. A CPU would only be traced."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.platforms.cpu import CpuPlatform
 
     def update_all_but_the_mode(config):
         mode = config.compilation_config.mode
         update(config)
-        config.compilation_config.mode = mode
+        config.compilation_config.mode, config.compilation_config.compile_sizes = mode, []
 
     update = CpuPlatform.check_and_update_config
     CpuPlatform.check_and_update_config = staticmethod(update_all_but_the_mode)
+    FixFunctionalizationPass.__call__ = lambda *_: None  # which is about vLLM's GPU kernels
 
 
 def register():
+    from vllm.platforms import current_platform
+
+    current_platform.simple_compile_backend = "eager"  # before the functions that it compiles are imported
+
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.models import registry
     from vllm.v1.attention.backends.cpu_attn import ops
