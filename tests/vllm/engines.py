@@ -57,8 +57,11 @@ def model_of(engine):
 def generate(engine, prompts=PROMPTS):
     """For each prompt, all its tokens, and the log-probability of each after the first."""
     settings = SamplingParams(max_tokens=3, temperature=0, prompt_logprobs=0, logprobs=0, ignore_eos=True)
+    is_eager = engine.llm_engine.model_config.enforce_eager
+    with torch.compiler.set_stance("force_eager" if is_eager else "default"):  # or vLLM would compile its sampler
+        outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False)
     results = []
-    for each in engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False):
+    for each in outputs:
         tokens = [*each.prompt_token_ids, *each.outputs[0].token_ids]
         steps = [*each.prompt_logprobs[1:], *each.outputs[0].logprobs]
         results.append(

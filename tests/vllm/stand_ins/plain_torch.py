@@ -87,10 +87,6 @@ def _compile_as_on_a_gpu():
 
 
 def register():
-    from vllm.platforms import current_platform
-
-    current_platform.simple_compile_backend = "eager"  # before the functions that it compiles are imported
-
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.models import registry
     from vllm.v1.attention.backends.cpu_attn import ops
