@@ -4,12 +4,13 @@
 #include "cpu/unpackers.h"
 
 // `base` is the instruction set of its prologue and epilogue.
-#define PRODUCT(loop, isa, base, needed, NEED, tokens)                                                       \
+#define PRODUCT(loop, isa, base, needed, NEED, ...)                                                          \
   {                                                                                                          \
     .name = #isa "_" #loop, .job = FFN_CPU_PRODUCT, .features = (needed), .kernel = &ffn_cpu_##loop##_##isa, \
-    .prologue = ffn_cpu_prologue_##base, .epilogue = ffn_cpu_epilogue_##base, .need = (NEED), tokens         \
+    .prologue = ffn_cpu_prologue_##base, .epilogue = ffn_cpu_epilogue_##base, .need = (NEED), __VA_ARGS__    \
   }
 #define FROM(tokens) .fewest_tokens = (tokens), .most_tokens = INT64_MAX
+#define IF(condition) FROM(1), .is_fastest = (condition)
 #define UP_TO(tokens) .fewest_tokens = 1, .most_tokens = (tokens)  // for dot, at most FFN_CPU_FEW_TOKENS
 
 #define OTHER(function, isa, JOB, needed, member) \
@@ -20,60 +21,6 @@
       OTHER(dequantize, isa, DEQUANTIZE, features, dequantize)
 
 enum { TOKENS_BEYOND_INTEGERS = 52 };
-
-// The first entry that fits is taken. `dot` and `axpy` serve while memory is the limit, and each hands over at the
-// number of tokens from which the next kernel was measured to be faster. `ffnkit-bench --tokens` shows the steps.
-static const ffn_cpu_entry entries[] = {
-#if defined(__x86_64__)
-    // AMX pads the tokens to 16, and at 5 already takes no longer than dot at 4.
-    PRODUCT(columns, amx, avx512, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
-    PRODUCT(rows, amx, avx512, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5)),
-    // Decoding to bfloat16 takes as long as 7 tokens in floats, or TOKENS_BEYOND_INTEGERS in integers.
-    PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(7)),
-    PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(12)),
-    PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(12)),
-    // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
-    PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
-    PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
-    // Here panel pads 25 tokens to 32, and is level with dot at 24.
-    PRODUCT(dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
-    PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(32)),
-    PRODUCT(panel, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_PRODUCT, FROM(1)),
-    OTHERS(avx512, FFN_HAS_AVX512),
-    PRODUCT(integers, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(floats, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED, UP_TO(12)),
-    PRODUCT(dot, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
-    PRODUCT(axpy, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_COLUMNS, UP_TO(12)),
-    PRODUCT(panel, avx2, avx2, FFN_HAS_AVX2, FFN_ANY_PRODUCT, FROM(1)),
-    OTHERS(avx2, FFN_HAS_AVX2),
-#elif defined(__aarch64__)
-    // These thresholds are estimates: NEON has run only under emulation.
-    PRODUCT(integers, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED_INTEGERS, FROM(1)),
-    PRODUCT(floats, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED, UP_TO(12)),
-    PRODUCT(floats, neon, neon, FFN_HAS_NEON, FFN_UNPACKED, UP_TO(12)),
-    PRODUCT(dot, neon, neon, FFN_HAS_NEON, FFN_DENSE_ROWS, UP_TO(15)),
-    PRODUCT(axpy, neon, neon, FFN_HAS_NEON, FFN_DENSE_COLUMNS, UP_TO(11)),
-    PRODUCT(panel, neon, neon, FFN_HAS_NEON, FFN_ANY_PRODUCT, FROM(1)),
-    OTHERS(neon, FFN_HAS_NEON),
-#endif
-    PRODUCT(dot, scalar, scalar, 0, FFN_DENSE_ROWS, UP_TO(16)),
-    PRODUCT(axpy, scalar, scalar, 0, FFN_DENSE_COLUMNS, UP_TO(8)),
-    PRODUCT(panel, scalar, scalar, 0, FFN_ANY_PRODUCT, FROM(1)),
-    OTHERS(scalar, 0),
-};
-
-static bool is_for(const ffn_cpu_entry *entry, ffn_cpu_job job, ffn_features present) {
-  return entry->job == job && (entry->features & ~present) == 0;
-}
-
-const ffn_cpu_entry *ffn_cpu_choose_for(ffn_tier tier, ffn_cpu_job job) {
-  const ffn_features present = ffn_cpu_features(tier);
-  const ffn_cpu_entry *entry = entries;
-  while (!is_for(entry, job, present)) entry++;
-  return entry;
-}
 
 static bool has_pairs(const ffn_weight_view *w) {
   return w->column_stride == 1 && (w->row_stride | w->expert_stride) % 2 == 0;
@@ -95,6 +42,7 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
   const bool dense_columns = (first->row_stride == 1 && last->row_stride == 1) || ffn_columns_interleaved(p);
   switch (need) {
     case FFN_ANY_PRODUCT: return true;
+    case FFN_ANY_NATIVE: return native;
     case FFN_DENSE_ROWS: return native && first->column_stride == 1 && last->column_stride == 1;
     case FFN_DENSE_COLUMNS: return native && dense_columns;
     case FFN_BFLOAT16_COLUMNS: return bfloat16 && dense_columns;
@@ -110,6 +58,80 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
   return false;
 }
 
+// Where `outer` was measured to be the fastest, on a Zen 5.
+static bool has_short_k(const ffn_product *p, int64_t tokens) {
+  if (meets(p, FFN_DENSE_COLUMNS)) return p->k <= 32 && tokens >= 8;
+  return p->k <= (tokens < 4 ? 32 : FFN_CPU_SHORT_K);
+}
+
+static bool has_short_k_or_columns(const ffn_product *p, int64_t tokens) {
+  return has_short_k(p, tokens) || (tokens >= 16 && meets(p, FFN_DENSE_COLUMNS));
+}
+
+// It makes its own pairs, which a few tokens do not pay for.
+static bool has_short_k_or_no_pairs(const ffn_product *p, int64_t tokens) {
+  return (tokens >= 8 && has_short_k(p, tokens)) || (tokens >= 16 && !meets(p, FFN_BFLOAT16_PAIRS));
+}
+
+// The first entry that fits is taken. `dot` and `axpy` serve while memory is the limit, and each hands over at the
+// number of tokens from which the next kernel was measured to be faster. `ffnkit-bench --tokens` shows the steps.
+static const ffn_cpu_entry entries[] = {
+#if defined(__x86_64__)
+    // AMX pads the tokens to 16, and at 5 already takes no longer than dot at 4.
+    PRODUCT(columns, amx, avx512, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
+    PRODUCT(rows, amx, avx512, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5)),
+    // Decoding to bfloat16 takes as long as 7 tokens in floats, or TOKENS_BEYOND_INTEGERS in integers.
+    PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(7)),
+    PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(outer, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_ANY_BFLOAT16, IF(has_short_k_or_no_pairs)),
+    PRODUCT(outer, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_NATIVE, IF(has_short_k_or_columns)),
+    // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
+    PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
+    PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
+    // Here panel pads 25 tokens to 32, and is level with dot at 24.
+    PRODUCT(dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
+    PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(15)),
+    PRODUCT(panel, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_PRODUCT, FROM(1)),
+    OTHERS(avx512, FFN_HAS_AVX512),
+    PRODUCT(integers, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(outer, avx2, avx2, FFN_HAS_AVX2, FFN_ANY_NATIVE, IF(has_short_k)),
+    PRODUCT(dot, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
+    PRODUCT(axpy, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_COLUMNS, UP_TO(12)),
+    PRODUCT(panel, avx2, avx2, FFN_HAS_AVX2, FFN_ANY_PRODUCT, FROM(1)),
+    OTHERS(avx2, FFN_HAS_AVX2),
+#elif defined(__aarch64__)
+    // These thresholds are estimates: NEON has run only under emulation.
+    PRODUCT(integers, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED_INTEGERS, FROM(1)),
+    PRODUCT(floats, neon_dot, neon, FFN_HAS_NEON_DOT, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(floats, neon, neon, FFN_HAS_NEON, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(outer, neon, neon, FFN_HAS_NEON, FFN_ANY_NATIVE, IF(has_short_k)),
+    PRODUCT(dot, neon, neon, FFN_HAS_NEON, FFN_DENSE_ROWS, UP_TO(15)),
+    PRODUCT(axpy, neon, neon, FFN_HAS_NEON, FFN_DENSE_COLUMNS, UP_TO(11)),
+    PRODUCT(panel, neon, neon, FFN_HAS_NEON, FFN_ANY_PRODUCT, FROM(1)),
+    OTHERS(neon, FFN_HAS_NEON),
+#endif
+    PRODUCT(outer, scalar, scalar, 0, FFN_ANY_NATIVE, IF(has_short_k)),
+    PRODUCT(dot, scalar, scalar, 0, FFN_DENSE_ROWS, UP_TO(16)),
+    PRODUCT(axpy, scalar, scalar, 0, FFN_DENSE_COLUMNS, UP_TO(8)),
+    PRODUCT(panel, scalar, scalar, 0, FFN_ANY_PRODUCT, FROM(1)),
+    OTHERS(scalar, 0),
+};
+
+static bool is_for(const ffn_cpu_entry *entry, ffn_cpu_job job, ffn_features present) {
+  return entry->job == job && (entry->features & ~present) == 0;
+}
+
+const ffn_cpu_entry *ffn_cpu_choose_for(ffn_tier tier, ffn_cpu_job job) {
+  const ffn_features present = ffn_cpu_features(tier);
+  const ffn_cpu_entry *entry = entries;
+  while (!is_for(entry, job, present)) entry++;
+  return entry;
+}
+
 // For batch invariance, every count takes the kernel for this one: a kernel for few tokens where rows are dense or
 // unpack, unless there is AMX, and else panel.
 static int64_t invariant_tokens(const ffn_product *product) {
@@ -118,6 +140,7 @@ static int64_t invariant_tokens(const ffn_product *product) {
 
 static bool fits(const ffn_cpu_entry *entry, const ffn_product *product, int64_t tokens) {
   if (tokens < entry->fewest_tokens || tokens > entry->most_tokens || !meets(product, entry->need)) return false;
+  if (entry->is_fastest && !entry->is_fastest(product, tokens)) return false;
   if (entry->need == FFN_UNPACKED_TO_BFLOAT16 && tokens < TOKENS_BEYOND_INTEGERS &&
       meets(product, FFN_UNPACKED_INTEGERS))
     return false;

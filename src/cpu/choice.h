@@ -7,6 +7,7 @@
 // What a kernel needs of a product.
 typedef enum {
   FFN_ANY_PRODUCT,
+  FFN_ANY_NATIVE,            // weights of one type
   FFN_DENSE_ROWS,            // of native weights
   FFN_DENSE_COLUMNS,         // likewise
   FFN_BFLOAT16_COLUMNS,      // the same, with weights of that type, and an x that has it or may be rounded to it
@@ -42,7 +43,8 @@ typedef struct {
   ffn_cpu_prologue *prologue;
   ffn_cpu_epilogue *epilogue;
   ffn_cpu_need need;
-  int64_t fewest_tokens, most_tokens;  // for which it is the fastest
+  int64_t fewest_tokens, most_tokens;                              // for which it is the fastest
+  bool (*is_fastest)(const ffn_product *product, int64_t tokens);  // optional, where the tokens alone do not say
 } ffn_cpu_entry;
 
 // The type in which a product's kernel wants x.

@@ -34,6 +34,7 @@ enum {
   FFN_CPU_MAX_TOKENS = 256,     // in one block
   FFN_CPU_MAX_ROWS = 192,       // in one block
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
+  FFN_CPU_SHORT_K = 96,         // up to which writing the sums costs more than rearranging the weights
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_MOST_COPIED = 512,    // columns of x that the prologue takes at a time: a step of pairs, or four units
   FFN_CPU_UNIT = 128,           // columns of a quantised weight that are unpacked together
@@ -91,9 +92,8 @@ typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, 
 
 // For choosing one token's experts. Each array has room for them all, and padding.
 typedef struct {
-  uint64_t *best;
   float *scores, *biased;
-  int32_t *groups;
+  int32_t *keys, *group_keys;
 } ffn_cpu_route_scratch;
 
 typedef void ffn_cpu_route_kernel(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch);
@@ -133,22 +133,24 @@ typedef void ffn_cpu_decoder(const ffn_cpu_block *block, ffn_cpu_area area, floa
 
 typedef void ffn_cpu_dequantizer(const ffn_decoding *job, int32_t expert, int64_t first_row, int64_t rows);
 
-#define FFN_CPU_DECLARE_KERNELS(isa)                                                                            \
-  extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_panel_##isa, ffn_cpu_floats_##isa; \
-  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa;                                              \
-  ffn_cpu_route_kernel ffn_cpu_route_##isa;                                                                     \
-  ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                                               \
-  ffn_cpu_decoder ffn_cpu_decode_##isa;                                                                         \
-  ffn_cpu_dequantizer ffn_cpu_dequantize_##isa;                                                                 \
-  ffn_cpu_widener ffn_cpu_widen_##isa;                                                                          \
-  ffn_cpu_prologue ffn_cpu_prologue_##isa;                                                                      \
+#define FFN_CPU_DECLARE_KERNELS(isa)                                                      \
+  extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_outer_##isa; \
+  extern const ffn_cpu_kernel ffn_cpu_panel_##isa, ffn_cpu_floats_##isa;                  \
+  ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa;                        \
+  ffn_cpu_route_kernel ffn_cpu_route_##isa;                                               \
+  ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                         \
+  ffn_cpu_decoder ffn_cpu_decode_##isa;                                                   \
+  ffn_cpu_dequantizer ffn_cpu_dequantize_##isa;                                           \
+  ffn_cpu_widener ffn_cpu_widen_##isa;                                                    \
+  ffn_cpu_prologue ffn_cpu_prologue_##isa;                                                \
   ffn_cpu_epilogue ffn_cpu_epilogue_##isa
 
 FFN_CPU_DECLARE_KERNELS(scalar);
 FFN_CPU_DECLARE_KERNELS(neon);
 FFN_CPU_DECLARE_KERNELS(avx2);
 FFN_CPU_DECLARE_KERNELS(avx512);
-extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_panel_avx512_bf16, ffn_cpu_rows_amx, ffn_cpu_columns_amx;
+extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_outer_avx512_bf16, ffn_cpu_panel_avx512_bf16;
+extern const ffn_cpu_kernel ffn_cpu_rows_amx, ffn_cpu_columns_amx;
 extern const ffn_cpu_kernel ffn_cpu_floats_avx512_vnni, ffn_cpu_floats_neon_dot, ffn_cpu_integers_avx2,
     ffn_cpu_integers_avx512, ffn_cpu_integers_avx512_vnni, ffn_cpu_integers_neon_dot, ffn_cpu_decoded_amx;
 ffn_cpu_widener ffn_cpu_widen_avx512_bf16;

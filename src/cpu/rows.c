@@ -84,17 +84,16 @@ typedef struct {
 } routing_runs;
 
 static int64_t route_scratch_bytes(const ffn_routing *job) {
-  return ffn_round_up(job->experts, FFN_CPU_PADDING) *
-         (int64_t)(sizeof(uint64_t) + 2 * sizeof(float) + sizeof(int32_t));
+  return ffn_round_up(job->experts, FFN_CPU_PADDING) * 2 * (int64_t)(sizeof(float) + sizeof(int32_t));
 }
 
 static void route_run(void *data, int64_t item, int worker) {
   const routing_runs *r = data;
   const int64_t room = ffn_round_up(r->job->experts, FFN_CPU_PADDING);
-  ffn_cpu_route_scratch scratch = {.best = (uint64_t *)(r->workspace + worker * route_scratch_bytes(r->job))};
-  scratch.scores = (float *)(scratch.best + room);
+  ffn_cpu_route_scratch scratch = {.scores = (float *)(r->workspace + worker * route_scratch_bytes(r->job))};
   scratch.biased = scratch.scores + room;
-  scratch.groups = (int32_t *)(scratch.biased + room);
+  scratch.keys = (int32_t *)(scratch.biased + room);
+  scratch.group_keys = scratch.keys + room;
   const int64_t end = ffn_min((item + 1) * r->tokens_per_run, r->job->m);
   for (int64_t token = item * r->tokens_per_run; token < end; token++) r->kernel(r->job, token, scratch);
 }

@@ -1,5 +1,5 @@
-// Chooses one token's experts. Scores are vectors; the choice keeps a short sorted list, which most experts miss at the
-// first comparison.
+// Chooses one token's experts. Scores become integer keys, and each choice is one pass over them with no branch, since
+// any branch on a score would be mispredicted.
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 #include "cpu/kernels/operand.h"
@@ -10,13 +10,81 @@ FFN_INLINE vec exp_of_negative(vec z) {
   return vec_exp2(t, FFN_EXP2_SHIFT + 1) * vec_splat(FFN_EXP2_UNSHIFT / 2);
 }
 
+// For all lanes, whatever LANES is.
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+
+FFN_INLINE integers integers_at(const void *p) {
+  integers result;
+  memcpy(&result, p, sizeof result);
+  return result;
+}
+
+FFN_INLINE integers choose(integers mask, integers a, integers b) { return (a & mask) | (b & ~mask); }
+
+FFN_INLINE integers lane_indices(void) {
+  static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return integers_at(indices);
+}
+
+FFN_INLINE integers larger(integers a, integers b) {
+  for (int i = 0; i < LANES; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
+  return a;
+}
+
+// In every lane.
+FFN_INLINE integers largest_lane(integers v) {
+  UNROLL
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    vec bits;
+    memcpy(&bits, &v, sizeof bits);
+    bits = vec_swap(bits, distance);
+    v = larger(v, integers_at(&bits));
+  }
+  return v;
+}
+
+enum { TAKEN = INT32_MIN, NOT_A_NUMBER };  // the lowest keys
+
+// They rise with the scores, as ffn_rank_key's do. Lanes from `count` on are TAKEN.
+FFN_INLINE void store_keys(int32_t *to, vec scores, int32_t count) {
+  scores += vec_zero();  // -0 ties with 0
+  const integers bits = integers_at(&scores), zero = {0};
+  const integers ordered =
+      choose((bits & INT32_MAX) > 0x7f800000, zero + NOT_A_NUMBER, bits ^ (bits >> 31 & INT32_MAX));
+  const integers keys = choose(lane_indices() < count, ordered, zero + TAKEN);
+  memcpy(to, &keys, sizeof keys);
+}
+
+// The index of the largest key, or of the first such. It is then TAKEN.
+FFN_INLINE int32_t take_best(int32_t *keys, int32_t count) {
+  const integers zero = {0};
+  integers best = zero + TAKEN, starts = zero;
+  for (int32_t start = 0; start < count; start += LANES) {
+    const integers next = integers_at(keys + start);
+    starts = choose(next > best, zero + start, starts);
+    best = larger(best, next);
+  }
+  const integers negated = choose(best == largest_lane(best), -(starts + lane_indices()), zero + TAKEN);
+  const int32_t index = -largest_lane(negated)[0], start = index / LANES * LANES;
+  // A whole vector, since the next pass could not load one straight after a narrower store.
+  const integers rest = choose(lane_indices() == index - start, zero + TAKEN, integers_at(keys + start));
+  memcpy(keys + start, &rest, sizeof rest);
+  return index;
+}
+
 static void softmax(float *scores, int32_t count) {
-  for (int64_t i = count; i % LANES; i++) scores[i] = -INFINITY;
-  float largest = -INFINITY;
-  for (int32_t i = 0; i < count; i++) largest = scores[i] > largest ? scores[i] : largest;
+  const int32_t last = (count - 1) / LANES * LANES;
+  const vec lowest = vec_splat(-INFINITY);
+  const integers tail = choose(lane_indices() < count - last, integers_at(scores + last), integers_at(&lowest));
+  memcpy(scores + last, &tail, sizeof tail);
+  vec largest = lowest;
+  for (int32_t i = 0; i < count; i += LANES) largest = vec_max(vec_load_floats(scores + i), largest);
+  UNROLL
+  for (int distance = LANES / 2; distance > 0; distance /= 2) largest = vec_max(vec_swap(largest, distance), largest);
+
   vec sums = vec_zero(), lost = vec_zero();  // compensated, since a lane may add thousands of like terms
   for (int32_t i = 0; i < count; i += LANES) {
-    const vec power = exp_of_negative(vec_load_floats(scores + i) - vec_splat(largest));
+    const vec power = exp_of_negative(vec_load_floats(scores + i) - largest);
     vec_store_floats(scores + i, power);
     const vec term = power - lost, total = sums + term;
     lost = (total - sums) - term;
@@ -26,17 +94,22 @@ static void softmax(float *scores, int32_t count) {
   for (int32_t i = 0; i < count; i += LANES) vec_store_floats(scores + i, vec_load_floats(scores + i) / sum);
 }
 
-// `best` holds the largest keys so far, in descending order, and zeros.
-static void offer(uint64_t *best, int32_t count, uint64_t key) {
-  int32_t place = count;
-  for (; place > 0 && best[place - 1] < key; place--)
-    if (place < count) best[place] = best[place - 1];
-  if (place < count) best[place] = key;
+// Leaves only the experts of the best groups to choose from.
+static void close_other_groups(const ffn_routing *job, ffn_cpu_route_scratch scratch) {
+  const int32_t size = job->experts / job->groups;
+  for (int32_t first = 0; first < job->groups; first += LANES) {
+    float scores[LANES] = {0};
+    for (int32_t i = 0; i < LANES && first + i < job->groups; i++)
+      scores[i] = ffn_group_score(job, scratch.biased, first + i);
+    store_keys(scratch.group_keys + first, vec_load_floats(scores), job->groups - first);
+  }
+  for (int32_t i = 0; i < job->top_groups; i++) take_best(scratch.group_keys, job->groups);
+  for (int32_t group = 0; group < job->groups; group++)
+    for (int32_t i = 0; scratch.group_keys[group] != TAKEN && i < size; i++) scratch.keys[group * size + i] = TAKEN;
 }
 
 void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch) {
   float *scores = scratch.scores, *biased = scratch.biased;
-  uint64_t *best = scratch.best;
   const ffn_operand logits = {ffn_element(job->logits, job->dtype, token * job->logits_stride), 1, 1};
   widen(job->dtype, logits, 1, job->experts, scores, 0);
   if (!job->sigmoid) softmax(scores, job->experts);
@@ -48,23 +121,13 @@ void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_sc
       score += WITH_DTYPE(vec_gather, job->bias_dtype, ffn_element(job->bias, job->bias_dtype, i * job->bias_stride),
                           job->bias_stride, job->experts - i);
     vec_store_floats(biased + i, score);
+    store_keys(scratch.keys + i, score, job->experts - i);
   }
-
-  int32_t *groups = scratch.groups;
-  memset(best, 0, (size_t)job->top_groups * sizeof *best);
-  for (int32_t i = 0; i < job->groups; i++)
-    offer(best, job->top_groups, ffn_rank_key(job->top_groups < job->groups ? ffn_group_score(job, biased, i) : 0, i));
-  for (int32_t i = 0; i < job->top_groups; i++) groups[i] = ffn_index_of_key(best[i]);
-
-  const int32_t size = job->experts / job->groups;
-  memset(best, 0, (size_t)job->top_k * sizeof *best);
-  for (int32_t i = 0; i < job->top_groups; i++)
-    for (int32_t expert = groups[i] * size; expert < (groups[i] + 1) * size; expert++)
-      offer(best, job->top_k, ffn_rank_key(biased[expert], expert));
+  if (job->top_groups < job->groups) close_other_groups(job, scratch);
 
   float sum = 0;
   for (int32_t place = 0; place < job->top_k; place++) {
-    const int32_t expert = ffn_index_of_key(best[place]);
+    const int32_t expert = take_best(scratch.keys, job->experts);
     ffn_store_choice(job, token, place, expert, scores[expert]);
     sum += scores[expert];
   }

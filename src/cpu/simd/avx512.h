@@ -29,6 +29,15 @@ FFN_INLINE vec vec_load(ffn_dtype dtype, const void *p) {
   return dtype == FFN_FLOAT16 ? _mm512_cvtph_ps(halves) : lower_halves_raised(_mm512_cvtepu16_epi32(halves));
 }
 
+#define HAS_MASKS
+FFN_INLINE __mmask16 first_lanes(int64_t count) { return (__mmask16)((1U << count) - 1); }
+
+FFN_INLINE vec vec_load_masked(ffn_dtype dtype, const void *p, int64_t count) {
+  if (dtype == FFN_FLOAT32) return _mm512_maskz_loadu_ps(first_lanes(count), p);
+  const __m256i halves = _mm256_maskz_loadu_epi16(first_lanes(count), p);
+  return vec_load(dtype, &halves);
+}
+
 // bfloat16 splits into even and odd elements, which take one shift and one mask.
 enum { SPLITS_BFLOAT16_BY_PARITY = true };
 
@@ -54,6 +63,16 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
     _mm256_storeu_si256(p, narrow_float16(v));
   else
     _mm256_storeu_si256(p, _mm512_cvtepi32_epi16(_mm512_srli_epi32(round_to_upper_halves(v), 16)));
+}
+
+FFN_INLINE void vec_store_masked(ffn_dtype dtype, void *p, vec v, int64_t count) {
+  if (dtype == FFN_FLOAT32) {
+    _mm512_mask_storeu_ps(p, first_lanes(count), v);
+  } else {
+    __m256i halves;
+    vec_store(dtype, &halves, v);
+    _mm256_mask_storeu_epi16(p, first_lanes(count), halves);
+  }
 }
 
 FFN_INLINE void vec_store_halves(ffn_dtype dtype, void *p, vec a, vec b, bool streaming) {

@@ -12,3 +12,8 @@ FFN_INLINE void vec_accumulate(__m512 *sum, __m512 a, __m512 b) {
 }
 
 #include "cpu/simd/avx512.h"
+
+// From two floats that are bfloat16.
+FFN_INLINE vec vec_join_bfloat16(vec even, vec odd) {
+  return _mm512_or_ps(_mm512_castsi512_ps(_mm512_srli_epi32(_mm512_castps_si512(even), 16)), odd);
+}

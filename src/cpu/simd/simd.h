@@ -20,6 +20,7 @@
 //   vec_swap(v, distance)         lane i takes lane i ^ distance
 //   vec_sum(v)                    the sum of the lanes, in a fixed order
 //   vec_transpose(v[LANES])
+// If it defines HAS_MASKS, also vec_load_masked and vec_store_masked, which are as below.
 #pragma once
 
 #include <string.h>
@@ -51,9 +52,24 @@ FFN_INLINE void gather_elements(ffn_dtype dtype, void *to, const void *from, int
     memcpy(ffn_element(to, dtype, i), ffn_element(from, dtype, i * stride), (size_t)ffn_dtype_bytes(dtype));
 }
 
+#ifndef HAS_MASKS
+// Fewer than LANES elements; the other lanes are zero.
+FFN_INLINE vec vec_load_masked(ffn_dtype dtype, const void *p, int64_t count) {
+  float dense[LANES] = {0};
+  gather_elements(dtype, dense, p, 1, count);
+  return vec_load(dtype, dense);
+}
+
+FFN_INLINE void vec_store_masked(ffn_dtype dtype, void *p, vec v, int64_t count) {
+  float dense[LANES];
+  vec_store(dtype, dense, v);
+  gather_elements(dtype, p, dense, 1, count);
+}
+#endif
+
 // Up to LANES elements with any stride; the other lanes are zero. Nothing beyond them is read.
 FFN_INLINE vec vec_gather(ffn_dtype dtype, const void *p, int64_t stride, int64_t count) {
-  if (count >= LANES && stride == 1) return vec_load(dtype, p);
+  if (stride == 1) return count >= LANES ? vec_load(dtype, p) : vec_load_masked(dtype, p, ffn_max(count, 0));
   float dense[LANES] = {0};
   gather_elements(dtype, dense, p, stride, ffn_min(count, LANES));
   return vec_load(dtype, dense);
@@ -61,11 +77,8 @@ FFN_INLINE vec vec_gather(ffn_dtype dtype, const void *p, int64_t stride, int64_
 
 // Stores the first `count` lanes, or all if there are fewer.
 FFN_INLINE void vec_store_first(ffn_dtype dtype, void *p, vec v, int64_t count) {
-  float dense[LANES];
-  if (count >= LANES) {
+  if (count >= LANES)
     vec_store(dtype, p, v);
-  } else if (count > 0) {
-    vec_store(dtype, dense, v);
-    memcpy(p, dense, (size_t)(count * ffn_dtype_bytes(dtype)));
-  }
+  else if (count > 0)
+    vec_store_masked(dtype, p, v, count);
 }

@@ -1,0 +1,127 @@
+// A short k, or many tokens against transposed weights. Bound by FMAs, or by writing the sums.
+//
+// Rows of the weights lie along the lanes, so sums come out as the epilogue wants them, with no lanes to add and
+// nothing to transpose. x is packed as [chunk of k][token][k], and broadcast. WIDTH rows of one run of k at a time are
+// widened into the first-level cache, as [k][row]. With the bfloat16 dot product, neighbours along k then share a word.
+//
+// Each run of products is summed in order from zero, and the runs are added in order.
+#include "cpu/kernels/walk.h"
+
+enum {
+  VECTORS = 2,
+  WIDTH = VECTORS * LANES,
+  HEIGHT = REGISTERS == 16 ? 6 : 12,  // tokens in a tile
+  CHUNK = FFN_CPU_PACKING_STEP,
+  PER_WORD = TAKES_PAIRS ? 2 : 1,
+};
+
+#if TAKES_PAIRS
+FFN_INLINE vec pair_of(vec even, vec odd) { return vec_join_bfloat16(even, odd); }
+#else
+#define pair_of(even, odd) (even)
+#endif
+
+// Between tokens, in the chunk that has this column.
+FFN_INLINE int64_t x_stride(int64_t k, int64_t column) {
+  return ffn_round_up(ffn_ceil_div(ffn_min(CHUNK, k - column / CHUNK * CHUNK), PER_WORD), LANES);
+}
+
+FFN_INLINE int64_t x_offset(int64_t tokens, int64_t column) {
+  return (column / CHUNK * CHUNK * tokens + column % CHUNK) / PER_WORD;
+}
+
+static void pack(const ffn_cpu_piece *p) {
+  const int64_t columns = p->end - p->begin, stride = x_stride(p->k, p->begin);
+  float *packed = p->packed + x_offset(p->tokens, p->begin);
+  if (!TAKES_PAIRS) widen(p->x_dtype, p->x, p->tokens, columns, packed, stride);
+  for (int64_t token = 0; TAKES_PAIRS && token < p->tokens; token++)
+    for (int64_t column = 0; column < columns; column += 2 * LANES) {
+      vec halves[2];
+      UNROLL
+      for (int64_t half = 0, at = column; half < 2; half++, at += LANES)
+        halves[half] =
+            vec_gather(FFN_BFLOAT16, operand_at(FFN_BFLOAT16, p->x, token, at).data, p->x.column_stride, columns - at);
+      vec_store_floats(packed + token * stride + column / 2,
+                       pair_of(vec_unzip(halves[0], halves[1], false), vec_unzip(halves[0], halves[1], true)));
+    }
+}
+
+static void widen_weights(const ffn_cpu_block *block, ffn_cpu_area area, float *to) {
+  const ffn_dtype dtype = native_dtype(block);
+  widen(dtype, ffn_transposed(native_weights(dtype, block, area.row, area.column)), area.columns, area.rows, to, WIDTH);
+  for (int64_t column = 0; TAKES_PAIRS && column < area.columns; column += 2)
+    for (int64_t row = 0; row < area.rows; row += LANES) {
+      const float *even = to + column * WIDTH + row;
+      vec_store_floats(
+          to + column / 2 * WIDTH + row,
+          pair_of(vec_load_floats(even), column + 1 < area.columns ? vec_load_floats(even + WIDTH) : vec_zero()));
+    }
+}
+
+// Some widened weights, and where all tokens' x and sums for them begin.
+typedef struct {
+  const float *weights, *x;
+  int64_t words, x_stride;
+  float *sums;
+  int64_t sums_stride;
+  bool is_first;  // of the runs
+} sliver;
+
+FFN_INLINE void multiply_tile(int height, int vectors, const sliver *s, int64_t token, prefetcher *ahead) {
+  const float *x = s->x + token * s->x_stride;
+  vec sums[HEIGHT][VECTORS];
+  UNROLL
+  for (int i = 0; i < height * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
+  for (int64_t word = 0; word < s->words; word++) {
+    prefetch_next(ahead);
+    UNROLL
+    for (int t = 0; t < height; t++) {
+      UNROLL
+      for (int v = 0; v < vectors; v++)
+        vec_accumulate(&sums[t][v], vec_splat(x[t * s->x_stride + word]),
+                       vec_load_floats(s->weights + word * WIDTH + (int64_t)v * LANES));
+    }
+  }
+  UNROLL
+  for (int i = 0; i < height * vectors; i++) {
+    float *total = s->sums + (token + i / vectors) * s->sums_stride + i % vectors * LANES;
+    vec sum = sums[i / vectors][i % vectors];
+    if (!s->is_first) sum += vec_load_floats(total);
+    vec_store_floats(total, sum);
+  }
+}
+
+FFN_INLINE void multiply_tiles(int vectors, sliver s, int64_t tokens, prefetcher *ahead) {
+  prefetcher local = *ahead;
+  int64_t token = 0;
+  for (; token + HEIGHT <= tokens; token += HEIGHT) multiply_tile(HEIGHT, vectors, &s, token, &local);
+  for (; token + HEIGHT / 3 <= tokens; token += HEIGHT / 3) multiply_tile(HEIGHT / 3, vectors, &s, token, &local);
+  for (; token < tokens; token++) multiply_tile(1, vectors, &s, token, &local);
+  *ahead = local;
+}
+
+static void multiply(const ffn_cpu_block *block) {
+  const int64_t run = ffn_products_in_a_run(block->k);
+  for (walk w = walk_begin(block, block->rows, run, run), next; w.column < block->k; w = next) {
+    next = walk_next(block, w);
+    prefetcher ahead = prefetcher_for(block, next);
+    for (int64_t row = 0; row < block->rows; row += WIDTH) {
+      const ffn_cpu_area area = {row, w.column, ffn_min(WIDTH, block->rows - row), w.depth};
+      widen_weights(block, area, block->scratch);
+      const sliver s = {.weights = block->scratch,
+                        .x = (const float *)block->packed_x + x_offset(block->tokens, w.column),
+                        .words = ffn_ceil_div(w.depth, PER_WORD),
+                        .x_stride = x_stride(block->k, w.column),
+                        .sums = block->sums + row,
+                        .sums_stride = block->sums_stride,
+                        .is_first = w.column == 0};
+      if (area.rows > LANES)
+        multiply_tiles(VECTORS, s, block->tokens, &ahead);
+      else
+        multiply_tiles(1, s, block->tokens, &ahead);
+    }
+  }
+}
+
+const ffn_cpu_kernel SIMD(ffn_cpu_outer) = {
+    .row_multiple = 32, .token_multiple = 1, .pack = pack, .multiply = multiply};
