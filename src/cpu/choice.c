@@ -61,7 +61,7 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
 // Where `outer` was measured to be the fastest, on a Zen 5.
 static bool has_short_k(const ffn_product *p, int64_t tokens) {
   if (meets(p, FFN_DENSE_COLUMNS)) return p->k <= 32 && tokens >= 8;
-  return p->k <= (tokens < 4 ? 32 : FFN_CPU_SHORT_K);
+  return p->k <= (tokens < 3 ? 48 : FFN_CPU_SHORT_K);
 }
 
 static bool has_short_k_or_columns(const ffn_product *p, int64_t tokens) {

@@ -98,16 +98,19 @@ static void route_run(void *data, int64_t item, int worker) {
   for (int64_t token = item * r->tokens_per_run; token < end; token++) r->kernel(r->job, token, scratch);
 }
 
+// In elements: even the fewest experts take a whole vector, and its latency.
+static int64_t route_work(const ffn_routing *job) { return ffn_max(job->experts, FFN_CPU_PADDING); }
+
 // Rounded up, so that ten times the tokens never need more than ten times the workspace.
 int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *job) {
-  return worker_count(context, job->m * job->experts + MIN_RUN) * route_scratch_bytes(job);
+  return worker_count(context, job->m * route_work(job) + MIN_RUN) * route_scratch_bytes(job);
 }
 
 ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job, void *workspace) {
   const ffn_cpu_entry *entry = ffn_cpu_choose_for(context->max_tier, FFN_CPU_ROUTE);
-  const int64_t elements = job->m * job->experts;
+  const int64_t elements = job->m * route_work(job);
   const int workers = worker_count(context, elements);
-  routing_runs r = {entry->route, job, ffn_ceil_div(run_length(elements, workers), job->experts), workspace};
+  routing_runs r = {entry->route, job, ffn_ceil_div(run_length(elements, workers), route_work(job)), workspace};
   ffn_report_kernel(context, entry->name);
   ffn_cpu_parallel(context, workers, ffn_ceil_div(job->m, r.tokens_per_run), route_run, &r);
   return FFN_OK;

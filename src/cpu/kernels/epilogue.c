@@ -2,7 +2,7 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 
-enum { NO_GATE = -1, VECTORS = 2, ROUND = VECTORS * LANES };
+enum { NO_GATE = -1 };
 
 FFN_INLINE vec addend_at(const ffn_addend *addend, int64_t row, int64_t column, int64_t count) {
   const void *source =
@@ -36,18 +36,6 @@ FFN_INLINE vec result_at(const ffn_product *product, const ffn_cpu_sums *block, 
   return vec_fma(residual, vec_splat(product->beta), value);
 }
 
-// The usual case, with no addend and no special gate. `up` is NULL for an activation alone.
-FFN_INLINE void finish_plainly(ffn_dtype dtype, int function, const float *sums, const float *up, float alpha,
-                               int64_t count, char *out) {
-  for (int64_t column = 0; column < count; column += ROUND) {
-    UNROLL
-    for (int64_t at = column; at < column + ROUND; at += LANES) {
-      const vec sum = vec_load_floats(sums + at), factor = up ? vec_load_floats(up + at) : vec_splat(alpha);
-      vec_store(dtype, ffn_element(out, dtype, at), (function == NO_GATE ? sum : vec_activate(function, sum)) * factor);
-    }
-  }
-}
-
 FFN_INLINE char *out_row(const ffn_product *product, const ffn_cpu_sums *block, int64_t token) {
   const int64_t row = out_row_of(product, block, token);
   return ffn_element(product->out, product->out_dtype, row * product->out_stride + block->first_column);
@@ -75,21 +63,51 @@ FFN_INLINE void fold_biases(ffn_product *product, const ffn_cpu_sums *block) {
   }
 }
 
-FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block) {
-  enum { AHEAD = 4 };  // rows; they are too short and far apart for the processor to prefetch by itself
-  const int64_t whole = is_plain_but_for_biases(product, block) ? block->columns / ROUND * ROUND : 0;
+// Rows that are short and far apart, which the processor would not prefetch by itself.
+FFN_INLINE void prefetch_later_row(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block,
+                                   int64_t token) {
+  enum { AHEAD = 4 };
+  const bool rows_adjoin = block->columns == product->out_stride && !product->groups.order;
+  if (rows_adjoin || token + AHEAD >= block->tokens) return;
+  for (int64_t line = 0; line < block->columns * ffn_dtype_bytes(dtype); line += CACHE_LINE)
+    prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
+}
+
+// `up` is NULL for an activation alone.
+FFN_INLINE vec plain_result(int function, const float *sums, const float *up, float alpha, int64_t column) {
+  const vec sum = vec_load_floats(sums + column);
+  if (function == NO_GATE) return sum * vec_splat(alpha);
+  return vec_activate(function, sum) * (up ? vec_load_floats(up + column) : vec_splat(1));
+}
+
+// The usual case, with no addend and no special gate.
+FFN_INLINE void finish_plainly(ffn_dtype dtype, int function, const ffn_product *product, const ffn_cpu_sums *block) {
   for (int64_t token = 0; token < block->tokens; token++) {
+    prefetch_later_row(dtype, product, block, token);
+    const float *sums = block->sums[0] + token * block->sums_stride;
+    const float *up = product->paired ? block->sums[1] + token * block->sums_stride : NULL;
     char *out = out_row(product, block, token);
-    for (int64_t line = 0; token + AHEAD < block->tokens && line < block->columns * ffn_dtype_bytes(dtype);
-         line += CACHE_LINE)
-      prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
+    int64_t column = 0;
+    for (; column + LANES <= block->columns; column += LANES)
+      vec_store(dtype, ffn_element(out, dtype, column), plain_result(function, sums, up, product->alpha, column));
+    if (column < block->columns)
+      vec_store_masked(dtype, ffn_element(out, dtype, column), plain_result(function, sums, up, product->alpha, column),
+                       block->columns - column);
+  }
+}
+
+FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block) {
+  if (is_plain_but_for_biases(product, block)) {
     UNROLL
     for (int function = NO_GATE; function < FFN_FUNCTION_COUNT; function++)
       if (function == (product->activates ? (int)product->gate.function : NO_GATE))
-        finish_plainly(dtype, function, block->sums[0] + token * block->sums_stride,
-                       product->paired ? block->sums[1] + token * block->sums_stride : NULL, product->alpha, whole,
-                       out);
-    for (int64_t column = whole; column < block->columns; column += LANES)
+        finish_plainly(dtype, function, product, block);
+    return;
+  }
+  for (int64_t token = 0; token < block->tokens; token++) {
+    prefetch_later_row(dtype, product, block, token);
+    char *out = out_row(product, block, token);
+    for (int64_t column = 0; column < block->columns; column += LANES)
       vec_store_first(dtype, ffn_element(out, dtype, column), result_at(product, block, token, column),
                       block->columns - column);
   }

@@ -15,12 +15,6 @@ enum {
   PER_WORD = TAKES_PAIRS ? 2 : 1,
 };
 
-#if TAKES_PAIRS
-FFN_INLINE vec pair_of(vec even, vec odd) { return vec_join_bfloat16(even, odd); }
-#else
-#define pair_of(even, odd) (even)
-#endif
-
 // Between tokens, in the chunk that has this column.
 FFN_INLINE int64_t x_stride(int64_t k, int64_t column) {
   return ffn_round_up(ffn_ceil_div(ffn_min(CHUNK, k - column / CHUNK * CHUNK), PER_WORD), LANES);
@@ -33,30 +27,46 @@ FFN_INLINE int64_t x_offset(int64_t tokens, int64_t column) {
 static void pack(const ffn_cpu_piece *p) {
   const int64_t columns = p->end - p->begin, stride = x_stride(p->k, p->begin);
   float *packed = p->packed + x_offset(p->tokens, p->begin);
-  if (!TAKES_PAIRS) widen(p->x_dtype, p->x, p->tokens, columns, packed, stride);
-  for (int64_t token = 0; TAKES_PAIRS && token < p->tokens; token++)
-    for (int64_t column = 0; column < columns; column += 2 * LANES) {
-      vec halves[2];
-      UNROLL
-      for (int64_t half = 0, at = column; half < 2; half++, at += LANES)
-        halves[half] =
-            vec_gather(FFN_BFLOAT16, operand_at(FFN_BFLOAT16, p->x, token, at).data, p->x.column_stride, columns - at);
-      vec_store_floats(packed + token * stride + column / 2,
-                       pair_of(vec_unzip(halves[0], halves[1], false), vec_unzip(halves[0], halves[1], true)));
-    }
+#if TAKES_PAIRS
+  for (int64_t token = 0; token < p->tokens; token++)
+    for (int64_t column = 0; column < columns; column += 2 * LANES)
+      vec_store_floats(
+          packed + token * stride + column / 2,
+          vec_gather_pairs(operand_at(FFN_BFLOAT16, p->x, token, column).data, p->x.column_stride, columns - column));
+#else
+  widen(p->x_dtype, p->x, p->tokens, columns, packed, stride);
+#endif
 }
 
+#if TAKES_PAIRS
+static void widen_weights(const ffn_cpu_block *block, ffn_cpu_area area, float *to) {
+  const ffn_operand weights = native_weights(FFN_BFLOAT16, block, area.row, area.column);
+  for (int64_t row = 0; row < area.rows; row += LANES) {
+    const int64_t rows = ffn_min(LANES, area.rows - row);
+    for (int64_t column = 0; weights.row_stride == 1 && column < area.columns; column += 2) {
+      const vec even = vec_gather(FFN_BFLOAT16, operand_at(FFN_BFLOAT16, weights, row, column).data, 1, rows);
+      const vec odd = vec_gather(FFN_BFLOAT16, operand_at(FFN_BFLOAT16, weights, row, column + 1).data, 1,
+                                 column + 1 < area.columns ? rows : 0);
+      vec_store_floats(to + column / 2 * WIDTH + row, vec_join_bfloat16(even, odd));
+    }
+    for (int64_t column = 0; weights.row_stride != 1 && column < area.columns; column += 2 * LANES) {
+      vec square[LANES];
+      UNROLL
+      for (int i = 0; i < LANES; i++)
+        square[i] = vec_gather_pairs(operand_at(FFN_BFLOAT16, weights, row + i, column).data, weights.column_stride,
+                                     i < rows ? area.columns - column : 0);
+      vec_transpose(square);
+      UNROLL
+      for (int i = 0; i < LANES; i++) vec_store_floats(to + (column / 2 + i) * WIDTH + row, square[i]);
+    }
+  }
+}
+#else
 static void widen_weights(const ffn_cpu_block *block, ffn_cpu_area area, float *to) {
   const ffn_dtype dtype = native_dtype(block);
   widen(dtype, ffn_transposed(native_weights(dtype, block, area.row, area.column)), area.columns, area.rows, to, WIDTH);
-  for (int64_t column = 0; TAKES_PAIRS && column < area.columns; column += 2)
-    for (int64_t row = 0; row < area.rows; row += LANES) {
-      const float *even = to + column * WIDTH + row;
-      vec_store_floats(
-          to + column / 2 * WIDTH + row,
-          pair_of(vec_load_floats(even), column + 1 < area.columns ? vec_load_floats(even + WIDTH) : vec_zero()));
-    }
 }
+#endif
 
 // Some widened weights, and where all tokens' x and sums for them begin.
 typedef struct {
@@ -102,10 +112,11 @@ FFN_INLINE void multiply_tiles(int vectors, sliver s, int64_t tokens, prefetcher
 
 static void multiply(const ffn_cpu_block *block) {
   const int64_t run = ffn_products_in_a_run(block->k);
-  for (walk w = walk_begin(block, block->rows, run, run), next; w.column < block->k; w = next) {
+  for (walk w = walk_begin(block, WIDTH, run, X_SPAN_BYTES * PER_WORD / (4 * block->tokens)), next; w.column < block->k;
+       w = next) {
     next = walk_next(block, w);
     prefetcher ahead = prefetcher_for(block, next);
-    for (int64_t row = 0; row < block->rows; row += WIDTH) {
+    for (int64_t row = w.row; row < w.row + w.rows; row += WIDTH) {
       const ffn_cpu_area area = {row, w.column, ffn_min(WIDTH, block->rows - row), w.depth};
       widen_weights(block, area, block->scratch);
       const sliver s = {.weights = block->scratch,

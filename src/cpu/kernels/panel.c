@@ -21,8 +21,7 @@ enum {
                : LANES == 1 ? 0
                             : GRAIN * 3 / 4,
   CHUNK = FFN_CPU_PACKING_STEP,
-  X_SPAN_BYTES = 256 << 10,  // half of a small second-level cache
-  ROW_STRIDE = CHUNK + 16,   // of widened weights; not a power of two, to spread them over the cache's sets
+  ROW_STRIDE = CHUNK + 16,  // of widened weights; not a power of two, to spread them over the cache's sets
 };
 _Static_assert(ROW_STRIDE + MOST_LOOSE * LANES <= FFN_CPU_SCRATCH_ROW && FFN_CPU_MAX_ROWS % HEIGHT == 0,
                "the scratch holds a block");

@@ -1,5 +1,5 @@
-// Chooses one token's experts. Scores become integer keys, and each choice is one pass over them with no branch, since
-// any branch on a score would be mispredicted.
+// Chooses one token's experts. Scores become integer keys, which are compared as vectors: a branch on a score would
+// often be mispredicted.
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 #include "cpu/kernels/operand.h"
@@ -72,6 +72,29 @@ FFN_INLINE int32_t take_best(int32_t *keys, int32_t count) {
   return index;
 }
 
+// Each key's place is the number of those that come before it.
+FFN_INLINE void rank_all(const int32_t *keys, int32_t count, int32_t *order) {
+  for (int32_t start = 0; start < count; start += LANES) {
+    const integers own = integers_at(keys + start), indices = start + lane_indices();
+    integers places = {0};
+    for (int32_t i = 0; i < count; i++) places -= (keys[i] > own) | ((keys[i] == own) & (i < indices));
+    int32_t stored[LANES];
+    memcpy(stored, &places, sizeof stored);
+    for (int32_t i = 0; i < LANES && start + i < count; i++) order[stored[i]] = start + i;
+  }
+}
+
+// Each pass of take_best waits for the one before, for as long as this many vectors take to compare.
+enum { COMPARISONS_IN_A_PASS = 48 };
+
+// Begins `order` with the indices of the `wanted` largest keys.
+static void find_best(int32_t *keys, int32_t count, int32_t wanted, int32_t *order) {
+  if (count * ffn_ceil_div(count, LANES) <= (int64_t)wanted * COMPARISONS_IN_A_PASS)
+    rank_all(keys, count, order);
+  else
+    for (int32_t place = 0; place < wanted; place++) order[place] = take_best(keys, count);
+}
+
 static void softmax(float *scores, int32_t count) {
   const int32_t last = (count - 1) / LANES * LANES;
   const vec lowest = vec_splat(-INFINITY);
@@ -124,10 +147,12 @@ void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_sc
     store_keys(scratch.keys + i, score, job->experts - i);
   }
   if (job->top_groups < job->groups) close_other_groups(job, scratch);
+  int32_t *order = scratch.group_keys;  // which have served
+  find_best(scratch.keys, job->experts, job->top_k, order);
 
   float sum = 0;
   for (int32_t place = 0; place < job->top_k; place++) {
-    const int32_t expert = take_best(scratch.keys, job->experts);
+    const int32_t expert = order[place];
     ffn_store_choice(job, token, place, expert, scores[expert]);
     sum += scores[expert];
   }

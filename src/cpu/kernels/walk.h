@@ -6,6 +6,8 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/operand.h"
 
+enum { X_SPAN_BYTES = 256 << 10 };  // half of a small second-level cache
+
 // Goes along k within a span, whose x fits the second-level cache, then down the rows, then on to the next span.
 typedef struct {
   int64_t height, chunk, span;

@@ -17,3 +17,13 @@ FFN_INLINE void vec_accumulate(__m512 *sum, __m512 a, __m512 b) {
 FFN_INLINE vec vec_join_bfloat16(vec even, vec odd) {
   return _mm512_or_ps(_mm512_castsi512_ps(_mm512_srli_epi32(_mm512_castps_si512(even), 16)), odd);
 }
+
+// Up to 2 · LANES bfloat16 with any stride, as they are; the others are zero.
+FFN_INLINE vec vec_gather_pairs(const void *p, int64_t stride, int64_t count) {
+  count = ffn_min(count, 2 * (int64_t)LANES);
+  if (stride == 1 && count == 2 * (int64_t)LANES) return _mm512_loadu_ps(p);
+  if (stride == 1) return _mm512_castsi512_ps(_mm512_maskz_loadu_epi16((__mmask32)((1ULL << count) - 1), p));
+  uint16_t dense[2 * LANES] = {0};
+  for (int64_t i = 0; i < count; i++) memcpy(&dense[i], ffn_element(p, FFN_BFLOAT16, i * stride), sizeof *dense);
+  return _mm512_loadu_ps(dense);
+}

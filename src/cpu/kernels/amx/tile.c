@@ -19,7 +19,7 @@
 enum {
   ROWS_CHUNK = 512,     // 16 rows of this depth stay in the first-level cache, and x streams by
   COLUMNS_CHUNK = 128,  // 32 tokens of this depth stay there, and the weights stream by
-  X_SPAN_BYTES = 512 << 10,
+  AMX_X_SPAN_BYTES = 512 << 10,
 };
 
 // The tile intrinsics do not tell the compiler which memory they use.
@@ -172,7 +172,7 @@ FFN_INLINE void multiply(bool weights_left, const ffn_cpu_block *block) {
     uint8_t lines[16];
   } four_tiles = {1, {0}, {64, 64, 64, 64}, {16, 16, 16, 16}};
   walk w = walk_begin(block, SIDE, weights_left ? ROWS_CHUNK : COLUMNS_CHUNK,
-                      X_SPAN_BYTES / (2 * ffn_round_up(block->tokens, SIDE)));
+                      AMX_X_SPAN_BYTES / (2 * ffn_round_up(block->tokens, SIDE)));
   row_prefetcher first = row_prefetcher_for(block, w);
   prefetch_lines(&first, first.lines);
   _tile_loadconfig(&four_tiles);
