@@ -2,10 +2,11 @@
 #include "tests/c/test.h"
 
 // Every count up to past the last change of kernel, then both sides of each edge of a tile, block or pass.
+// On a CPU, k is long in the first product and short in the second.
 TEST(products, token_counts, ON_BOTH) {
   FOR_EACH (weight_layout, layout, LAYOUT_STACKED, LAYOUT_TRANSPOSED) {
     problem_spec spec = {
-        .op = OP_MLP, .n = 72, .k = 40, .layout = layout, .activation.function = FFN_RELU, .integers = true};
+        .op = OP_MLP, .n = 72, .k = 104, .layout = layout, .activation.function = FFN_RELU, .integers = true};
     FOR_EACH_DTYPE (dtype) {
       spec.dtype = dtype;
       for (spec.m = 1; spec.m <= 34; spec.m++) test_problem(spec);
@@ -85,6 +86,22 @@ TEST(products, long_rows, ON_BOTH) {
                                     .integers = true});
 }
 
+// Each count of tokens in a tile, against a k that is odd, ends within a vector, or spans several runs and chunks.
+TEST(products, short_or_odd_k, ON_CPU) {
+  int turn = 0;
+  FOR_EACH (int64_t, k, 1, 2, 17, 33, 96, 97, 545)
+    FOR_EACH (int64_t, m, 1, 3, 8, 17, 41)
+      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED)
+        test_problem((problem_spec){.op = OP_GATED_LINEAR,
+                                    .dtype = ++turn % 4 ? FFN_BFLOAT16 : FFN_FLOAT32,
+                                    .m = m,
+                                    .n = turn % 2 ? 13 : 49,
+                                    .k = k,
+                                    .layout = layout,
+                                    .activation.function = FFN_RELU,
+                                    .integers = true});
+}
+
 // Many outputs, so that each thread or multiprocessor has several tiles, of every width.
 TEST(products, many_outputs, ON_BOTH) {
   FOR_EACH (int64_t, m, 3, 16, 70, 260)
@@ -94,7 +111,7 @@ TEST(products, many_outputs, ON_BOTH) {
                                     .dtype = FFN_FLOAT16,
                                     .m = m,
                                     .n = n,
-                                    .k = 72,
+                                    .k = op == OP_LINEAR ? 72 : 104,
                                     .activation.function = FFN_RELU,
                                     .integers = true});
 }
