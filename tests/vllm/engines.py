@@ -7,6 +7,7 @@ import logging
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_model_parallel
+from vllm.model_executor.layers import rotary_embedding
 
 PROMPTS = [list(range(3, 15)), [40, 7, 81], list(range(90, 69, -1))]
 SETTINGS = {
@@ -45,6 +46,7 @@ def start(folder, **settings):
     gc.collect()  # or the last engine would take this one's process groups with it
     gc.freeze()  # vLLM collects several times as it starts
     destroy_model_parallel()
+    rotary_embedding._ROPE_DICT.clear()  # or engines would share a layer, and with it the state of a reload
     with logged() as lines:
         engine = LLM(str(folder), **SETTINGS | settings)
     return engine, "\n".join(lines)

@@ -55,3 +55,26 @@ def test_new_weights_can_be_loaded_into_a_running_engine(kind, model, tmp_path):
     engine, _ = start(tmp_path / "old")
     engine.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "new")})
     assert_generates_like(engine, reference)
+
+
+def test_weights_as_they_lie_are_neither_saved_nor_overwritten(tmp_path):
+    reference = written("awq", tiny("qwen3", **WIDE), tmp_path)
+    engine, _ = start(tmp_path)
+    (tmp_path / "saved").mkdir()
+    with pytest.raises(RuntimeError, match="qkv_proj was repacked for ffnkit"):
+        engine.collective_rpc("save_sharded_state", kwargs={"path": str(tmp_path / "saved")})
+    assert not list((tmp_path / "saved").iterdir())
+
+    name = "model.layers.0.mlp.down_proj.qweight"
+    weights = {"weights_iterator": [(name, model_of(engine).get_parameter(name).data * 0)]}
+    with pytest.raises(RuntimeError, match="must come in the checkpoint's format"):
+        engine.collective_rpc("reload_weights", kwargs=weights | {"is_checkpoint_format": False})
+    assert_generates_like(engine, reference)
+
+
+def test_dummy_weights_give_way_to_real_ones(tmp_path):
+    reference = written("awq", tiny("qwen3", **WIDE), tmp_path)
+    engine, _ = start(tmp_path, load_format="dummy")
+    weights = list(checkpoints.read_tensors(tmp_path).items())
+    engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+    assert_generates_like(engine, reference)

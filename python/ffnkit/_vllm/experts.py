@@ -51,6 +51,8 @@ def _check_layer(layer: Any) -> None:
         raise NotEquivalent("its tokens are exchanged between ranks")
     if layer.apply_router_weight_on_input and layer.top_k != 1:
         raise NotEquivalent("it weighs the inputs of several experts")
+    if getattr(layer, "_loaded_expert_biases", None) and not config.has_bias:
+        raise NotEquivalent("the checkpoint has biases that the model does not declare")
     for option in ("qat_activation_key", "use_deferred_moe_finalize"):
         if getattr(config, option, None):
             raise NotEquivalent(f"it has {option}")

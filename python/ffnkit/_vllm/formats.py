@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config_or_none
 
 from ffnkit._models.stand_ins import NotEquivalent
 from ffnkit._quantized import Quantized
@@ -35,6 +36,13 @@ class Stored:
         return 1, size if size and size > 0 else self.columns
 
 
+def _order(stored: Stored, name: str) -> Tensor:
+    config = get_current_vllm_config_or_none()
+    if config and config.load_config.load_format == "dummy":
+        raise NotEquivalent("its act-order, on which its layout depends, is not loaded yet")
+    return stored[name]
+
+
 def _integers(bits: int, data: Tensor, scales: Tensor, block: tuple[int, int], **others: Any) -> Quantized:
     if bits not in (4, 8):
         raise NotEquivalent(f"it has {bits} bits")
@@ -56,7 +64,7 @@ def _compressed_integers(stored: Stored, scheme: Any) -> Quantized:
         bits, has_order = scheme.num_bits, getattr(scheme, "actorder", None) in ("group", "dynamic")
     else:
         bits, has_order = scheme.quant_type.size_bits, stored.get("weight_g_idx") is not None
-    order = stored["weight_g_idx"] if has_order else None
+    order = _order(stored, "weight_g_idx") if has_order else None
     return _integers(bits, codes, scales, stored.group(scheme.group_size), zeros=zeros, order=order)
 
 
@@ -65,7 +73,7 @@ def _gptq(stored: Stored, method: Any) -> Quantized:
     config = method.quant_config
     if not config.is_sym:
         raise NotEquivalent("it is GPTQ with zero points")
-    order = stored["g_idx"] if getattr(config, "desc_act", False) else None
+    order = _order(stored, "g_idx") if getattr(config, "desc_act", False) else None
     block = stored.group(config.group_size)
     return _integers(config.weight_bits, stored["qweight"].mT, stored["scales"].mT, block, order=order)
 

@@ -64,6 +64,8 @@ def is_dense(layer: Any) -> bool:
 
 def take_linear(layer: Any, engine: Engine) -> None:
     check_parameters(LinearMethodBase.apply, "self", "layer", "x", "bias")
+    if getattr(layer, "_use_min_latency_gemm", False):
+        raise NotEquivalent("it has a kernel of its own")
     method: Projection
     if is_dense(layer):
         if layer.weight.ndim != 2 or layer.weight.dtype is not engine.dtype:
