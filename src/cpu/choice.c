@@ -64,6 +64,7 @@ static bool has_short_k(const ffn_product *p, int64_t tokens) {
   return p->k <= (tokens < 3 ? 48 : FFN_CPU_SHORT_K);
 }
 
+#if defined(__x86_64__)
 static bool has_short_k_or_columns(const ffn_product *p, int64_t tokens) {
   return has_short_k(p, tokens) || (tokens >= 16 && meets(p, FFN_DENSE_COLUMNS));
 }
@@ -72,6 +73,7 @@ static bool has_short_k_or_columns(const ffn_product *p, int64_t tokens) {
 static bool has_short_k_or_no_pairs(const ffn_product *p, int64_t tokens) {
   return (tokens >= 8 && has_short_k(p, tokens)) || (tokens >= 16 && !meets(p, FFN_BFLOAT16_PAIRS));
 }
+#endif
 
 // The first entry that fits is taken. `dot` and `axpy` serve while memory is the limit, and each hands over at the
 // number of tokens from which the next kernel was measured to be faster. `ffnkit-bench --tokens` shows the steps.
