@@ -60,13 +60,15 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
 
 // Where `outer` was measured to be the fastest, on a Zen 5.
 static bool has_short_k(const ffn_product *p, int64_t tokens) {
-  if (meets(p, FFN_DENSE_COLUMNS)) return p->k <= 32 && tokens >= 8;
+  if (meets(p, FFN_DENSE_COLUMNS) && !meets(p, FFN_DENSE_ROWS)) return p->k <= 32 && tokens >= 8;
   return p->k <= (tokens < 3 ? 48 : FFN_CPU_SHORT_K);
 }
 
 #if defined(__x86_64__)
+enum { MOST_AXPY_TOKENS = 32 };  // with AVX-512
+
 static bool has_short_k_or_columns(const ffn_product *p, int64_t tokens) {
-  return has_short_k(p, tokens) || (tokens >= 16 && meets(p, FFN_DENSE_COLUMNS));
+  return has_short_k(p, tokens) || (tokens > MOST_AXPY_TOKENS && meets(p, FFN_DENSE_COLUMNS));
 }
 
 // It makes its own pairs, which a few tokens do not pay for.
@@ -95,7 +97,7 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
     // Here panel pads 25 tokens to 32, and is level with dot at 24.
     PRODUCT(dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
-    PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(15)),
+    PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(MOST_AXPY_TOKENS)),
     PRODUCT(panel, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_PRODUCT, FROM(1)),
     OTHERS(avx512, FFN_HAS_AVX512),
     PRODUCT(integers, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED_INTEGERS, FROM(1)),
