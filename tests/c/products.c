@@ -91,15 +91,17 @@ TEST(products, short_or_odd_k, ON_CPU) {
   int turn = 0;
   FOR_EACH (int64_t, k, 1, 2, 17, 33, 96, 97, 545)
     FOR_EACH (int64_t, m, 1, 3, 8, 17, 41)
-      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED)
+      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED) {
+        turn++;
         test_problem((problem_spec){.op = OP_GATED_LINEAR,
-                                    .dtype = ++turn % 4 ? FFN_BFLOAT16 : FFN_FLOAT32,
+                                    .dtype = turn % 4 ? FFN_BFLOAT16 : FFN_FLOAT32,
                                     .m = m,
                                     .n = turn % 2 ? 13 : 49,
                                     .k = k,
                                     .layout = layout,
                                     .activation.function = FFN_RELU,
                                     .integers = true});
+      }
 }
 
 // Many outputs, so that each thread or multiprocessor has several tiles, of every width.
