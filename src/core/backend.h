@@ -29,8 +29,10 @@ typedef struct {
   ffn_status (*allocate)(const ffn_context *context, size_t bytes, void **memory);
   void (*release)(const ffn_context *context, void *memory);
 
-  // Optional. Without it, products apply their norms themselves.
+  // Optional, both or neither. Without them, every product applies its norm itself. With them, only one for which the
+  // second is true does, and writes its normalized_x.
   ffn_status (*normalize)(const ffn_context *context, const ffn_normalizing *normalizing);
+  bool (*applies_norm)(const ffn_context *context, const ffn_product *product);
 
   // Optional, both or neither. The first depends on sizes alone, and may be called outside enter and leave. If it is
   // true, the product gets a tidy x, and loses any permutation that its weights share.

@@ -74,10 +74,13 @@ FFN_INLINE void ffn_store_choice(const ffn_routing *job, int64_t token, int32_t 
     ((int32_t *)job->ids)[token * job->ids_stride + place] = expert;
 }
 
+// `sum` is that of the token's chosen scores.
+FFN_INLINE float ffn_weight_of_score(const ffn_routing *job, float score, float sum) {
+  return (job->renormalize ? score / (sum + FFN_RENORMALIZE_EPSILON) : score) * job->scale;
+}
+
 // Turns a token's stored scores into its weights.
 FFN_INLINE void ffn_scale_choices(const ffn_routing *job, int64_t token, float sum) {
   float *weights = job->weights + token * job->weights_stride;
-  for (int32_t place = 0; place < job->top_k; place++)
-    weights[place] =
-        (job->renormalize ? weights[place] / (sum + FFN_RENORMALIZE_EPSILON) : weights[place]) * job->scale;
+  for (int32_t place = 0; place < job->top_k; place++) weights[place] = ffn_weight_of_score(job, weights[place], sum);
 }

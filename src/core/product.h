@@ -40,7 +40,8 @@ typedef struct {
     int64_t n;
   } next;
 
-  ffn_norm_view norm;  // only on a back end that has no step for it
+  ffn_norm_view norm;
+  void *normalized_x;  // where later products expect it, in tidy rows; see ffn_backend's applies_norm
 } ffn_product;
 
 // How many of its k products a float32 sum may add one after another, before it is added to a total and starts again.

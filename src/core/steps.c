@@ -7,6 +7,7 @@ void ffn_steps_begin(ffn_steps *list, const ffn_backend *backend, const ffn_cont
   list->workspace = (uintptr_t)workspace;
   list->taken = list->needed = list->count = 0;
   list->status = FFN_OK;
+  list->owes_norm = false;
 }
 
 void ffn_steps_begin_sizing(ffn_steps *list, const ffn_backend *backend, const ffn_context *context) {
@@ -110,10 +111,23 @@ ffn_input ffn_steps_input(ffn_steps *list, const ffn_product *p, int64_t first_t
 
   const int64_t stride = ffn_tidy_stride(p->x_dtype, p->k);
   void *copy = ffn_steps_take(list, tokens * tidy_row_bytes(p));
-  if (p->k > 0)
-    add(list, FFN_STEP_NORMALIZE)->normalizing =
-        (ffn_normalizing){p->norm, input.x, tokens, p->k, p->x_dtype, copy, stride};
+  list->owes_norm = p->k > 0;
+  list->owed_norm = (ffn_normalizing){p->norm, input.x, tokens, p->k, p->x_dtype, copy, stride};
   return (ffn_input){.x = {copy, stride, 1}};
+}
+
+// The first product that reads a normalised x makes it if it can, and else a step does.
+static void settle_norm(ffn_steps *list, ffn_product *p) {
+  const ffn_normalizing *job = &list->owed_norm;
+  ffn_product with_norm = *p;
+  with_norm.x = job->from;
+  with_norm.norm = job->norm;
+  with_norm.normalized_x = job->to;
+  list->owes_norm = false;
+  if (list->runs && !is_empty(p) && list->backend->applies_norm(list->context, &with_norm))
+    *p = with_norm;
+  else
+    add(list, FFN_STEP_NORMALIZE)->normalizing = *job;
 }
 
 ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, const ffn_input *input, int64_t rows) {
@@ -121,6 +135,7 @@ ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, con
   part.m = rows;
   part.x = input->x;
   part.norm = input->norm;
+  if (list->owes_norm) settle_norm(list, &part);
   narrow_x(list, &part, NULL);
   if (needs_tidy_x(list, &part)) tidy_x(list, &part);
   return add_product(list, &part);
@@ -150,7 +165,9 @@ static int64_t narrow_row_bytes(const ffn_product *p) {
 
 int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second) {
   const int64_t slots = first->groups.rows_per_x;
-  const int64_t tidy_rows = first->norm.is_present + (first->weight[0].permuted ? slots : first->batch_invariant);
+  const bool is_ragged = first->x.column_stride != 1 || first->x.row_stride * ffn_dtype_bytes(first->x_dtype) % FFN_TIDY_BYTES;
+  const bool may_be_tidied = first->batch_invariant || is_ragged;
+  const int64_t tidy_rows = first->norm.is_present + (first->weight[0].permuted ? slots : may_be_tidied);
   const int64_t x_bytes = narrow_row_bytes(first) + tidy_rows * tidy_row_bytes(first);
   if (!second) return x_bytes;
   return x_bytes + slots * (narrow_row_bytes(second) + (second->weight[0].permuted ? tidy_row_bytes(second) : 0));

@@ -40,6 +40,8 @@ typedef struct {
   int64_t taken;   // bytes of it; the scratch of the stage's steps follows
   int64_t needed;  // by the stages that have ended
   ffn_status status;
+  bool owes_norm;  // to an input that no product has read yet
+  ffn_normalizing owed_norm;
   int count;
   ffn_step steps[FFN_MAX_STEPS];
 } ffn_steps;
@@ -62,7 +64,7 @@ typedef struct {
   ffn_norm_view norm;
 } ffn_input;
 
-// The given tokens of a product's x. If the back end has a step for norms, it runs once for all who read the result.
+// The given tokens of a product's x. If the back end has a step for norms, x is normalised once for all who read it.
 ffn_input ffn_steps_input(ffn_steps *list, const ffn_product *product, int64_t first_token, int64_t tokens);
 
 // These return the list's copy, which may still be changed. The second's x is the result of the step before it.

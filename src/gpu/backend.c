@@ -51,12 +51,16 @@ const ffn_backend ffn_gpu_backend = {
     .allocate = allocate,
     .release = ffn_gpu_release,
     .normalize = ffn_gpu_normalize,
+    .applies_norm = ffn_gpu_applies_norm,
     .needs_tidy_x = ffn_gpu_needs_tidy_x,
     .tidy = ffn_gpu_tidy,
 #if FFN_HOPPER
     .may_narrow_x = ffn_fp8_may_accept,
     .narrows_x = ffn_fp8_accepts,
     .narrow = ffn_gpu_narrow,
+#endif
+#if FFN_NVIDIA
+    .product_workspace = ffn_gpu_product_workspace,
 #endif
     .product = ffn_gpu_product,
     .gating = ffn_gpu_gating,

@@ -1,14 +1,16 @@
 #include "gpu/choice.h"
 
-#include "gpu/device/layouts.h"
+#include "gpu/device/held_x.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/experts/plan.h"
 #include "gpu/fp8/plan.h"
+#include "gpu/general/plan.h"
 #include "gpu/hadamard/plan.h"
 #include "gpu/mma/plan.h"
 #include "gpu/packed/plan.h"
 #include "gpu/portable/plan.h"
 #include "gpu/ring/plan.h"
+#include "gpu/runtime/device.h"
 #include "gpu/wgmma/plan.h"
 
 typedef struct {
@@ -17,6 +19,8 @@ typedef struct {
   // Of a product's kernel.
   bool (*accepts)(const ffn_product *product);
   ffn_status (*run)(const ffn_context *context, const char *name, const ffn_product *product);
+  ffn_status (*run_in)(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);
+  bool holds_x;  // so that it can apply a norm
 } entry;
 
 static bool accepts_few_tokens(const ffn_product *product) {
@@ -52,28 +56,51 @@ static const entry kernels[] = {
 #endif
 
 // The first of these that accepts a product takes it.
+#if FFN_NVIDIA
+    {"sm80_slender", FFN_TIER_SM80, ffn_general_is_best, .run_in = ffn_run_general},
+#endif
 #if FFN_HOPPER
-    {"sm90_fp8", FFN_TIER_SM90, ffn_has_narrow_x, ffn_run_fp8},
-    {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, ffn_run_ring},
-    {"sm90_wgmma", FFN_TIER_SM90, ffn_can_load_tiles, ffn_run_wgmma},
-    {"sm90_packed_few", FFN_TIER_SM90, ffn_few_tokens_accepts, ffn_run_few_tokens},
-    {"sm90_decoding", FFN_TIER_SM90, ffn_decoding_accepts, ffn_run_decoding},
-    {"sm90_packed", FFN_TIER_SM90, ffn_any_tokens_accepts, ffn_run_any_tokens},
+    {"sm90_fp8", FFN_TIER_SM90, ffn_has_narrow_x, .run = ffn_run_fp8},
+    {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
+    {"sm90_wgmma", FFN_TIER_SM90, ffn_can_load_tiles, .run = ffn_run_wgmma},
+    {"sm90_packed_few", FFN_TIER_SM90, ffn_few_tokens_accepts, .run = ffn_run_few_tokens},
+    {"sm90_decoding", FFN_TIER_SM90, ffn_decoding_accepts, .run = ffn_run_decoding},
+    {"sm90_packed", FFN_TIER_SM90, ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
 #endif
 #if FFN_NVIDIA
-    {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, ffn_run_ring},
-    {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, ffn_run_mma},
-    {"sm80_packed_few", FFN_TIER_SM80, ffn_few_tokens_accepts, ffn_run_few_tokens},
-    {"sm80_packed", FFN_TIER_SM80, ffn_any_tokens_accepts, ffn_run_any_tokens},
+    {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
+    {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, .run = ffn_run_mma},
+    {"sm80_packed_few", FFN_TIER_SM80, ffn_few_tokens_accepts, .run = ffn_run_few_tokens},
+    {"sm80_packed", FFN_TIER_SM80, ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
+    {"sm80_general", FFN_TIER_SM80, ffn_general_accepts, .run_in = ffn_run_general},
 #endif
-    {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, ffn_run_portable_dot},
-    {"portable_tile", FFN_TIER_PORTABLE, accepts_all, ffn_run_portable_tile},
+    {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, .run = ffn_run_portable_dot},
+    {"portable_tile", FFN_TIER_PORTABLE, accepts_all, .run = ffn_run_portable_tile},
 };
+
+static const entry *kernel_for(const ffn_context *context, const ffn_product *product) {
+  const entry *choice = &kernels[PRODUCTS];
+  while (choice->tier > context->max_tier || !choice->accepts(product)) choice++;
+  return choice;
+}
+
+bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product) {
+  return ffn_can_hold_x(product, ffn_gpu_facts_of(context)->shared_bytes) && kernel_for(context, product)->holds_x;
+}
+
+// Only the general kernel takes such rows, and it neither gathers them nor decodes weights.
+static bool has_awkward_rows(const ffn_product *p) {
+  if (p->x.column_stride != 1) return p->x.row_stride != 1 || p->groups.experts || ffn_has_quantized_weight(p);
+  if (p->x.row_stride == ffn_tidy_stride(p->x_dtype, p->x.row_stride)) return false;
+  const bool weight_has_whole_chunks = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS == 0;
+  return p->groups.experts || ffn_has_quantized_weight(p) || (ffn_suits_tensor_cores(p) && weight_has_whole_chunks);
+}
 
 // The tensor-core kernels take no permutation. And for batch invariance, how x lies must not decide whether they run.
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product) {
-  if (context->max_tier < FFN_TIER_SM80 || product->x_dtype == FFN_FLOAT32) return false;
-  return product->batch_invariant || product->weight[0].permuted;
+  const bool takes_portable = product->x_dtype == FFN_FLOAT32 && ffn_has_quantized_weight(product);
+  if (context->max_tier < FFN_TIER_SM80 || takes_portable) return false;
+  return product->batch_invariant || product->weight[0].permuted || has_awkward_rows(product);
 }
 
 ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job) {
@@ -90,10 +117,15 @@ ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job) 
 }
 #endif
 
+#if FFN_NVIDIA
+int64_t ffn_gpu_product_workspace(const ffn_context *context, const ffn_product *product) {
+  return context->max_tier >= FFN_TIER_SM80 ? ffn_general_workspace_bytes(product) : 0;
+}
+#endif
+
 ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace) {
-  (void)workspace;
-  const entry *choice = &kernels[PRODUCTS];
-  while (choice->tier > context->max_tier || !choice->accepts(product)) choice++;
+  const entry *choice = kernel_for(context, product);
+  if (choice->run_in) return choice->run_in(context, choice->name, product, workspace);
   return choice->run(context, choice->name, product);
 }
 

@@ -7,6 +7,8 @@ ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product);
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job);
 ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job);  // only if built for Hopper
+bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product);
+int64_t ffn_gpu_product_workspace(const ffn_context *context, const ffn_product *product);
 ffn_status ffn_gpu_product(const ffn_context *context, const ffn_product *product, void *workspace);
 ffn_status ffn_gpu_gating(const ffn_context *context, const ffn_gating *job);
 ffn_status ffn_gpu_decode(const ffn_context *context, const ffn_decoding *job);

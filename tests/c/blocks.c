@@ -37,7 +37,7 @@ TEST(blocks, norms_of_every_form_and_length, ON_BOTH) {
           problem_spec spec = {.op = OP_LINEAR, .dtype = dtype, .m = m, .n = 9, .k = k, .norm = norm};
           spec.rounding = turn % 5 == 0;
           spec.misalignment = spec.padding = turn % 11 == 0;
-          spec.positive = turn % 13 < 4;  // which gives a layer norm a mean to take out
+          spec.positive = norm >= NORM_LAYER && turn % 13 < 4;  // which gives a layer norm a mean to take out
           spec.out_dtype = FFN_FLOAT32;
           test_problem(spec);
         }

@@ -14,11 +14,6 @@ DEVICE uint32_t spread_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x41
 // The two nibbles of a word that holds only one byte.
 DEVICE uint32_t spread_nibbles(uint32_t byte) { return byte * 0x1001; }
 
-DEVICE float2 widen_pair(ffn_dtype dtype, uint32_t pair) {
-  if (dtype == FFN_BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  return {from_float16((uint16_t)pair), from_float16((uint16_t)(pair >> 16))};
-}
-
 DEVICE uint32_t pair_of(ffn_dtype dtype, float value) { return narrow_pair(dtype, value, value); }
 
 DEVICE uint32_t exact_pair_of(ffn_dtype dtype, float value) {

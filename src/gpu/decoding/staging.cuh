@@ -42,8 +42,6 @@ struct part_rows {
   }
 };
 
-DEVICE const char *start_of_chunk(const char *p) { return (const char *)((uintptr_t)p & -(uintptr_t)FFN_CHUNK_BYTES); }
-
 // A chunk that may reach beyond an end of its array.
 DEVICE void copy_within(const ffn_part_source &source, uint32_t target, const char *chunk) {
   if (chunk >= source.begin && chunk + FFN_CHUNK_BYTES <= source.end) return stream_async(target, chunk);

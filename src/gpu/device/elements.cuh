@@ -19,6 +19,11 @@ DEVICE float widen(ffn_dtype dtype, uint32_t low_half) {
   return dtype == FFN_BFLOAT16 ? __uint_as_float(low_half << 16) : from_float16((uint16_t)low_half);
 }
 
+DEVICE float2 widen_pair(ffn_dtype dtype, uint32_t pair) {
+  if (dtype == FFN_BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  return {from_float16((uint16_t)pair), from_float16((uint16_t)(pair >> 16))};
+}
+
 DEVICE uint32_t narrow_pair(ffn_dtype dtype, float low, float high) {
   return dtype == FFN_BFLOAT16 ? to_bfloat16_pair(low, high) : to_float16_pair(low, high);
 }

@@ -28,6 +28,13 @@ static inline bool ffn_suits_tensor_cores(const ffn_product *p) {
   return ffn_common_dtype(p) == FFN_FLOAT16 || ffn_common_dtype(p) == FFN_BFLOAT16;
 }
 
+// Native operands of which one or both are float32. See planes.cuh.
+static inline bool ffn_suits_planes(const ffn_product *p) {
+  const ffn_dtype weights = ffn_native_dtype(p->weight[0].format);
+  const bool alike = weights && ffn_native_dtype(ffn_last_weight(p)->format) == weights;
+  return alike && (weights == FFN_FLOAT32 || p->x_dtype == FFN_FLOAT32);
+}
+
 // Whether runs that lie `stride` apart all start on a chunk.
 static inline bool ffn_runs_aligned(const void *data, int64_t stride) {
   return (uintptr_t)data % FFN_CHUNK_BYTES == 0 && stride % FFN_CHUNK_ELEMENTS == 0;

@@ -52,6 +52,8 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
 
 // ---- Asynchronous copies of 16 bytes ----
 
+DEVICE const char *start_of_chunk(const char *p) { return (const char *)((uintptr_t)p & -(uintptr_t)16); }
+
 // Reads the first `bytes` and fills the rest with zeros.
 DEVICE void copy_async(uint32_t target, const void *source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
@@ -116,6 +118,13 @@ DEVICE uint32_t multiply_pairs(ffn_dtype dtype, uint32_t a, uint32_t b) {
 
 DEVICE uint32_t subtract_pairs(ffn_dtype dtype, uint32_t a, uint32_t b) {
   return multiply_add_pairs(dtype, b, dtype == FFN_BFLOAT16 ? 0xbf80bf80 : 0xbc00bc00, a);  // -1
+}
+
+// Unlike dropping the low bits, this keeps every NaN.
+DEVICE uint32_t truncate_to_bfloat16_pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 #if __CUDA_ARCH__ >= 890

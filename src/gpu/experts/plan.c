@@ -24,11 +24,13 @@ ffn_status ffn_run_mix(const ffn_context *context, const char *name, const ffn_m
 }
 
 ffn_status ffn_run_route(const ffn_context *context, const char *name, const ffn_routing *job) {
+  const int threads = job->experts <= 512 && job->top_k <= 32 ? FFN_FEW_ROUTE_THREADS : FFN_MANY_ROUTE_THREADS;
+  const int floats = 2 * job->experts + ffn_route_spare_floats(job);
   const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = ffn_route_kernel(),
+                                 .kernel = ffn_route_kernel(threads),
                                  .blocks = ffn_min(job->m, MAX_ROUTE_BLOCKS),
-                                 .threads = FFN_ROUTE_THREADS,
-                                 .shared_bytes = (2 * job->experts + job->groups) * (int)sizeof(float),
+                                 .threads = threads,
+                                 .shared_bytes = floats * (int)sizeof(float) + job->experts * (int)sizeof(uint16_t),
                                  .static_shared_bytes = FFN_ROUTE_STATIC_BYTES,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){job});

@@ -4,6 +4,7 @@
 // A block takes one row, and reads it once for each of its sums and once more to write it. A thread adds every
 // THREADS-th run of four in order; the threads' sums are added in a fixed tree.
 #include "gpu/device/across_block.cuh"
+#include "gpu/device/norm.cuh"
 #include "gpu/device/overlap.cuh"
 #include "gpu/portable/parameters.h"
 
@@ -30,15 +31,12 @@ DEVICE float mean_of(const ffn_normalizing &job, const void *row, Term term) {
 DEVICE void normalize_row(const ffn_normalizing &job, const void *row, void *to) {
   const ffn_norm_view &norm = job.norm;
   const float mean = norm.centres ? mean_of(job, row, [](float x) { return x; }) : 0;
-  const float factor = 1 / sqrtf(mean_of(job, row, [&](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
+  const float factor = factor_for(norm, mean_of(job, row, [&](float x) { return (x - mean) * (x - mean); }));
   for (int64_t column = 4 * threadIdx.x; column < job.columns; column += TURN) {
     four values = four_of(job.dtype, row, 1, column, job.columns), gains = {{1, 1, 1, 1}}, biases = {};
     if (norm.gain.data) gains = four_of(norm.gain.dtype, norm.gain.data, norm.gain.column_stride, column, job.columns);
     if (norm.bias.data) biases = four_of(norm.bias.dtype, norm.bias.data, norm.bias.column_stride, column, job.columns);
-    UNROLL
-    for (int i = 0; i < 4; i++)
-      values.at[i] =
-          round_to(norm.step_dtype, (values.at[i] - mean) * factor) * (gains.at[i] + norm.offset) + biases.at[i];
+    apply_norm(norm, mean, factor, gains.at, biases.at, values.at);
     store_four(job.dtype, ffn_element(to, job.dtype, column), values, job.columns - column);
   }
 }

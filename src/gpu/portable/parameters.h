@@ -9,11 +9,12 @@
 enum {
   FFN_PORTABLE_THREADS = 256,
   FFN_GATING_THREADS = 128,
+  FFN_RAGGED_GATING_ELEMENTS = 8,
   FFN_DOT_ROWS = 16,        // weight rows of a block, gate and up together
   FFN_PORTABLE_TILE = 128,  // tokens and weight rows of a block
 };
 
-// Takes an ffn_gating. If `aligned`, a thread has 16 bytes of the output, else one element.
+// Takes an ffn_gating. If `aligned`, a thread has 16 bytes of the output, else FFN_RAGGED_GATING_ELEMENTS.
 FFN_EXTERN_C const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, bool interleaved);
 
 // These take an ffn_product. `dtype` is its ffn_common_dtype, which for the second may be 0.
@@ -31,4 +32,4 @@ typedef struct {
   bool staged;
 } ffn_tidy_plan;
 
-FFN_EXTERN_C const void *ffn_tidy_kernel(void);  // takes an ffn_tidying of a 16-bit type, and an ffn_tidy_plan
+FFN_EXTERN_C const void *ffn_tidy_kernel(ffn_dtype dtype);  // takes an ffn_tidying and an ffn_tidy_plan

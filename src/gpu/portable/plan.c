@@ -52,7 +52,7 @@ ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_
                         .staged = whole_rows && job->permutation.data && row_bytes <= MOST_STAGED_BYTES};
   plan.spans = (uint32_t)ffn_ceil_div(job->columns, plan.span);
   const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = ffn_tidy_kernel(),
+                                 .kernel = ffn_tidy_kernel(job->dtype),
                                  .blocks = job->rows * ffn_ceil_div(job->columns, plan.span),
                                  .threads = FFN_PORTABLE_THREADS,
                                  .shared_bytes = plan.staged ? (int)row_bytes : 0,
@@ -65,9 +65,10 @@ ffn_status ffn_run_act_and_mul(const ffn_context *context, const char *name, con
   const int64_t count = 16 / ffn_dtype_bytes(job->dtype);
   const bool aligned = ((uintptr_t)job->x | (uintptr_t)job->up | (uintptr_t)job->out) % 16 == 0 &&
                        (job->n | job->x_stride | job->up_stride | job->out_stride) % count == 0;
+  const int64_t own_elements = aligned ? count : FFN_RAGGED_GATING_ELEMENTS;
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_act_and_mul_kernel(job->dtype, aligned, job->interleaved),
-                                 .blocks = ffn_ceil_div(job->m * job->n / (aligned ? count : 1), FFN_GATING_THREADS),
+                                 .blocks = ffn_ceil_div(job->m * job->n, own_elements * FFN_GATING_THREADS),
                                  .threads = FFN_GATING_THREADS,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){job});

@@ -1,4 +1,4 @@
-// Copies a 16-bit x of any strides into aligned rows, permuting its columns if asked to. It assumes no warp width.
+// Copies an x of any strides into aligned rows, permuting its columns if asked to. It assumes no warp width.
 //
 // A thread writes two neighbouring columns at a time. Few rows are bound by latency, so the first indices are read
 // while the previous kernel ends. Many rows would be bound by scattered reads, which shared memory serves faster.
@@ -25,18 +25,22 @@ DEVICE int32_t expert_at(const ffn_tidying &job, int32_t position) {
 }
 
 // Called by every thread.
-DEVICE void stage_row(uint16_t *staging, const uint16_t *row, int64_t stride, int columns) {
-  const int in_chunks = stride == 1 && (uintptr_t)row % sizeof(uint4) == 0 ? columns / 8 * 8 : 0;
+template <class Element>
+DEVICE void stage_row(Element *staging, const Element *row, int64_t stride, int columns) {
+  constexpr int CHUNK = sizeof(uint4) / sizeof(Element);
+  const int chunks = stride == 1 && (uintptr_t)row % sizeof(uint4) == 0 ? columns / CHUNK : 0;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < in_chunks / 8; i += THREADS) ((uint4 *)staging)[i] = ((const uint4 *)row)[i];
-  for (int i = in_chunks + threadIdx.x; i < columns; i += THREADS) staging[i] = row[i * stride];
+  for (int i = threadIdx.x; i < chunks; i += THREADS) ((uint4 *)staging)[i] = ((const uint4 *)row)[i];
+  for (int i = CHUNK * chunks + threadIdx.x; i < columns; i += THREADS) staging[i] = row[i * stride];
   __syncthreads();
 }
 
-struct column_pair {
-  int64_t low, high;
+template <class Element>
+struct alignas(2 * sizeof(Element)) pair_of {
+  Element low, high;
 };
 
+template <class Element>
 static __global__ void __launch_bounds__(THREADS)
     tidy(const __grid_constant__ ffn_tidying job, const __grid_constant__ ffn_tidy_plan plan) {
   constexpr int BATCH = 4, STEP = 2 * THREADS;
@@ -53,7 +57,7 @@ static __global__ void __launch_bounds__(THREADS)
     column = ffn_min(column, end - 1);
     return job.permutation.data ? ffn_listed_index(&job.permutation, expert, column, job.columns) : column;
   };
-  column_pair sources[BATCH];
+  pair_of<int64_t> sources[BATCH];
   const auto look_up = [&](int64_t first) {
     UNROLL
     for (int i = 0; i < BATCH; i++) sources[i] = {source_of(first + i * STEP), source_of(first + i * STEP + 1)};
@@ -62,19 +66,19 @@ static __global__ void __launch_bounds__(THREADS)
   wait_for_earlier_kernels();
 
   const uint32_t x_row = job.groups.experts ? row / job.groups.rows_per_x : row;
-  const uint16_t *from = (const uint16_t *)address_of_16_bits(job.from, x_row, 0);
+  const Element *from = (const Element *)job.from.data + x_row * job.from.row_stride;
   int64_t stride = job.from.column_stride;
   if (plan.staged) {
-    stage_row((uint16_t *)staging, from, stride, (int)job.columns);
-    from = (const uint16_t *)staging;
+    stage_row((Element *)staging, from, stride, (int)job.columns);
+    from = (const Element *)staging;
     stride = 1;
   }
-  uint32_t *to = (uint32_t *)((uint16_t *)job.to + row * job.to_stride);
+  auto *to = (pair_of<Element> *)((Element *)job.to + row * job.to_stride);
   for (int64_t first = begin + 2 * threadIdx.x; first < end; first += BATCH * STEP) {
-    uint32_t pairs[BATCH];
+    pair_of<Element> pairs[BATCH];
     UNROLL
     for (int i = 0; i < BATCH; i++)
-      pairs[i] = from[sources[i].low * stride] | (uint32_t)from[sources[i].high * stride] << 16;
+      pairs[i] = {from[sources[i].low * stride], from[sources[i].high * stride]};
     if (first + BATCH * STEP < end) look_up(first + BATCH * STEP);
     UNROLL
     for (int i = 0; i < BATCH; i++)
@@ -82,4 +86,4 @@ static __global__ void __launch_bounds__(THREADS)
   }
 }
 
-const void *ffn_tidy_kernel(void) { return (const void *)tidy; }
+const void *ffn_tidy_kernel(ffn_dtype dtype) { return (const void *)(dtype == FFN_FLOAT32 ? tidy<uint32_t> : tidy<uint16_t>); }

@@ -3,6 +3,7 @@
 
 #include "gpu/device/epilogue.cuh"
 #include "gpu/device/pipeline.cuh"
+#include "gpu/device/planes.cuh"
 #include "gpu/ring/schedule.cuh"
 
 constexpr int CONSUMER_THREADS = FFN_RING_CONSUMERS * WARP;
@@ -14,7 +15,12 @@ DEVICE int fragment_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
 
 DEVICE int own_input(int lane) { return lane % 4 * FFN_CHUNK_ELEMENTS; }
 
-// Where in a stage a lane reads its first chunks. Rows and tokens that do not exist repeat the last that does, or are
+// Where a stage has its first input of each operand.
+struct ring_stage {
+  uint32_t weights, x;
+};
+
+// From there to where a lane reads its first eight. Rows and tokens that do not exist repeat the last that does, or are
 // stale; their sums are dropped.
 template <int OCTETS>
 struct lane_offsets {
@@ -23,7 +29,7 @@ struct lane_offsets {
 
   __device__ lane_offsets(const ffn_ring_plan &plan, int lane) {
     UNROLL
-    for (int i = 0; i < OCTETS; i++) x[i] = plan.x_offset + in_row(plan, min(8 * i + lane / 4, plan.tokens - 1), lane);
+    for (int i = 0; i < OCTETS; i++) x[i] = min(8 * i + lane / 4, plan.tokens - 1) * plan.x_pitch + own_input(lane) * plan.x_bytes;
   }
 
   __device__ void move_to(const ring_tile &tile, const ffn_ring_plan &plan, int lane) {
@@ -36,42 +42,85 @@ struct lane_offsets {
   }
 
   DEVICE uint32_t in_row(const ffn_ring_plan &plan, int row, int lane) {
-    return row * plan.pitch + FFN_OPERAND_BYTES * own_input(lane);
+    return row * plan.pitch + own_input(lane) * plan.weight_bytes;
   }
 };
 
-// The turn that starts `input` into the stage. Unless its chunk `exists`, a lane supplies zeros.
-template <ffn_dtype DTYPE, int OCTETS>
-DEVICE void multiply_turn(float (&sums)[2][OCTETS][4], const lane_offsets<OCTETS> &offsets, int halves, uint32_t stage,
-                          int input, bool exists) {
-  const auto load = [&](uint32_t offset) {
-    return exists ? load_shared(stage + offset + FFN_OPERAND_BYTES * input) : uint4{};
-  };
-  uint4 x[OCTETS];
+// A lane's eight inputs of one row, or zeros unless they exist.
+template <ffn_dtype DTYPE>
+struct eight_inputs {
+  static constexpr int BYTES = DTYPE == FFN_FLOAT32 ? 4 : 2;
+  uint4 chunks[BYTES / 2];
+
+  __device__ __forceinline__ void load(uint32_t row, int input, bool exist) {
+    UNROLL
+    for (int i = 0; i < BYTES / 2; i++) chunks[i] = exist ? load_shared(row + BYTES * input + 16 * i) : uint4{};
+  }
+
+  __device__ uint32_t word(int i) const { return (&chunks[i / 4].x)[i % 4]; }
+
+  template <int PAIRS>
+  __device__ void split_into(planes<DTYPE, PAIRS> &to, int place, int pair) const {
+    if constexpr (DTYPE == FFN_FLOAT32)
+      to.split(place, __uint_as_float(word(2 * pair)), __uint_as_float(word(2 * pair + 1)));
+    else
+      to.split(place, word(pair));
+  }
+};
+
+// Two of each lane's four pairs, from `pair` on. The weights are its two rows of one half.
+template <ffn_dtype X, ffn_dtype WEIGHTS>
+DEVICE void multiply_step(float (&sums)[4], const eight_inputs<WEIGHTS> (&weights)[2], const eight_inputs<X> &x, int pair) {
+  if constexpr (X == WEIGHTS && X != FFN_FLOAT32) {
+    const uint4 a = {weights[0].word(pair), weights[1].word(pair), weights[0].word(pair + 1), weights[1].word(pair + 1)};
+    multiply_16x8<X>(sums, a, x.word(pair), x.word(pair + 1));
+  } else {
+    planes<WEIGHTS, 4> a;
+    planes<X, 2> b;
+    UNROLL
+    for (int i = 0; i < 4; i++) weights[i % 2].split_into(a, i, pair + i / 2);
+    UNROLL
+    for (int i = 0; i < 2; i++) x.split_into(b, i, pair + i);
+    multiply_planes(sums, a, b);
+  }
+}
+
+// The turn that starts `input` into the stage.
+template <ffn_dtype X, ffn_dtype WEIGHTS, int OCTETS>
+DEVICE void multiply_turn(float (&sums)[2][OCTETS][4], const lane_offsets<OCTETS> &offsets, int halves,
+                          ring_stage stage, int input, bool exists) {
+  eight_inputs<X> x[OCTETS];
   UNROLL
-  for (int i = 0; i < OCTETS; i++) x[i] = load(offsets.x[i]);
+  for (int i = 0; i < OCTETS; i++) x[i].load(stage.x + offsets.x[i], input, exists);
   UNROLL
   for (int half = 0; half < 2; half++) {
     if (half == halves) break;
-    const uint4 low = load(offsets.weights[half][0]), high = load(offsets.weights[half][1]);
+    eight_inputs<WEIGHTS> weights[2];
     UNROLL
-    for (int i = 0; i < OCTETS; i++) {
-      multiply_16x8<DTYPE>(sums[half][i], {low.x, high.x, low.y, high.y}, x[i].x, x[i].y);
-      multiply_16x8<DTYPE>(sums[half][i], {low.z, high.z, low.w, high.w}, x[i].z, x[i].w);
-    }
+    for (int i = 0; i < 2; i++) weights[i].load(stage.weights + offsets.weights[half][i], input, exists);
+    UNROLL
+    for (int i = 0; i < 2 * OCTETS; i++) multiply_step(sums[half][i / 2], weights, x[i / 2], i % 2 * 2);
   }
 }
 
 // The warp's turns in a stage of `length` inputs.
 template <ffn_dtype DTYPE, int OCTETS>
-DEVICE void multiply_stage(float (&sums)[2][OCTETS][4], const lane_offsets<OCTETS> &offsets, int halves, uint32_t stage,
-                           int length, int warp) {
+DEVICE void multiply_stage(const ffn_product &p, float (&sums)[2][OCTETS][4], const lane_offsets<OCTETS> &offsets,
+                           int halves, ring_stage stage, int length, int warp) {
   int input = TURN * warp;
+  const auto exists = [&] { return input + own_input(threadIdx.x % WARP) < length; };
+  if constexpr (DTYPE == FFN_FLOAT32) {
+    with_plane_types(p, [&](auto x, auto weights) INLINED {
+      ROLLED
+      for (; input < length; input += TURN * FFN_RING_CONSUMERS)
+        multiply_turn<decltype(x)::value, decltype(weights)::value>(sums, offsets, halves, stage, input, exists());
+    });
+  } else {
 #pragma unroll 2
-  for (; input + TURN <= length; input += TURN * FFN_RING_CONSUMERS)
-    multiply_turn<DTYPE>(sums, offsets, halves, stage, input, true);
-  if (input < length)
-    multiply_turn<DTYPE>(sums, offsets, halves, stage, input, input + own_input(threadIdx.x % WARP) < length);
+    for (; input + TURN <= length; input += TURN * FFN_RING_CONSUMERS)
+      multiply_turn<DTYPE, DTYPE>(sums, offsets, halves, stage, input, true);
+    if (input < length) multiply_turn<DTYPE, DTYPE>(sums, offsets, halves, stage, input, exists());
+  }
 }
 
 // Leaves a warp's sums in shared memory, as partial[warp][token][weight row].
@@ -109,7 +158,8 @@ DEVICE void add_warps_and_finish(const ffn_product &p, const ring_tile &tile, co
 
 template <ffn_dtype DTYPE, int OCTETS, class Loader, class Schedule>
 DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring,
-                    uint32_t stages, float *partial, int warp) {
+                    char *shared, bool holds_x, int warp) {
+  float *partial = (float *)(shared + FFN_RING_BARRIER_BYTES);
   const int lane = threadIdx.x % WARP, k = (int)p.k;
   lane_offsets<OCTETS> offsets(plan, lane);
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
@@ -119,10 +169,12 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
 
     float sums[2][OCTETS][4] = {};
     for (int input = 0; input < k; input += plan.segment, ring.advance()) {
-      const uint32_t stage = stages + ring.stage * plan.stage_bytes;
+      const uint32_t weights = shared_address(shared) + plan.ring_offset + ring.stage * plan.stage_bytes;
+      const uint32_t held = shared_address(shared) + plan.held.rows + input * plan.x_bytes;
+      const ring_stage stage = {weights, holds_x ? held : weights + plan.x_offset};
       const int length = min(plan.segment, k - input);
       ring.wait_until_full();
-      multiply_stage<DTYPE>(sums, offsets, halves, stage, length, warp);
+      multiply_stage<DTYPE>(p, sums, offsets, halves, stage, length, warp);
       Loader::finish_reading();
       __syncwarp();
       if (lane == 0) barrier_arrive(ring.empty());

@@ -1,4 +1,4 @@
-// Up to 16 tokens against 16-bit weights whose rows are dense. Bound by reading the weights.
+// Up to 16 tokens against native weights whose rows are dense. Bound by reading the weights.
 //
 // One block per multiprocessor works through tiles of up to 32 weight rows. A stage of its ring holds a long segment
 // of each row, which is what memory serves fastest, and the same segment of each token. Weights and x have separate
@@ -8,20 +8,22 @@
 // of a tile their sums are added in order of warp.
 //
 // Each lane reads 8 neighbouring inputs at once, which is not the order of mma's fragments. That only permutes k, and
-// in the same way for both operands.
+// in the same way for both operands. Where either is float32, as DTYPE then is, they are multiplied in planes.
 #pragma once
 
+#include "gpu/device/held_x.cuh"
 #include "gpu/device/next_weights.cuh"
 #include "gpu/ring/consume.cuh"
 #include "gpu/ring/produce.cuh"
 
 template <ffn_dtype DTYPE, int OCTETS, bool GROUPED, class Loader>
-static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
+static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 ? 1 : 2)
     ring_kernel(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_ring_plan plan) {
   extern __shared__ __align__(128) char shared[];
   const pipeline ring = {shared_address(shared), plan.stages};
   const uint32_t stages = shared_address(shared + plan.ring_offset);
-  ring.init(Loader::ARRIVALS_PER_WARP * 2 * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
+  const bool holds_x = !GROUPED && p.norm.is_present;
+  ring.init(Loader::ARRIVALS_PER_WARP * (holds_x ? 1 : 2) * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
   Loader::publish_barriers();
   const ring_schedule<GROUPED> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
 
@@ -29,19 +31,22 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, 2)
   const bool loads_x = producer >= FFN_RING_LOADERS;
   if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
   let_next_kernel_start(p.constant_weights);
+  if (producer < 0 && holds_x) x_holder(p, plan.held, shared, DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE).run();
   if (producer < 0 || loads_x) wait_for_earlier_kernels();
   if (producer < 0)
-    consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, stages, (float *)(shared + FFN_RING_BARRIER_BYTES), warp);
-  else
+    consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, shared, holds_x, warp);
+  else if (!loads_x || !holds_x)
     produce<Loader>(p, plan, tiles, ring, stages, producer % FFN_RING_LOADERS, loads_x);
   if (producer == 0)
     prefetch_next_weights(p, plan.next, GROUPED ? count_units(tiles.groups.table) : 1,
                           [&](uint32_t unit) { return GROUPED ? tiles.find(unit * plan.tiles).tokens.expert : 0; });
 }
 
-template <class Loader, ffn_dtype DTYPE>
-static const void *ring_instance(int tokens, bool grouped) {
-  if (grouped)
-    return (const void *)(tokens <= 8 ? ring_kernel<DTYPE, 1, true, Loader> : ring_kernel<DTYPE, 2, true, Loader>);
-  return (const void *)(tokens <= 8 ? ring_kernel<DTYPE, 1, false, Loader> : ring_kernel<DTYPE, 2, false, Loader>);
+template <class Loader>
+static const void *ring_instance(ffn_dtype dtype, int tokens, bool grouped) {
+  return instance_for(dtype, [&](auto type) {
+    constexpr ffn_dtype DTYPE = decltype(type)::value;
+    if (grouped) return tokens <= 8 ? ring_kernel<DTYPE, 1, true, Loader> : ring_kernel<DTYPE, 2, true, Loader>;
+    return tokens <= 8 ? ring_kernel<DTYPE, 1, false, Loader> : ring_kernel<DTYPE, 2, false, Loader>;
+  });
 }

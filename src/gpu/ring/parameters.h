@@ -1,6 +1,7 @@
 // The ring kernel, as the host sees it. It takes an ffn_product and an ffn_ring_plan.
 #pragma once
 
+#include "gpu/device/held_x.h"
 #include "gpu/device/next_weights.h"
 #include "gpu/device/tile_list.h"
 
@@ -22,12 +23,15 @@ typedef struct {
   int segment;                   // inputs in a stage, a multiple of 64
   int stages;
 
-  // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers, the partial sums and
-  // any ffn_listed_groups.
-  int pitch, x_offset, stage_bytes, groups_offset, ring_offset;
+  // In bytes. A stage holds rows of weights and then rows of x; the ring follows the barriers, the partial sums, and
+  // any ffn_listed_groups or held x.
+  int weight_bytes, x_bytes;  // of an element
+  int pitch, x_pitch, x_offset, stage_bytes, groups_offset, ring_offset;
+  ffn_held_x held;
   int prefetch_bytes;  // along the rows, beyond what the ring takes, into the L2 cache
   ffn_next_rows next;
 } ffn_ring_plan;
 
+// `dtype` is that of both operands if it has 16 bits, and else float32.
 FFN_EXTERN_C const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int tokens, bool grouped);
 FFN_EXTERN_C const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int tokens, bool grouped);

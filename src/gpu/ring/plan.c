@@ -4,11 +4,10 @@
 #include "gpu/runtime/launch.h"
 
 enum {
-  MAX_SIZE = 1 << 30,  // the kernel counts in 32 bits
+  MAX_SIZE = 1 << 28,  // the kernel counts in 32 bits
   ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
   MIN_STAGES = 3,
   MIN_GROUP_STAGES = 2,        // experts have short rows, which are best read whole
-  SYSTEM_SHARED_BYTES = 1024,  // that CUDA keeps for each block
 
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
@@ -17,15 +16,17 @@ enum {
   NEXT_BYTES = 72 << 10,
 };
 
-static bool has_aligned_rows(const ffn_weight_view *weight) {
-  return weight->column_stride == 1 && ffn_runs_aligned(weight->data, weight->row_stride);
+static bool has_aligned_rows(ffn_dtype dtype, ffn_operand matrix) {
+  return matrix.column_stride == 1 && ffn_runs_aligned(matrix.data, matrix.row_stride * (dtype == FFN_FLOAT32 ? 2 : 1));
 }
 
 bool ffn_ring_accepts(const ffn_product *p) {
-  if (p->batch_invariant || ffn_tokens_to_expect(p) > FFN_RING_MAX_TOKENS || !ffn_suits_tensor_cores(p)) return false;
+  if (p->batch_invariant || ffn_tokens_to_expect(p) > FFN_RING_MAX_TOKENS) return false;
+  if (!ffn_suits_tensor_cores(p) && !ffn_suits_planes(p)) return false;
   if (p->k == 0 || p->k % FFN_CHUNK_ELEMENTS || p->k > MAX_SIZE || p->n > MAX_SIZE) return false;
-  return p->x.column_stride == 1 && ffn_runs_aligned(p->x.data, p->x.row_stride) && ffn_experts_aligned(p) &&
-         has_aligned_rows(&p->weight[0]) && has_aligned_rows(ffn_last_weight(p));
+  for (const ffn_weight_view *w = p->weight; w <= ffn_last_weight(p); w++)
+    if (!has_aligned_rows(ffn_native_dtype(w->format), (ffn_operand){w->data, w->row_stride, w->column_stride})) return false;
+  return has_aligned_rows(p->x_dtype, p->x) && ffn_experts_aligned(p);
 }
 
 static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_bytes, bool hopper) {
@@ -38,20 +39,25 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   ffn_ring_plan plan = {.tokens = (int)(grouped ? ffn_min(p->groups.most_rows, room) : p->m),
                         .tiles = (int)tiles,
                         .narrow_width = (int)(p->n / tiles),
-                        .wide_tiles = (int)(p->n % tiles)};
+                        .wide_tiles = (int)(p->n % tiles),
+ .weight_bytes = (int)ffn_dtype_bytes(ffn_native_dtype(p->weight[0].format)),
+ .x_bytes = (int)ffn_dtype_bytes(p->x_dtype)};
   plan.groups_offset =
       FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
-  plan.ring_offset = (int)ffn_round_up(plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), 128);
+  plan.held = ffn_plan_held_x(p, plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), ROW_PADDING);
+  plan.ring_offset = (int)ffn_round_up(plan.held.end, 128);
 
-  const int ring_bytes = shared_bytes - plan.ring_offset;
+  const int ring_bytes = shared_bytes - plan.ring_offset, staged_tokens = p->norm.is_present ? 0 : plan.tokens;
   const int stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES;
-  const int64_t longest =
-      (ring_bytes / stages / (weight_rows + plan.tokens) - ROW_PADDING) / FFN_OPERAND_BYTES / 64 * 64;
+  const int input_bytes = weight_rows * plan.weight_bytes + staged_tokens * plan.x_bytes;
+  const int64_t longest = (ring_bytes / stages - (weight_rows + staged_tokens) * ROW_PADDING) / input_bytes / 64 * 64;
   plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
   // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
-  plan.pitch = FFN_OPERAND_BYTES * plan.segment + (hopper ? 0 : ROW_PADDING);
+  const int padding = hopper ? 0 : ROW_PADDING;
+  plan.pitch = plan.weight_bytes * plan.segment + padding;
+  plan.x_pitch = p->norm.is_present ? plan.held.pitch : plan.x_bytes * plan.segment + padding;
   plan.x_offset = weight_rows * plan.pitch;
-  plan.stage_bytes = (weight_rows + plan.tokens) * plan.pitch;
+  plan.stage_bytes = plan.x_offset + staged_tokens * plan.x_pitch;
   // Which experts are wanted is known early only if the groups are settled.
   if (hopper && (!grouped || p->groups.settled))
     plan.prefetch_bytes = (int)ffn_round_up(PREFETCH_BYTES / weight_rows, 128);
@@ -60,11 +66,12 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
 }
 
 static const void *kernel_for(const ffn_context *context, const ffn_product *p, int tokens) {
+  const ffn_dtype dtype = ffn_suits_planes(p) ? FFN_FLOAT32 : p->x_dtype;
 #if FFN_HOPPER
-  if (context->max_tier == FFN_TIER_SM90) return ffn_ring_kernel_sm90(p->x_dtype, tokens, p->groups.experts);
+  if (context->max_tier == FFN_TIER_SM90) return ffn_ring_kernel_sm90(dtype, tokens, p->groups.experts);
 #endif
   (void)context;
-  return ffn_ring_kernel_sm80(p->x_dtype, tokens, p->groups.experts);
+  return ffn_ring_kernel_sm80(dtype, tokens, p->groups.experts);
 }
 
 ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product) {
@@ -77,8 +84,10 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
   // the on-chip memory differently cannot share a multiprocessor.
   const int64_t block_bytes = experts * ffn_weight_bytes(product) / blocks;
-  const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES;
-  const int shared_bytes = is_short ? (gpu->shared_bytes - SYSTEM_SHARED_BYTES) / 2 : gpu->shared_bytes;
+  const int half = ffn_gpu_half_of_shared_bytes(context);
+  const bool fits_half = !ffn_suits_planes(product) && (!product->norm.is_present || ffn_can_hold_x(product, half));
+  const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES && fits_half;
+  const int shared_bytes = is_short ? half : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
   if (is_short && product->constant_weights)
     plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads

@@ -25,6 +25,5 @@ struct lane_loader {
 };
 
 const void *ffn_ring_kernel_sm80(ffn_dtype dtype, int tokens, bool grouped) {
-  return (dtype == FFN_BFLOAT16 ? ring_instance<lane_loader, FFN_BFLOAT16>
-                                : ring_instance<lane_loader, FFN_FLOAT16>)(tokens, grouped);
+  return ring_instance<lane_loader>(dtype, tokens, grouped);
 }

@@ -22,6 +22,5 @@ struct bulk_loader {
 };
 
 const void *ffn_ring_kernel_sm90(ffn_dtype dtype, int tokens, bool grouped) {
-  return (dtype == FFN_BFLOAT16 ? ring_instance<bulk_loader, FFN_BFLOAT16>
-                                : ring_instance<bulk_loader, FFN_FLOAT16>)(tokens, grouped);
+  return ring_instance<bulk_loader>(dtype, tokens, grouped);
 }

@@ -20,6 +20,12 @@ typedef struct {
 ffn_status ffn_gpu_find(int index);
 const ffn_gpu_facts *ffn_gpu_facts_of(const ffn_context *context);
 
+// What each of two blocks on a multiprocessor can have.
+static inline int ffn_gpu_half_of_shared_bytes(const ffn_context *context) {
+  enum { KEPT_FOR_A_BLOCK = 1024 };  // by CUDA
+  return (ffn_gpu_facts_of(context)->shared_bytes - KEPT_FOR_A_BLOCK) / 2;
+}
+
 // As in ffn_backend.
 ffn_status ffn_gpu_enter(const ffn_context *context, void **previous);
 void ffn_gpu_leave(void *previous);

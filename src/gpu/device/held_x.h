@@ -1,0 +1,44 @@
+// A kernel for few tokens applies a norm itself, which spares a launch. Each block then holds all of x in shared memory,
+// and its stages only the weights. See held_x.cuh.
+#pragma once
+
+#include "gpu/device/layouts.h"
+
+enum {
+  FFN_HELD_TOKENS = 16,
+  FFN_HOLDING_WARPS = 8,
+  FFN_HELD_SUMS_BYTES = 256,  // two sums for each token and part, before the rows
+  FFN_FEWEST_BYTES_BESIDE_HELD_X = 72 << 10,
+};
+
+// In bytes, from the start of shared memory.
+typedef struct {
+  int sums, rows, pitch, gain, bias, end;
+} ffn_held_x;
+
+static inline int ffn_held_vector_bytes(const ffn_product *p, const ffn_addend *vector) {
+  return vector->data ? (int)ffn_round_up(p->k * ffn_dtype_bytes(vector->dtype), 128) : 0;
+}
+
+// Rows are padded by so many bytes. Without a norm it is empty.
+static inline ffn_held_x ffn_plan_held_x(const ffn_product *p, int offset, int padding) {
+  ffn_held_x held = {offset, offset, 0, offset, offset, offset};
+  if (!p->norm.is_present) return held;
+  held.rows = offset + FFN_HELD_SUMS_BYTES;
+  held.pitch = (int)ffn_round_up(p->k * ffn_dtype_bytes(p->x_dtype), 128) + padding;
+  held.gain = held.rows + (int)p->m * held.pitch;
+  held.bias = held.gain + ffn_held_vector_bytes(p, &p->norm.gain);
+  held.end = held.bias + ffn_held_vector_bytes(p, &p->norm.bias);
+  return held;
+}
+
+static inline bool ffn_is_in_chunks(const ffn_addend *vector) {
+  return !vector->data || (vector->column_stride == 1 && (uintptr_t)vector->data % FFN_CHUNK_BYTES == 0);
+}
+
+// For a product with a norm that such a kernel accepts, so that the rows of x are whole chunks.
+static inline bool ffn_can_hold_x(const ffn_product *p, int shared_bytes) {
+  if (p->groups.experts || p->m > FFN_HELD_TOKENS || p->k > shared_bytes) return false;
+  if (!ffn_is_in_chunks(&p->norm.gain) || !ffn_is_in_chunks(&p->norm.bias)) return false;
+  return ffn_plan_held_x(p, 0, 0).end + FFN_FEWEST_BYTES_BESIDE_HELD_X <= shared_bytes;
+}

@@ -1,0 +1,214 @@
+#include "gpu/general/plan.h"
+
+#include <math.h>
+
+#include "gpu/device/token_tiles.h"
+#include "gpu/general/parameters.h"
+#include "gpu/runtime/launch.h"
+
+enum {
+  MOST_ROW_WARPS = 4,
+  WIDEST_TILE = 2 * MOST_ROW_WARPS * FFN_GENERAL_WARP_ROWS,
+  MOST_SPLITS = 64,
+  SHORTEST_SPLIT = 128,
+  MOST_SPLIT_BYTES = 20 << 20,
+  SPLITS_THREADS = 64,
+
+  LONG_K = 16384,
+  FEW_ROWS = 512,
+  FEW_TILES = 8,
+};
+
+// In cycles, or in bytes a cycle.
+static const double STAGE_CYCLES = 500, TILE_CYCLES = 2500, SPLIT_CYCLES = 3000, MMA_CYCLES = 11;
+static const double BLOCK_BYTES = 32, CHIP_BYTES = 2500;
+
+static int64_t weight_rows(const ffn_product *p) { return p->n * ffn_weight_count(p); }
+static ffn_dtype weight_dtype(const ffn_product *p) { return ffn_native_dtype(p->weight[0].format); }
+
+static bool has_lines(int64_t row_stride, int64_t column_stride) {
+  return row_stride >= 0 && column_stride >= 0 && (row_stride == 1 || column_stride == 1);
+}
+
+bool ffn_general_accepts(const ffn_product *p) {
+  if (!ffn_suits_tensor_cores(p) && !ffn_suits_planes(p)) return false;
+  if (p->k == 0 || ffn_max(ffn_max(p->m, p->n), p->k) > FFN_MAX_TILED_SIZE) return false;
+  for (const ffn_weight_view *w = p->weight; w <= ffn_last_weight(p); w++)
+    if (!has_lines(w->row_stride, w->column_stride) || w->expert_stride < 0) return false;
+  const bool can_gather = p->x.column_stride == 1 && p->x.row_stride * ffn_dtype_bytes(p->x_dtype) % FFN_CHUNK_BYTES == 0;
+  return has_lines(p->x.row_stride, p->x.column_stride) && (can_gather || !p->groups.experts);
+}
+
+static bool may_split(const ffn_product *p) { return !p->batch_invariant && !p->groups.experts; }
+static bool is_slender(const ffn_product *p) { return may_split(p) && p->k >= LONG_K && weight_rows(p) <= FEW_ROWS; }
+
+bool ffn_general_is_best(const ffn_product *p) {
+  const int64_t tiles = ffn_ceil_div(p->m, FFN_GENERAL_MOST_TOKENS) * ffn_ceil_div(weight_rows(p), 64);
+  const bool ring_would_do = p->m <= 2 && weight_rows(p) >= 128;
+  return is_slender(p) && tiles <= FEW_TILES && !ring_would_do && ffn_general_accepts(p);
+}
+
+// A call with a workspace costs the host more, so a product has one only if its types or sizes are likely to bring it
+// here. One that comes only for its addresses is not split.
+int64_t ffn_general_workspace_bytes(const ffn_product *p) {
+  const bool ragged = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS;
+  const bool is_likely = ffn_suits_planes(p) || (ffn_suits_tensor_cores(p) && (ragged || is_slender(p)));
+  const int64_t splits = ffn_min(p->k / SHORTEST_SPLIT, MOST_SPLITS);
+  if (!is_likely || !may_split(p) || splits < 2 || weight_rows(p) > MOST_SPLIT_BYTES) return 0;
+  const int64_t token_bytes = splits * ffn_round_up(weight_rows(p), WIDEST_TILE) * (int64_t)sizeof(float);
+  return ffn_min(ffn_min(p->m, MOST_SPLIT_BYTES) * token_bytes, MOST_SPLIT_BYTES);
+}
+
+// ---- Stages ----
+
+static ffn_panel panel_of(ffn_operand matrix, ffn_dtype dtype, int64_t rows, int64_t k) {
+  const int64_t bytes = ffn_dtype_bytes(dtype);
+  return (ffn_panel){
+      .begin = matrix.data,
+      .end = ffn_element(matrix.data, dtype, (rows - 1) * matrix.row_stride + (k - 1) * matrix.column_stride + 1),
+      .row_bytes = matrix.row_stride * bytes,
+      .input_bytes = matrix.column_stride * bytes,
+      .element_bytes = (int)bytes,
+      .transposed = matrix.column_stride != 1};
+}
+
+// Of the start of every line.
+static bool is_aligned(const ffn_panel *panel, int bytes) {
+  const int64_t line_bytes = panel->transposed ? panel->input_bytes : panel->row_bytes;
+  return ((uintptr_t)panel->begin | (uintptr_t)(line_bytes | panel->expert_bytes)) % (unsigned)bytes == 0;
+}
+
+static void describe_operands(const ffn_product *p, ffn_general_plan *plan) {
+  for (int half = 0; half < 2; half++) {
+    const ffn_weight_view *w = &p->weight[p->paired ? half : 0];
+    ffn_panel *panel = &plan->panels[half];
+    *panel = panel_of((ffn_operand){w->data, w->row_stride, w->column_stride}, weight_dtype(p), p->n, p->k);
+    panel->expert_bytes = p->groups.experts > 1 ? w->expert_stride * panel->element_bytes : 0;
+    panel->end += (p->groups.experts - 1) * panel->expert_bytes;
+  }
+  plan->panels[FFN_X_PANEL] = panel_of(p->x, p->x_dtype, p->m / p->groups.rows_per_x, p->k);
+  plan->in_words = true;
+  for (int i = 0; i < FFN_PANELS; i++) plan->in_words &= !plan->panels[i].transposed && is_aligned(&plan->panels[i], 4);
+}
+
+static void lay_out_stage(ffn_general_plan *plan, int depth) {
+  plan->depth = depth;
+  plan->stage_bytes = 0;
+  for (int i = 0; i < FFN_PANELS; i++) {
+    ffn_panel *panel = &plan->panels[i];
+    const int rows = i == FFN_X_PANEL ? plan->token_warps * plan->warp_tokens : ffn_general_half_width(plan);
+    const uint32_t chunks = (uint32_t)((panel->transposed ? rows : depth) * panel->element_bytes / FFN_CHUNK_BYTES);
+    panel->offset = (uint32_t)plan->stage_bytes;
+    panel->pitch = (chunks + 1) * FFN_CHUNK_BYTES;
+    panel->chunks = chunks + !is_aligned(panel, FFN_CHUNK_BYTES);
+    panel->lines_at_once = FFN_GENERAL_THREADS / panel->chunks;
+    plan->stage_bytes += (panel->transposed ? depth : rows) * (int)panel->pitch;
+  }
+}
+
+// The deepest that fit, or false if the warps cannot each have a step.
+static bool plan_stages(ffn_general_plan *plan, int shared_bytes) {
+  const int turn = FFN_GENERAL_STEP * plan->input_warps;
+  lay_out_stage(plan, turn);
+  const int one_turn = plan->stage_bytes;
+  lay_out_stage(plan, 2 * turn);
+  const int room = shared_bytes / FFN_GENERAL_STAGES - one_turn, each_further = plan->stage_bytes - one_turn;
+  if (room < 0) return false;
+  lay_out_stage(plan, turn * (int)ffn_min(1 + room / each_further, ffn_ceil_div(plan->split_inputs, turn)));
+  return true;
+}
+
+// ---- The choice of a tile ----
+
+static int64_t count_blocks(const ffn_product *p, const ffn_general_plan *plan) {
+  return ffn_token_tiles(p, plan->token_warps * plan->warp_tokens) * plan->tiles * plan->splits;
+}
+
+static int64_t bytes_of_a_split(const ffn_product *p, const ffn_general_plan *plan) {
+  return p->m * plan->tiles * 2 * ffn_general_half_width(plan) * (int64_t)sizeof(float);
+}
+
+static void split_into(const ffn_product *p, ffn_general_plan *plan, int64_t splits) {
+  plan->split_inputs = ffn_round_up(ffn_ceil_div(p->k, splits), 4 * FFN_GENERAL_STEP);
+  plan->splits = (uint32_t)ffn_ceil_div(p->k, plan->split_inputs);
+}
+
+static double cycles_of(const ffn_product *p, const ffn_general_plan *plan, int multiprocessors) {
+  const int planes = ffn_suits_planes(p) ? 6 : plan->in_words ? 1 : 2;  // or reads that take as long
+  const double stages = (double)ffn_ceil_div(ffn_min(plan->split_inputs, p->k), plan->depth);
+  const int steps = plan->depth / FFN_GENERAL_STEP / plan->input_warps;
+  const double multiplying = steps * (plan->warp_tokens + 16) / 2 * planes * MMA_CYCLES;
+  const double stage = STAGE_CYCLES + fmax(multiplying, plan->stage_bytes / BLOCK_BYTES);
+  const double rounds = (double)ffn_ceil_div(count_blocks(p, plan), multiprocessors);
+  const double overlap = rounds > 1 ? 0.8 : 1;  // of two blocks on a multiprocessor
+  const double cycles = rounds * overlap * (stages * stage + TILE_CYCLES);
+  if (plan->splits == 1) return cycles;
+  return cycles + SPLIT_CYCLES + (double)plan->splits * (40 + 2 * (double)bytes_of_a_split(p, plan) / CHIP_BYTES);
+}
+
+typedef struct {
+  const ffn_product *product;
+  int multiprocessors, shared_bytes;
+  ffn_general_plan best;
+  double fewest_cycles;
+} search;
+
+// With k whole, and split for one block and for two on each multiprocessor.
+static void consider(search *s, ffn_general_plan *plan) {
+  const ffn_product *p = s->product;
+  plan->input_warps = FFN_GENERAL_WARPS / (plan->row_warps * plan->token_warps);
+  if (p->batch_invariant && plan->input_warps > 1) return;
+  plan->token_tiles = (uint32_t)ffn_ceil_div(p->m, (int64_t)plan->token_warps * plan->warp_tokens);
+  plan->tiles = (uint32_t)ffn_ceil_div(weight_rows(p), 2 * (int64_t)ffn_general_half_width(plan));
+  const int64_t room = ffn_general_workspace_bytes(p) / bytes_of_a_split(p, plan);
+  const int64_t most = ffn_min(ffn_min(room, p->k / SHORTEST_SPLIT), MOST_SPLITS);
+  for (int64_t each = 0; each <= 2; each++) {
+    const int64_t splits = ffn_min(each * s->multiprocessors / ((int64_t)plan->token_tiles * plan->tiles), most);
+    if (each && splits < 2) continue;
+    split_into(p, plan, each ? splits : 1);
+    if (!plan_stages(plan, s->shared_bytes)) return;
+    const double cycles = cycles_of(p, plan, s->multiprocessors);
+    if (cycles >= s->fewest_cycles) continue;
+    s->fewest_cycles = cycles;
+    s->best = *plan;
+  }
+}
+
+static int parked_bytes(const ffn_general_plan *plan) {
+  return FFN_GENERAL_WARPS * plan->warp_tokens * FFN_GENERAL_SUMS_PITCH * (int)sizeof(float);
+}
+
+static ffn_general_plan choose_plan(const ffn_context *context, const ffn_product *p) {
+  const int half = ffn_gpu_half_of_shared_bytes(context) - FFN_GENERAL_STATIC_BYTES;
+  ffn_general_plan plan = {.warp_tokens = FFN_GENERAL_MANY_TOKENS};
+  search s = {p, ffn_gpu_multiprocessors(context), (int)ffn_max(half, parked_bytes(&plan)), .fewest_cycles = INFINITY};
+  describe_operands(p, &plan);
+  for (plan.warp_tokens = FFN_GENERAL_FEW_TOKENS; plan.warp_tokens <= FFN_GENERAL_MANY_TOKENS; plan.warp_tokens *= 4)
+    for (plan.token_warps = 1; plan.token_warps <= 2; plan.token_warps++)
+      for (plan.row_warps = 1; plan.row_warps <= MOST_ROW_WARPS; plan.row_warps *= 2) consider(&s, &plan);
+  return s.best;
+}
+
+ffn_status ffn_run_general(const ffn_context *context, const char *name, const ffn_product *product, void *workspace) {
+  ffn_general_plan plan = choose_plan(context, product);
+  plan.split_sums = workspace;
+  const void *arguments[] = {product, &plan};
+  const ffn_gpu_launch launch = {
+      .name = name,
+      .kernel = ffn_general_kernel(ffn_suits_planes(product) ? FFN_FLOAT32 : product->x_dtype),
+      .blocks = count_blocks(product, &plan),
+      .threads = FFN_GENERAL_THREADS,
+      .shared_bytes = (int)ffn_max((int64_t)FFN_GENERAL_STAGES * plan.stage_bytes, parked_bytes(&plan)),
+      .static_shared_bytes = FFN_GENERAL_STATIC_BYTES,
+      .overlaps = true};
+  const ffn_status status = ffn_gpu_start(context, &launch, arguments);
+  if (status || plan.splits == 1) return status;
+
+  const int64_t items = product->m * plan.tiles * ffn_general_half_width(&plan) / 4;
+  const ffn_gpu_launch adding = {.name = name,
+                                 .kernel = ffn_add_splits_kernel(),
+                                 .blocks = ffn_ceil_div(items, SPLITS_THREADS),
+                                 .threads = SPLITS_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &adding, arguments);
+}
