@@ -86,6 +86,21 @@ TEST(hadamard, every_supported_length_above_1024, ON_BOTH) {
     }
 }
 
+// A GPU takes them in slices, each of which needs all of the input.
+TEST(hadamard, runs_too_long_for_shared_memory, ON_GPU) {
+  int turn = 0;
+  FOR_EACH (int64_t, length, 53248, 57344, 65536, 172 * 512, 131072, 12 * 32768)
+    FOR_EACH_DTYPE (dtype)
+      FOR_EACH (bool, in_place, false, true) {
+        if (test_quick && ++turn % 5) continue;
+        problem_spec spec = transform(dtype, 2, 2 * length, smallest_order_for(length));
+        spec.block = length;
+        spec.padding = 8;
+        spec.in_place = in_place;
+        test_problem(spec);
+      }
+}
+
 TEST(hadamard, quarot_takes_its_own_orders, ON_BOTH) {
   FOR_EACH (int64_t, order, 172, 156, 140, 108, 60, 52, 36, 28, 40, 12, 44, 1) {
     problem_spec spec = transform(FFN_FLOAT16, 2, order * 16, order);

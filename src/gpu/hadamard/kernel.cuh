@@ -1,11 +1,11 @@
 // The Hadamard transform. Bound by memory. Everything here assumes no warp width.
 //
-// A block holds a tile of whole runs as floats, in shared memory unless a run is too long for it. S is one butterfly
-// for each bit of the position, in any order. So the load, a middle pass and the store each do several bits in
-// registers, and most lengths cross shared memory only twice. M is applied by the load if that has tensor cores, else
-// by the store.
+// A block holds a tile of whole runs as floats, in shared memory unless a run is far too long for it. S is one
+// butterfly for each bit of the position, in any order. So the load, a middle pass and the store each do several bits
+// in registers, and most lengths cross shared memory only twice. M is applied by the load if that has tensor cores,
+// else by the store.
 //
-// `Loader` fills the tile from what `Input` offers: see also hadamard_portable.cu and hadamard_sm80.cu.
+// `Loader` fills the tile from what `Input` offers: see also portable.cu and sm80.cu.
 #pragma once
 
 #include "gpu/device/elements.cuh"
@@ -19,6 +19,7 @@ struct tile_in_memory {
   uint64_t reciprocal = 0;  // of the columns, times 2^40
   uint32_t first_column = 0;
   int runs, count;
+  int slice_bits = 0, slice = 0;  // see slices.cuh
 
   __device__ tile_in_memory(const ffn_transform &job, const ffn_hadamard_plan &plan, int64_t tile, const void *data,
                             int64_t stride) {
@@ -34,6 +35,17 @@ struct tile_in_memory {
     reciprocal = (UINT64_C(1) << 40) / (in_row * length) + 1;
     first_column = (uint32_t)ffn_max(in_row - (job.runs_per_row - run % job.runs_per_row), 0) * length;
   }
+
+  // The first slice of a run.
+  __device__ tile_in_memory(const ffn_transform &job, int slice_bits, char *run)
+      : first(run),
+        gap(((1 << slice_bits) - 1) << job.bits),
+        reciprocal(UINT64_C(1) << 40 >> job.bits),
+        runs(1),
+        count(ffn_run_length(&job)),
+        slice_bits(slice_bits) {}
+
+  __device__ bool subtracts_slice(int other) const { return __popc(slice & other) % 2; }
 
   __device__ char *at(ffn_dtype dtype, int element) const {
     const uint32_t rows = (first_column + element) * reciprocal >> 40;
@@ -171,7 +183,8 @@ DEVICE void store_products(const ffn_transform &job, Entries at, const float *ti
     char *target = out.at(DTYPE, first);
     UNROLL
     for (int i = 0; i < 4; i++)
-      if (a + i < job.order) store_scaled<DTYPE, WIDTH>(ffn_element(target, DTYPE, (a + i) * size), sums[i], job.scale);
+      if (a + i < job.order)
+        store_scaled<DTYPE, WIDTH>(ffn_element(target, DTYPE, (a + i) * size << out.slice_bits), sums[i], job.scale);
   }
 }
 
@@ -216,8 +229,8 @@ struct vector_loader {
 
   __device__ vector_loader(const matrix_view &, char *) {}
 
-  __device__ void load(const ffn_transform &, const ffn_hadamard_plan &plan, const tile_in_memory &x,
-                       float *tile) const {
+  __device__ __forceinline__ void load(const ffn_transform &job, const ffn_hadamard_plan &plan, const tile_in_memory &x,
+                                       float *tile) const {
     constexpr int COUNT = DTYPE == FFN_FLOAT32 ? 4 : 8;
     for (int first = 8 * threadIdx.x; first < plan.slab; first += 8 * blockDim.x) {
       const char *sources[8];  // what lies beyond the tile repeats its end, and is never used
@@ -230,6 +243,17 @@ struct vector_loader {
       float values[64];
       UNROLL
       for (int i = 0; i < 64; i += COUNT) load_run<DTYPE, COUNT>(sources[i / 8], i % 8, values + i);
+      ROLLED
+      for (int other = 1; other < 1 << x.slice_bits; other++) {
+        const float sign = x.subtracts_slice(other) ? -1 : 1;
+        UNROLL
+        for (int i = 0; i < 64; i += COUNT) {
+          float more[COUNT];
+          load_run<DTYPE, COUNT>(sources[i / 8], (other << job.bits) + i % 8, more);
+          UNROLL
+          for (int j = 0; j < COUNT; j++) values[i + j] = fmaf(sign, more[j], values[i + j]);
+        }
+      }
       butterflies<0, 3>(values);
       if (plan.top_bits > 0) butterflies<3, 4>(values);
       if (plan.top_bits > 1) butterflies<4, 5>(values);
@@ -244,23 +268,39 @@ struct vector_loader {
   }
 };
 
+// Called by every thread.
+DEVICE void prefetch_input(const char *first, int bytes) {
+  constexpr int PIECE = 2048, THREADS = 32;
+  for (int offset = threadIdx.x * PIECE; threadIdx.x < THREADS && offset < bytes; offset += THREADS * PIECE)
+    prefetch_bulk(first + offset, min(bytes - offset, PIECE));
+}
+
 // The loader reads x where it lies. To keep memory busy while the block computes, a later tile is prefetched.
 struct direct_input {
   static constexpr bool STAGED = false;
 
   DEVICE void fetch(const ffn_transform &job, const ffn_hadamard_plan &plan, int64_t index, char *) {
-    constexpr int PIECE = 2048, THREADS = 32;
-    if (!plan.prefetches || threadIdx.x >= THREADS) return;
+    if (!plan.prefetches || threadIdx.x >= 32) return;
     const tile_in_memory x(job, plan, index, job.x, job.x_stride);
-    const int bytes = x.gap ? 0 : x.count * (int)ffn_dtype_bytes(job.dtype);
-    for (int offset = threadIdx.x * PIECE; offset < bytes; offset += THREADS * PIECE)
-      prefetch_bulk(x.first + offset, min(bytes - offset, PIECE));
+    if (!x.gap) prefetch_input(x.first, x.count * (int)ffn_dtype_bytes(job.dtype));
   }
 
   DEVICE tile_in_memory await(const ffn_transform &job, const ffn_hadamard_plan &plan, int64_t index, char *) {
     return {job, plan, index, job.x, job.x_stride};
   }
 };
+
+// Starts a kernel. `memory` gets the signs, and then what the loader keeps.
+template <class Loader>
+DEVICE Loader begin_transform(const ffn_transform &job, const ffn_signs &given_signs, char *memory) {
+  ffn_signs &signs = *(ffn_signs *)memory;
+  let_next_kernel_start(true);
+  if (job.matrix_dtype) wait_for_earlier_kernels();
+  if (job.signs) copy_signs(signs, given_signs, job.order);
+  const Loader loader({job, signs}, memory + ffn_round_up(sizeof(ffn_signs), 16));
+  wait_for_earlier_kernels();
+  return loader;
+}
 
 // Shared memory is the tile, any staged input, the signs, and what the loader keeps.
 template <ffn_dtype DTYPE, class Loader, class Input, bool SPILLS>
@@ -270,14 +310,8 @@ static __global__ void __launch_bounds__(FFN_HADAMARD_MAX_THREADS)
   extern __shared__ __align__(16) char shared_bytes[];
   float *tile = SPILLS ? plan.spilled_tiles + (int64_t)blockIdx.x * plan.tile_floats : (float *)shared_bytes;
   char *staging = shared_bytes + (SPILLS ? 0 : plan.tile_floats * sizeof(float));
-  ffn_signs &signs = *(ffn_signs *)(staging + plan.staging_bytes);
-
-  let_next_kernel_start(true);
-  if (job.matrix_dtype) wait_for_earlier_kernels();
-  if (job.signs) copy_signs(signs, given_signs, job.order);
-  const matrix_view matrix = {job, signs};
-  const Loader loader(matrix, (char *)&signs + ffn_round_up(sizeof(ffn_signs), 16));
-  wait_for_earlier_kernels();
+  const Loader loader = begin_transform<Loader>(job, given_signs, staging + plan.staging_bytes);
+  const matrix_view matrix = {job, *(const ffn_signs *)(staging + plan.staging_bytes)};
   if (Input::STAGED) Input::fetch(job, plan, blockIdx.x, staging);
 
   for (int64_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {

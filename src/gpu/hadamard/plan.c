@@ -12,6 +12,7 @@ enum {
   LONG_RUN = 32768,  // from which a multiprocessor has room for only one block
   THREAD_ELEMENTS = 64,
   ONE_PASS_BITS = 9,
+  MOST_SLICE_BITS = 3,  // with more slices, reading the run for each is slower than spilling it
   MAX_SPILLED_BYTES = 256 << 20,
   PORTABLE_SHARED_BYTES = 64 << 10,
 };
@@ -55,11 +56,14 @@ static bool suits_tensor_cores(const ffn_context *context, const ffn_transform *
          (job->signs || job->matrix_dtype == job->dtype) && matrix_bytes(job, true) <= shared_limit(context);
 }
 
-// Blocks that keep their tiles in the workspace, or 0 if a tile fits shared memory.
+static bool fits(const ffn_context *context, const ffn_transform *job) {
+  return matrix_bytes(job, suits_tensor_cores(context, job)) + tile_bytes(context, job) <= shared_limit(context);
+}
+
+// Blocks that have a tile's room in the workspace, or 0 if a tile fits shared memory.
 static int64_t spilling_blocks(const ffn_context *context, const ffn_transform *job) {
-  const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
-  if (matrix_bytes(job, suits_tensor_cores(context, job)) + tile_bytes(context, job) <= shared_limit(context)) return 0;
-  return ffn_min(ffn_min(job->m * job->runs_per_row, gpu->multiprocessors),
+  if (fits(context, job)) return 0;
+  return ffn_min(ffn_min(job->m * job->runs_per_row, ffn_gpu_multiprocessors(context)),
                  MAX_SPILLED_BYTES / tile_bytes(context, job));
 }
 
@@ -70,6 +74,22 @@ int64_t ffn_hadamard_workspace_bytes(const ffn_context *context, const ffn_trans
 static ffn_hadamard_load load_for(const ffn_context *context, const ffn_transform *job) {
   if (!is_aligned(job) || job->bits < FFN_LOAD_VECTORS) return FFN_LOAD_ELEMENTS;
   return suits_tensor_cores(context, job) ? FFN_LOAD_PRODUCTS : FFN_LOAD_VECTORS;
+}
+
+static ffn_transform slice_of(ffn_transform job, int slice_bits) {
+  job.bits -= slice_bits;
+  job.runs_per_row <<= slice_bits;
+  return job;
+}
+
+// Zero if the run fits, or if no slices would serve.
+static int choose_slice_bits(const ffn_context *context, const ffn_transform *job) {
+  const ffn_hadamard_load load = load_for(context, job);
+  for (int bits = 0; load != FFN_LOAD_ELEMENTS && bits <= ffn_min(MOST_SLICE_BITS, job->bits - (int)load); bits++) {
+    const ffn_transform slice = slice_of(*job, bits);
+    if (fits(context, &slice)) return tile_runs(context, &slice) == 1 ? bits : 0;
+  }
+  return 0;
 }
 
 // Short-lived blocks of the plain transform hide each other's loads. Others need their input staged, if it fits.
@@ -98,33 +118,38 @@ static ffn_hadamard_plan plan_passes(const ffn_context *context, const ffn_trans
 }
 
 static const void *kernel_for(const ffn_transform *job, const ffn_hadamard_plan *plan, ffn_hadamard_load load,
-                              bool spills) {
-  if (load != FFN_LOAD_PRODUCTS && !plan->staging_bytes) return ffn_hadamard_kernel(job->dtype, load, spills);
+                              ffn_hadamard_room room) {
+  if (load != FFN_LOAD_PRODUCTS && !plan->staging_bytes) return ffn_hadamard_kernel(job->dtype, load, room);
 #if FFN_NVIDIA
-  return ffn_hadamard_kernel_sm80(job->dtype, load, plan->staging_bytes, spills);
+  return ffn_hadamard_kernel_sm80(job->dtype, load, plan->staging_bytes, room);
 #else
   return NULL;  // no other GPU has the tier
 #endif
 }
 
-ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const ffn_transform *job, void *workspace) {
+ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const ffn_transform *whole, void *workspace) {
   static const ffn_signs no_signs;
-  const ffn_hadamard_load load = load_for(context, job);
-  const int64_t spilling = spilling_blocks(context, job);
+  const ffn_hadamard_load load = load_for(context, whole);
+  const int64_t spilling = spilling_blocks(context, whole);
+  const int slice_bits = choose_slice_bits(context, whole);
+  const ffn_hadamard_room room = slice_bits ? FFN_RUN_IN_SLICES : spilling ? FFN_RUN_SPILLS : FFN_RUN_FITS;
+  const ffn_transform slice = slice_of(*whole, slice_bits), *job = &slice;
   ffn_hadamard_plan plan = plan_passes(context, job, load);
+  plan.slice_bits = slice_bits;
+  plan.tiles >>= slice_bits;
   plan.spilled_tiles = workspace;
   plan.staging_bytes = spilling ? 0 : staging_bytes(context, job, load);
   plan.swizzle = plan.staging_bytes && load == FFN_LOAD_PRODUCTS && job->bits >= 6 ? 48 : 0;
   plan.prefetches = load != FFN_LOAD_ELEMENTS && ffn_run_length(job) < LONG_RUN;
 
-  const int shared_bytes = (spilling ? 0 : (int)tile_bytes(context, job)) + plan.staging_bytes +
+  const int shared_bytes = (room == FFN_RUN_SPILLS ? 0 : (int)tile_bytes(context, job)) + plan.staging_bytes +
                            matrix_bytes(job, load == FFN_LOAD_PRODUCTS);
   const bool alone = spilling || 2 * shared_bytes > shared_limit(context);  // on its multiprocessor
   const int64_t wanted = ffn_ceil_div(tile_elements(context, job), THREAD_ELEMENTS);
   const int64_t threads = ffn_round_up(wanted, wanted > 64 ? 128 : 64);
   ffn_gpu_launch launch = {
       .name = name,
-      .kernel = kernel_for(job, &plan, load, spilling),
+      .kernel = kernel_for(job, &plan, load, room),
       .threads = alone ? FFN_HADAMARD_MAX_THREADS : (int)ffn_min(threads, FFN_HADAMARD_MAX_THREADS),
       .shared_bytes = shared_bytes,
       .overlaps = true};

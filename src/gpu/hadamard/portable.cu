@@ -1,5 +1,5 @@
 // The Hadamard transform on any GPU.
-#include "gpu/hadamard/kernel.cuh"
+#include "gpu/hadamard/slices.cuh"
 
 // For any length and alignment.
 template <ffn_dtype DTYPE>
@@ -15,13 +15,15 @@ struct element_loader {
   }
 };
 
-const void *ffn_hadamard_kernel(ffn_dtype dtype, ffn_hadamard_load load, bool spills) {
+const void *ffn_hadamard_kernel(ffn_dtype dtype, ffn_hadamard_load load, ffn_hadamard_room room) {
+  const bool spills = room == FFN_RUN_SPILLS;
   return instance_for(dtype, [&](auto type) {
     using elements = element_loader<type.value>;
     using vectors = vector_loader<type.value>;
     if (load == FFN_LOAD_ELEMENTS)
       return spills ? hadamard<type.value, elements, direct_input, true>
                     : hadamard<type.value, elements, direct_input, false>;
+    if (room == FFN_RUN_IN_SLICES) return hadamard_in_slices<type.value, vectors>;
     return spills ? hadamard<type.value, vectors, direct_input, true>
                   : hadamard<type.value, vectors, direct_input, false>;
   });

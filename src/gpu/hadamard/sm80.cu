@@ -1,7 +1,7 @@
 // What Ampere adds to the Hadamard transform of a 16-bit type: input that arrives in the background, and M on the
 // tensor cores.
 #include "gpu/device/ptx.cuh"
-#include "gpu/hadamard/kernel.cuh"
+#include "gpu/hadamard/slices.cuh"
 
 // Spreads the four rows that product_loader reads at once over the banks, if plan.swizzle has any bits.
 DEVICE int swizzled(const ffn_transform &job, const ffn_hadamard_plan &plan, int element) {
@@ -77,11 +77,11 @@ struct product_loader {
 
   // SQUARES is the number along each side if that is 1 or 2, and else 0.
   template <int SQUARES>
-  __device__ void load_strips(const ffn_transform &job, const ffn_hadamard_plan &plan, const tile_in_memory &x,
-                              float *tile) const {
+  __device__ __forceinline__ void load_strips(const ffn_transform &job, const ffn_hadamard_plan &plan,
+                                              const tile_in_memory &x, float *tile) const {
     constexpr int HALVES = SQUARES == 1 ? 1 : 2;
     const int side = SQUARES ? SQUARES : squares, lane = threadIdx.x % WARP, columns = x.runs << job.bits;
-    const uint32_t bands = (side + 1) / 2;
+    const uint32_t bands = (side + 1) / 2, row_bits = job.bits + x.slice_bits;
     const auto top_of = [&](int column) { return column + ((column >> job.bits) * (job.order - 1) << job.bits); };
     for (uint32_t item = threadIdx.x / WARP; item / bands * 64 < columns; item += blockDim.x / WARP) {
       const int strip = item / bands * 64, down = item % bands * 2;
@@ -91,19 +91,25 @@ struct product_loader {
       const auto row_of = [&](int i) { return lane % 4 * 2 + i % 2 + i / 2 * 8; };
       UNROLL
       for (int i = 0; i < 4; i++)
-        sources[i] = x.at(DTYPE, top) + 2 * (swizzled(job, plan, top + (row_of(i) << job.bits)) - top);
+        sources[i] = x.at(DTYPE, top) + 2 * (swizzled(job, plan, top + (row_of(i) << row_bits)) - top);
       float sums[HALVES][8][4] = {};
+#pragma unroll 2
+      for (int other = 0; other < 1 << x.slice_bits; other++) {
+        const uint32_t signs = x.subtracts_slice(other) ? 0x80008000 : 0;
 #pragma unroll(SQUARES ? SQUARES : 2)
-      for (int across = 0; across < side; across++) {
-        uint4 rows[4], factors[HALVES];
-        UNROLL
-        for (int i = 0; i < 4; i++)
-          rows[i] =
-              16 * across + row_of(i) < job.order ? *(const uint4 *)(sources[i] + (32 * across << job.bits)) : uint4{};
-        UNROLL
-        for (int half = 0; half < HALVES; half++)
-          factors[half] = fragments[(min(down + half, side - 1) * side + across) * WARP + lane];
-        multiply(sums, factors, rows);
+        for (int across = 0; across < side; across++) {
+          const int offset = 2 * ((16 * across << row_bits) + (other << job.bits));
+          uint4 rows[4], factors[HALVES];
+          UNROLL
+          for (int i = 0; i < 4; i++)
+            rows[i] = 16 * across + row_of(i) < job.order ? *(const uint4 *)(sources[i] + offset) : uint4{};
+          UNROLL
+          for (int half = 0; half < HALVES; half++) {
+            const uint4 square = fragments[(min(down + half, side - 1) * side + across) * WARP + lane];
+            factors[half] = {square.x ^ signs, square.y ^ signs, square.z ^ signs, square.w ^ signs};
+          }
+          multiply(sums, factors, rows);
+        }
       }
       UNROLL
       for (int octet = 0; octet < 2 * HALVES; octet++) {
@@ -119,21 +125,23 @@ struct product_loader {
     }
   }
 
-  __device__ void load(const ffn_transform &job, const ffn_hadamard_plan &plan, const tile_in_memory &x,
-                       float *tile) const {
-    with_constant<0, 2>(squares > 2 ? 0 : squares, [&](auto known) { load_strips<known.value>(job, plan, x, tile); });
+  __device__ __forceinline__ void load(const ffn_transform &job, const ffn_hadamard_plan &plan, const tile_in_memory &x,
+                                       float *tile) const {
+    with_constant<0, 2>(squares > 2 ? 0 : squares,
+                        [&](auto known) INLINED { load_strips<known.value>(job, plan, x, tile); });
   }
 };
 
 template <ffn_dtype DTYPE>
-static const void *instance(ffn_hadamard_load load, bool staged, bool spills) {
+static const void *instance(ffn_hadamard_load load, bool staged, ffn_hadamard_room room) {
   using products = product_loader<DTYPE>;
-  return (const void *)(load == FFN_LOAD_VECTORS ? hadamard<DTYPE, vector_loader<DTYPE>, staged_input, false>
-                        : staged                 ? hadamard<DTYPE, products, staged_input, false>
-                        : spills                 ? hadamard<DTYPE, products, direct_input, true>
-                                                 : hadamard<DTYPE, products, direct_input, false>);
+  if (load == FFN_LOAD_VECTORS) return (const void *)hadamard<DTYPE, vector_loader<DTYPE>, staged_input, false>;
+  if (room == FFN_RUN_IN_SLICES) return (const void *)hadamard_in_slices<DTYPE, products>;
+  if (room == FFN_RUN_SPILLS) return (const void *)hadamard<DTYPE, products, direct_input, true>;
+  return (const void *)(staged ? hadamard<DTYPE, products, staged_input, false>
+                               : hadamard<DTYPE, products, direct_input, false>);
 }
 
-const void *ffn_hadamard_kernel_sm80(ffn_dtype dtype, ffn_hadamard_load load, bool staged, bool spills) {
-  return (dtype == FFN_BFLOAT16 ? instance<FFN_BFLOAT16> : instance<FFN_FLOAT16>)(load, staged, spills);
+const void *ffn_hadamard_kernel_sm80(ffn_dtype dtype, ffn_hadamard_load load, bool staged, ffn_hadamard_room room) {
+  return (dtype == FFN_BFLOAT16 ? instance<FFN_BFLOAT16> : instance<FFN_FLOAT16>)(load, staged, room);
 }
