@@ -16,6 +16,7 @@ from torch import Tensor
 Calls = tuple[Callable[[], Any], Callable[[], Any]]  # ffnkit's and PyTorch's
 MOST_WORK = {"cpu": 2e8, "cuda": 2e11}  # multiply-adds in one product
 MOST_ELEMENTS = {"cpu": 8e6, "cuda": 2e8}  # of one operand
+LONG_MICROSECONDS = 200
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
 
 
@@ -91,11 +92,19 @@ def route(draw: Draw) -> Calls:
 OPERATIONS = (linear, linear, mlp, mlp, mlp, gemm, act_and_mul, route)
 
 
+def time(call: Callable[[], Any], device: str, seconds: float) -> float:
+    """On a GPU, a short call is repeated until the launch of its graph no longer counts."""
+    rough = microseconds(lambda _: call(), 2, device, seconds=seconds)
+    if device == "cpu" or rough > LONG_MICROSECONDS:
+        return rough
+    return microseconds(lambda _: call(), 32, device, seconds=max(seconds, 0.03))
+
+
 def run(seed: int, device: str, seconds: float) -> tuple[float, str]:
     """PyTorch's time over ffnkit's, and a description."""
     draw = Draw(seed, device)
     operation = draw.random.choice(OPERATIONS)
-    ours, theirs = (microseconds(lambda _, call=call: call(), 3, device, seconds=seconds) for call in operation(draw))
+    ours, theirs = (time(call, device, seconds) for call in operation(draw))
     return theirs / ours, f"--seed {seed}: {operation.__name__} {' '.join(draw.words)}, {ours:.1f} us"
 
 

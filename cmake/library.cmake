@@ -61,11 +61,12 @@ endif()
 set(gpu src/gpu)
 set(gpu_sources ${gpu}/backend.c ${gpu}/choice.c ${gpu}/experts/plan.c ${gpu}/hadamard/plan.c ${gpu}/portable/plan.c)
 file(GLOB portable_kernels CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-     ${gpu}/experts/*.cu ${gpu}/hadamard/portable.cu ${gpu}/portable/*.cu)
+     ${gpu}/experts/mix.cu ${gpu}/experts/route.cu ${gpu}/experts/sort.cu ${gpu}/hadamard/portable.cu
+     ${gpu}/portable/*.cu)
 if(FFN_HAS_CUDA)
   # The choice of a wgmma shape is plain arithmetic, which is tested in every CUDA build.
-  file(GLOB cuda_sources CONFIGURE_DEPENDS ${gpu}/runtime/cuda/*.c ${gpu}/decoding/*.c ${gpu}/general/*.c
-       ${gpu}/mma/*.c ${gpu}/packed/*.c ${gpu}/ring/*.c ${gpu}/wgmma/*.c)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS ${gpu}/runtime/cuda/*.c ${gpu}/decoding/*.c ${gpu}/direct/*.c
+       ${gpu}/general/*.c ${gpu}/mma/*.c ${gpu}/packed/*.c ${gpu}/ring/*.c ${gpu}/wgmma/*.c)
   if(NOT FFN_HAS_HOPPER)
     list(FILTER cuda_sources EXCLUDE REGEX "wgmma/.*plan\\.c$")
   endif()
@@ -79,8 +80,8 @@ if(FFN_HAS_CUDA)
     ffn_add_device_code(ffnkit_gpu sm90 ${gpu}/fp8/kernel.cu ${gpu}/fp8/narrow.cu)
   endif()
   file(GLOB packed_kernels CONFIGURE_DEPENDS ${gpu}/packed/*.cu)
-  ffn_add_device_code(ffnkit_gpu sm80 ${packed_kernels} ${gpu}/general/kernel.cu ${gpu}/mma/kernel.cu
-                      ${gpu}/ring/sm80.cu ${gpu}/hadamard/sm80.cu)
+  ffn_add_device_code(ffnkit_gpu sm80 ${packed_kernels} ${gpu}/direct/kernel.cu ${gpu}/general/kernel.cu ${gpu}/mma/kernel.cu
+                      ${gpu}/experts/sm80.cu ${gpu}/ring/sm80.cu ${gpu}/hadamard/sm80.cu)
   ffn_add_device_code(ffnkit_gpu portable ${portable_kernels})
 elseif(FFN_HIP)
   ffn_add_objects(ffnkit_gpu ${gpu_sources} ${gpu}/runtime/hip/runtime.c)

@@ -43,13 +43,17 @@ typedef struct {
 
 #define FFN_RENORMALIZE_EPSILON 1e-20F
 
-// Orders candidates by score and then by lower index, with NaN last. No two are equal, and none is zero.
-FFN_INLINE uint64_t ffn_rank_key(float score, int32_t index) {
+// Orders scores, with NaN last. It is never zero.
+FFN_INLINE uint32_t ffn_rank_of(float score) {
   uint32_t bits = 0;
   score += 0.0F;  // -0 ties with 0
   __builtin_memcpy(&bits, &score, sizeof bits);
-  const uint32_t ordered = score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000U;
-  return (uint64_t)ordered << 32 | ~(uint32_t)index;
+  return score != score ? 1 : bits >> 31 ? ~bits : bits | 0x80000000U;
+}
+
+// Orders candidates by score and then by lower index, so that no two are equal.
+FFN_INLINE uint64_t ffn_rank_key(float score, int32_t index) {
+  return (uint64_t)ffn_rank_of(score) << 32 | ~(uint32_t)index;
 }
 
 FFN_INLINE int32_t ffn_index_of_key(uint64_t key) { return (int32_t) ~(uint32_t)key; }

@@ -36,7 +36,7 @@ typedef struct {
   const int32_t *order;         // NULL if positions are rows
   int32_t rows_per_x;
   ffn_choices unsorted;  // if it has ids, they replace all the arrays above, and the kernel sorts them itself
-  int32_t most_rows;     // that a group is expected to have at most; it only guides the choice of kernel
+  int32_t most_rows;     // that a group is expected to have at most; with `unsorted`, the number of tokens
   bool settled;          // the arrays were complete before the previous kernel started
 } ffn_groups;
 

@@ -31,7 +31,7 @@ typedef struct {
   void *out;
   int64_t out_stride;
 
-  // Where present, these take the place of x and of out. The second needs the first, and a pair of weights.
+  // Where present, these take the place of x and of out. The second needs the first.
   ffn_e4m3_rows narrow_x, narrow_out;
 
   // The weight of the product that takes `out` as its x, for prefetching. Its n is zero if there is none.

@@ -92,7 +92,7 @@ static void narrow_x(ffn_steps *list, ffn_product *p, ffn_product *maker) {
   if (is_empty(p) || !backend->narrows_x(p)) return;
   p->narrow_x = to;
   const bool follows_sort = list->count && list->steps[list->count - 1].kind == FFN_STEP_SORT;
-  if (maker && maker->narrow_x.codes && maker->paired)
+  if (maker && maker->narrow_x.codes)
     maker->narrow_out = to;
   else
     add(list, FFN_STEP_NARROW)->narrowing = (ffn_narrowing){p->x, rows, p->k, p->x_dtype, to, follows_sort};
@@ -165,7 +165,8 @@ static int64_t narrow_row_bytes(const ffn_product *p) {
 
 int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second) {
   const int64_t slots = first->groups.rows_per_x;
-  const bool is_ragged = first->x.column_stride != 1 || first->x.row_stride * ffn_dtype_bytes(first->x_dtype) % FFN_TIDY_BYTES;
+  const bool is_ragged =
+      first->x.column_stride != 1 || first->x.row_stride * ffn_dtype_bytes(first->x_dtype) % FFN_TIDY_BYTES;
   const bool may_be_tidied = first->batch_invariant || is_ragged;
   const int64_t tidy_rows = first->norm.is_present + (first->weight[0].permuted ? slots : may_be_tidied);
   const int64_t x_bytes = narrow_row_bytes(first) + tidy_rows * tidy_row_bytes(first);

@@ -2,6 +2,7 @@
 
 #include "gpu/device/held_x.h"
 #include "gpu/device/token_tiles.h"
+#include "gpu/direct/plan.h"
 #include "gpu/experts/plan.h"
 #include "gpu/fp8/plan.h"
 #include "gpu/general/plan.h"
@@ -35,6 +36,7 @@ enum {
   SORT,
   MIX,
   ROUTE,
+  ROUTE_SM80,
   HADAMARD,
   HADAMARD_SM80,
   TIDY,
@@ -48,6 +50,7 @@ static const entry kernels[] = {
     [SORT] = {.name = "portable_sort", .tier = FFN_TIER_PORTABLE},
     [MIX] = {.name = "portable_mix", .tier = FFN_TIER_PORTABLE},
     [ROUTE] = {.name = "portable_route", .tier = FFN_TIER_PORTABLE},
+    [ROUTE_SM80] = {.name = "sm80_route", .tier = FFN_TIER_SM80},
     [HADAMARD] = {.name = "portable_hadamard", .tier = FFN_TIER_PORTABLE},
     [HADAMARD_SM80] = {.name = "sm80_hadamard", .tier = FFN_TIER_SM80},
     [TIDY] = {.name = "sm80_tidy", .tier = FFN_TIER_SM80},
@@ -57,21 +60,23 @@ static const entry kernels[] = {
 
 // The first of these that accepts a product takes it.
 #if FFN_NVIDIA
+    {"sm80_small", FFN_TIER_SM80, ffn_direct_is_best, .run = ffn_run_direct},
     {"sm80_slender", FFN_TIER_SM80, ffn_general_is_best, .run_in = ffn_run_general},
 #endif
 #if FFN_HOPPER
     {"sm90_fp8", FFN_TIER_SM90, ffn_has_narrow_x, .run = ffn_run_fp8},
     {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
     {"sm90_wgmma", FFN_TIER_SM90, ffn_can_load_tiles, .run = ffn_run_wgmma},
-    {"sm90_packed_few", FFN_TIER_SM90, ffn_few_tokens_accepts, .run = ffn_run_few_tokens},
+    {"sm90_packed_few", FFN_TIER_SM90, ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
     {"sm90_decoding", FFN_TIER_SM90, ffn_decoding_accepts, .run = ffn_run_decoding},
     {"sm90_packed", FFN_TIER_SM90, ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
 #endif
 #if FFN_NVIDIA
     {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
     {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, .run = ffn_run_mma},
-    {"sm80_packed_few", FFN_TIER_SM80, ffn_few_tokens_accepts, .run = ffn_run_few_tokens},
+    {"sm80_packed_few", FFN_TIER_SM80, ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
     {"sm80_packed", FFN_TIER_SM80, ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
+    {"sm80_direct", FFN_TIER_SM80, ffn_direct_is_better, .run = ffn_run_direct},
     {"sm80_general", FFN_TIER_SM80, ffn_general_accepts, .run_in = ffn_run_general},
 #endif
     {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, .run = ffn_run_portable_dot},
@@ -91,7 +96,8 @@ bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product
 // Only the general kernel takes such rows, and it neither gathers them nor decodes weights.
 static bool has_awkward_rows(const ffn_product *p) {
   if (p->x.column_stride != 1) return p->x.row_stride != 1 || p->groups.experts || ffn_has_quantized_weight(p);
-  if (p->x.row_stride == ffn_tidy_stride(p->x_dtype, p->x.row_stride)) return false;
+  const int64_t pitch = p->x.row_stride | p->k;  // one row has no stride, but its workspace should be like that of two
+  if (pitch == ffn_tidy_stride(p->x_dtype, pitch)) return false;
   const bool weight_has_whole_chunks = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS == 0;
   return p->groups.experts || ffn_has_quantized_weight(p) || (ffn_suits_tensor_cores(p) && weight_has_whole_chunks);
 }
@@ -147,6 +153,9 @@ ffn_status ffn_gpu_mix(const ffn_context *context, const ffn_mixing *job) {
 
 ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job, void *workspace) {
   (void)workspace;
+#if FFN_NVIDIA
+  if (ffn_routes_by_warps(context, job)) return ffn_run_route_by_warps(context, kernels[ROUTE_SM80].name, job);
+#endif
   return ffn_run_route(context, kernels[ROUTE].name, job);
 }
 

@@ -130,3 +130,22 @@ TEST(blocks, a_norm_and_a_residual_add_no_pass_over_the_threads, ON_CPU) {
     EXPECT(plain > 0 && passes_for(spec) == plain);
   }
 }
+
+TEST(blocks, with_few_tokens_a_norm_adds_no_launch, ON_GPU) {
+  test_budget = 3e5;
+  uint64_t state = 1;
+  FOR_EACH (ffn_dtype, format, 0, FFN_INT4, FFN_FP8, FFN_Q4_K)
+    for (norm_form norm = NORM_RMS; norm < NORM_COUNT; norm++)
+      FOR_EACH (int64_t, m, 1, 3, 8, 9, 16) {
+        problem_spec spec =
+            quantized_spec(m % 2 ? OP_LINEAR : OP_MLP, format, m, 256, PICK(&state, 256, 768, m > 8 ? 2048 : 4096));
+        spec.dtype = (ffn_dtype)PICK(&state, FFN_BFLOAT16, FFN_FLOAT16);
+        spec.rounding = (ffn_rounding)PICK(&state, FFN_ROUND_ONCE, FFN_ROUND_STEPWISE);
+        spec.norm = norm;
+        spec.has_residual = true;
+        problem p = problem_new(FFN_DEVICE_GPU, spec);
+        if (test_next_case() && EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+        problem_free(&p);
+      }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_avoided("portable_normalize"));
+}

@@ -29,6 +29,8 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
       spec.x_rounding = rounding;
       test_problem(spec);
     }
+  FOR_EACH (int64_t, k, 2100, 33000)
+    test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = 3, .n = 5, .k = k});
   test_dequantize(quantized_spec(OP_LINEAR, FFN_Q4_0, 1, 16, 256));
 
   ffn_tier tier = 0;

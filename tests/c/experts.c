@@ -58,6 +58,21 @@ TEST(experts, first_last_or_all_experts_empty, ON_BOTH) {
     }
 }
 
+// Each slot is then a group, even where two name one expert or one names none.
+TEST(experts, one_token, ON_GPU) {
+  test_budget = 3e5;
+  FOR_EACH (ffn_dtype, format, 0, FFN_INT4)
+    FOR_EACH (int64_t, top_k, 1, 4, 9)
+      for (routing_pattern routing = 0; routing < ROUTING_COUNT; routing++) {
+        problem_spec spec = test_spec(OP_MOE, 1, 384, 256);
+        spec.quantized[0].format = spec.quantized[1].format = spec.quantized[2].format = format;
+        spec.experts = 10;
+        spec.top_k = top_k;
+        spec.routing = routing;
+        test_problem(spec);
+      }
+}
+
 TEST(experts, many_experts_and_choices, ON_BOTH) {
   FOR_EACH (int64_t, experts, 127, 128, 129, 1024, FFN_MAX_EXPERTS)
     FOR_EACH (int64_t, m, 3, 150)

@@ -112,6 +112,27 @@ TEST(formats, fp8_tensor_cores_in_every_layout_and_gate, ON_GPU) {
       }
 }
 
+TEST(formats, fp8_tensor_cores_with_a_scale_a_residual_or_no_gate, ON_GPU) {
+  test_budget = test_quick ? 3e5 : 1e7;
+  uint64_t state = 3;
+  int turn = 0;
+  FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR, OP_MLP, OP_MOE)
+    FOR_EACH (int64_t, m, 150, 300)
+      FOR_EACH (int64_t, n, 48, 144, 272)
+        FOR_EACH (int64_t, k, 208, 2064) {
+          problem_spec spec = fp8_spec(op, m, n, k);
+          vary_scales(&state, &spec);
+          spec.ungated = op != OP_GATED_LINEAR && PICK(&state, false, true, true);
+          spec.activation.function = FFN_GELU;
+          spec.has_residual = PICK(&state, false, true, true);
+          spec.in_place = spec.has_residual && PICK(&state, false, true);
+          spec.alpha = op == OP_MLP ? 0.375F : 1;
+          spec.out_dtype = 0;
+          if (is_wanted(turn++)) test_problem(spec);
+        }
+  EXPECT(!on_hopper() || (test_avoided("sm90_decoding") && test_avoided("sm90_packed")));
+}
+
 static char *result_of(const problem *p, uint32_t flags) {
   ffn_context context = test_context;
   context.flags = flags;

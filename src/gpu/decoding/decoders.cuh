@@ -30,3 +30,10 @@ DEVICE void apply_tensor_scales(const ffn_product &p, int32_t expert, float (&su
     for (int i = 0; i < COUNT; i++) sums[half][i] *= factor;
   }
 }
+
+// The same, if the codes were left small.
+template <int COUNT>
+DEVICE void undo_smallness(ffn_dtype dtype, float (&sums)[2][COUNT]) {
+  UNROLL
+  for (int i = 0; i < 2 * COUNT; i++) sums[i / COUNT][i % COUNT] *= 1 << -small_exponent(dtype);
+}

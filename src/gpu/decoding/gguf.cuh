@@ -12,14 +12,20 @@ DEVICE uint32_t two_bytes(two_terms address, int j) {
   return spread_bytes(read<uint16_t>(address + lane_of_four() * 2 + 8 * j));
 }
 
+// The same in either order, for which they must start on a chunk.
+DEVICE uint32_t two_bytes_in_order(const reader &r, two_terms address, int j) {
+  if (r.order == AS_FRAGMENTS) return two_bytes(address, j);
+  return spread_bytes(r.word_of(address + j / 2 * FFN_CHUNK_BYTES), j % 2);
+}
+
 // The same of the 32 nibbles in 16 bytes.
 DEVICE uint32_t two_nibbles(two_terms address, int j) { return two_bytes(address, j % 2) >> j / 2 * 4; }
 
 // The same of a block's 256 fields of so many bits, which are spread over runs of 32 bytes.
 DEVICE uint32_t two_fields(const reader &r, two_terms address, int bits, int j, int to_bit = 0) {
   const int in_a_byte = 8 / bits;
-  const uint32_t bytes = two_bytes(address + r.digit(32 * in_a_byte, bits) * 32, j);
-  return bytes << to_bit >> bits * r.digit(32, in_a_byte).value();
+  return two_bytes_in_order(r, address + r.digit(32 * in_a_byte, bits) * 32, j) << to_bit >>
+         bits * r.digit(32, in_a_byte).value();
 }
 
 // Each lane holds one of IQ4's values, and a shuffle looks a code up.
@@ -49,9 +55,15 @@ struct block_of_32_decoder : usual_decoder {
 // Q4_0, or with an offset Q4_1.
 template <bool OFFSET>
 struct q4_decoder : block_of_32_decoder<OFFSET ? 20 : 18, OFFSET> {
+  static constexpr bool CAN_LEAVE_SMALL = !OFFSET;
+
   DEVICE run_pairs codes(const reader &r, scaling) {
-    const uint32_t zeros = in_both_halves(OFFSET ? 0 : 8);
-    return each_pair([&](int j) { return unsigned_pair(r.dtype, two_nibbles(q4_decoder::body(r), j), 15, zeros); });
+    const two_terms body = q4_decoder::body(r);
+    return each_pair([&](int j) {
+      if (CAN_LEAVE_SMALL && r.small)
+        return small_nibble_pair(r.dtype, two_bytes(body, j % 2), j / 2 * 4, small_offset_of_power(r.dtype, 3));
+      return unsigned_pair(r.dtype, two_nibbles(body, j), 15, in_both_halves(OFFSET ? 0 : 8));
+    });
   }
 };
 
@@ -67,8 +79,13 @@ struct q5_decoder : block_of_32_decoder<OFFSET ? 24 : 22, OFFSET> {
 };
 
 struct q8_0_decoder : block_of_32_decoder<34> {
+  static constexpr bool CAN_LEAVE_SMALL = true;
+
   DEVICE run_pairs codes(const reader &r, scaling) {
-    return each_pair([&](int j) { return byte_pair(r.dtype, two_bytes(body(r), j), 0); });
+    return each_pair([&](int j) {
+      const uint32_t spread = two_bytes(body(r), j);
+      return r.small ? small_byte_pair(r.dtype, spread ^ in_both_halves(128)) : byte_pair(r.dtype, spread, 0);
+    });
   }
 };
 
@@ -131,6 +148,7 @@ struct q3_k_decoder : block_of_256_decoder<110, 16> {
 // Q4_K and Q5_K.
 template <int BYTES>
 struct six_bit_factors_decoder : block_of_256_decoder<BYTES, 32> {
+  static constexpr column_order BEST_ORDER = BY_FOURS;
   static constexpr bool HAS_MINIMUM = true;
 
   // Four groups' factors are put together at once, and become floats by way of the last place of 2^23.
@@ -149,8 +167,14 @@ struct six_bit_factors_decoder : block_of_256_decoder<BYTES, 32> {
 };
 
 struct q4_k_decoder : six_bit_factors_decoder<144> {
+  static constexpr bool CAN_LEAVE_SMALL = true;
+
   DEVICE run_pairs codes(const reader &r, scaling) {
-    return each_pair([&](int j) { return unsigned_pair(r.dtype, two_fields(r, block(r) + 16, 4, j), 15, 0); });
+    return each_pair([&](int j) {
+      if (!r.small) return unsigned_pair(r.dtype, two_fields(r, block(r) + 16, 4, j), 15, 0);
+      const uint32_t bytes = two_bytes_in_order(r, block(r) + 16 + r.digit(64, 4) * 32, j);
+      return small_nibble_pair(r.dtype, bytes, 4 * r.digit(32, 2).value(), 0);
+    });
   }
 };
 

@@ -68,6 +68,13 @@ DEVICE float scale_row(ffn_dtype dtype, bool scales_fit, const scaling (&by)[GRO
 template <ffn_dtype DTYPE, class Decoder, bool SCALES_FIT>
 struct scaling_decoder {
   static constexpr bool IS_QUICK = SCALES_FIT || Decoder::IS_QUICK_TO_SCALE;
+  // bfloat16 has the range to leave the weights small too, and make up for it in the sums.
+  static constexpr bool SMALL = Decoder::CAN_LEAVE_SMALL && SCALES_FIT && DTYPE == FFN_BFLOAT16;
+
+  template <int COUNT>
+  DEVICE void restore_size(float (&sums)[2][COUNT]) {
+    if (SMALL) undo_smallness(DTYPE, sums);
+  }
 
   // The runs from `column`, which is a multiple of their length.
   template <int RUNS>
@@ -76,7 +83,7 @@ struct scaling_decoder {
     UNROLL
     for (int i = 0; i < 2; i++) {
       const auto at = [&](uint32_t offset) INLINED -> reader {
-        return {s, DTYPE, AS_FRAGMENTS, SCALES_FIT, rows.at[2 * half + i], column, offset};
+        return {s, DTYPE, AS_FRAGMENTS, SCALES_FIT, SMALL, 2 * half + i, rows.at[2 * half + i], column, offset};
       };
       scaling by[(RUNS * FFN_RUN + Decoder::GROUP - 1) / Decoder::GROUP];
       UNROLL

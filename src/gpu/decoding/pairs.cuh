@@ -8,8 +8,8 @@
 
 DEVICE constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
 
-// Two neighbouring bytes.
-DEVICE uint32_t spread_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4140); }
+// The two bytes in one half of a word.
+DEVICE uint32_t spread_bytes(uint32_t word, int half = 0) { return __byte_perm(word, 0, 0x4140 + 0x202 * half); }
 
 // The two nibbles of a word that holds only one byte.
 DEVICE uint32_t spread_nibbles(uint32_t byte) { return byte * 0x1001; }
@@ -64,6 +64,39 @@ DEVICE constexpr uint32_t power_of_two_pair(ffn_dtype dtype, int exponent) {
   return in_both_halves(dtype == FFN_BFLOAT16 ? (127 + exponent) << 7 : (15 + exponent) << 10);
 }
 
+// A code in the low 8 bits is a subnormal number, or continues their steps. So it needs only a mask, even at bit 4, and
+// one multiplication brings it as near to its value as the type can. This is the exponent that is left over.
+DEVICE constexpr int small_exponent(ffn_dtype dtype) { return dtype == FFN_BFLOAT16 ? -6 : -9; }
+
+DEVICE constexpr uint32_t largest_power_pair(ffn_dtype dtype, int less = 0) {
+  return power_of_two_pair(dtype, (dtype == FFN_BFLOAT16 ? 127 : 15) - less);
+}
+
+// Minus a zero point, at that size.
+DEVICE uint32_t small_offset(ffn_dtype dtype, uint32_t zero) {
+  return multiply_pairs(dtype, in_both_halves(zero), largest_power_pair(dtype) | in_both_halves(0x8000));
+}
+
+DEVICE constexpr uint32_t small_offset_of_power(ffn_dtype dtype, int exponent) {
+  return power_of_two_pair(dtype, exponent + small_exponent(dtype)) | in_both_halves(0x8000);
+}
+
+// Nibbles that are spread `bit` bits higher, 0 or 4, plus the offset.
+DEVICE uint32_t small_nibble_pair(ffn_dtype dtype, uint32_t spread, int bit, uint32_t offset) {
+  return multiply_add_pairs(dtype, spread & in_both_halves(15 << bit), largest_power_pair(dtype, bit), offset);
+}
+
+// The same for the two nibbles of a byte that lies in both halves.
+DEVICE uint32_t small_nibbles_of_byte(ffn_dtype dtype, uint32_t twice, uint32_t offset, uint32_t nothing) {
+  const uint32_t powers = largest_power_pair(dtype) & 0xffff | largest_power_pair(dtype, 4) << 16;
+  return multiply_add_pairs(dtype, twice & 0x00f0000f, powers + nothing, offset);
+}
+
+// Unsigned bytes, spread without other bits, less 128.
+DEVICE uint32_t small_byte_pair(ffn_dtype dtype, uint32_t spread) {
+  return multiply_add_pairs(dtype, spread, largest_power_pair(dtype), small_offset_of_power(dtype, 7));
+}
+
 // As in formats/numbers.h, E2M1 is taken twice and E8M0 by half.
 DEVICE uint32_t twice_e2m1_pair(ffn_dtype dtype, uint32_t tiny) {
   return multiply_pairs(dtype, tiny, power_of_two_pair(dtype, 1 - e2m1_exponent(dtype)));
@@ -73,12 +106,13 @@ DEVICE float half_of_e8m0(int byte) {
   return __int_as_float(max((byte - 1) * (1 << 23), (byte + 1) * (1 << 21)));  // the second is subnormal
 }
 
-// Two neighbouring E4M3 bytes, in float16.
-DEVICE uint32_t e4m3_pair(uint32_t bytes) {
+// The two E4M3 bytes in one half of a word, in float16.
+DEVICE uint32_t e4m3_pair(uint32_t word, int half = 0) {
 #if __CUDA_ARCH__ >= 890
-  return convert_e4m3_pair(bytes);
+  return convert_e4m3_pair(word, half);
 #else  // see ffn_widen_e4m3
-  const uint32_t spread = __byte_perm(bytes, 0, 0x1404), magnitudes = spread >> 1 & in_both_halves(0x3f80);
+  const uint32_t spread = __byte_perm(word, 0, 0x1404 + 0x2020 * half),
+                 magnitudes = spread >> 1 & in_both_halves(0x3f80);
   const uint32_t nans = magnitudes + in_both_halves(0x80) & in_both_halves(0x4000);
   const uint32_t small = spread & in_both_halves(0x8000) | magnitudes | nans;
   return multiply_pairs(FFN_FLOAT16, small, power_of_two_pair(FFN_FLOAT16, 8));

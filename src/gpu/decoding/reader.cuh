@@ -13,6 +13,7 @@
 enum column_order {
   AS_FRAGMENTS,  // 8j + 2t and the next, as the tensor cores number them
   BY_WORDS,      // 8t + j and 8t + j + 4, which is cheaper for nibbles; x must then be put in that order too
+  BY_FOURS,      // 16(j / 2) + 4t + 2(j % 2) and the next, which is a word of each chunk of bytes
 };
 
 struct run_pairs {
@@ -22,6 +23,7 @@ struct run_pairs {
 struct scaling {
   float scale, minimum = 0;
   float own_factor = 1;  // for a decoder that scales its codes itself
+  uint32_t zeros = 0;    // for one that subtracts a zero point: what it needs for that
 };
 
 // A sum whose second term is known at compile time. Kept apart, that term becomes part of a load instruction.
@@ -45,6 +47,8 @@ struct reader {
   ffn_dtype dtype;
   column_order order;
   bool scales_fit;  // they are known to be exact in that type
+  bool small;       // the codes may be left small, if the decoder CAN_LEAVE_SMALL: see small_exponent
+  int index;        // of the row among the lane's four
   staged_row row;
   uint32_t first;  // a multiple of a power of two that exceeds the offset
   uint32_t offset;
@@ -60,10 +64,17 @@ struct reader {
   }
 
   // The address of the run's chunk number `chunk` among swizzled codes of so many bits, plus `own` bytes.
-  __device__ two_terms chunk_of_codes(int bits, int chunk, uint32_t own) const {
+  __device__ two_terms chunk_of_codes(int bits, int chunk, uint32_t own = 0) const {
     const uint32_t bytes = first / 8 * bits, lines = bytes / FFN_LINE_BYTES * staging.parts[FFN_CODES].line_pitch;
     const uint32_t at_first = computed_once((row.swizzled_codes + own ^ bytes % FFN_LINE_BYTES) + lines);
     return {at_first ^ offset / 8 * bits + chunk * FFN_CHUNK_BYTES, row.rows_below};
+  }
+
+  // The lane's word of a chunk, in any order but AS_FRAGMENTS. One instruction reads all four rows of every lane, so
+  // the codes that `row` points to are then those of the row that the lane names for it.
+  __device__ uint32_t word_of(two_terms chunk) const {
+    const uint4 words = matrices_at(computed_once(chunk.variable) + chunk.known);
+    return (&words.x)[index];
   }
 
   // As `block`, in groups of a size that is known only at run time, to be a multiple of `columns`.
@@ -85,8 +96,8 @@ enum fit { NEVER, ALWAYS, IF_OF_THAT_TYPE };
 // What most decoders have in common.
 struct usual_decoder {
   static constexpr int GROUP = 32;                          // columns with one scaling
-  static constexpr column_order BEST_ORDER = AS_FRAGMENTS;  // the other is supported only if it is this
-  static constexpr bool HAS_MINIMUM = false;
+  static constexpr column_order BEST_ORDER = AS_FRAGMENTS;  // the only other one that it supports
+  static constexpr bool HAS_MINIMUM = false, HAS_ZEROS = false, CAN_LEAVE_SMALL = false;
   // The codes are the weights themselves, over a power of two that keeps them in range.
   static constexpr bool SCALES_ITSELF = false;
   static constexpr bool IS_QUICK_TO_SCALE = false;  // even by a float32

@@ -4,21 +4,26 @@
 #include "formats/floats.h"
 #include "gpu/decoding/reader.cuh"
 
-// The lane's pair j of a run of bytes.
-DEVICE uint32_t two_swizzled_bytes(const reader &r, int j) {
+// A word that holds the lane's pair j of a run of bytes, and in which half.
+DEVICE uint32_t word_with_pair(const reader &r, int j) {
+  if (r.order == BY_FOURS) return r.word_of(r.chunk_of_codes(8, j / 2));
   return read<uint16_t>(r.chunk_of_codes(8, j / 2, 2 * lane_of_four().value()) + j % 2 * 8);
+}
+
+DEVICE int half_with_pair(const reader &r, int j) { return r.order == BY_FOURS ? j % 2 : 0; }
+
+// For AS_FRAGMENTS. Calls pair(word j of a run of nibbles), whose byte t is lane t's.
+template <class Pair>
+DEVICE run_pairs from_each_word(const reader &r, Pair pair) {
+  const uint4 words = read<uint4>(r.chunk_of_codes(4, 0));
+  return {{pair(words.x), pair(words.y), pair(words.z), pair(words.w)}};
 }
 
 // The lane's pairs of a run of nibbles in their natural order, spread.
 DEVICE run_pairs read_nibbles(const reader &r) {
-  if (r.order == BY_WORDS) {
-    const uint32_t word = read<uint32_t>(r.chunk_of_codes(4, 0, 4 * lane_of_four().value()));
-    return each_pair([&](int j) { return word >> 4 * j; });
-  }
-  const two_terms run = r.chunk_of_codes(4, 0, 0);
-  const uint4 all = load_shared(computed_once(run.variable) + run.known);
-  const uint32_t words[] = {all.x, all.y, all.z, all.w};
-  return each_pair([&](int j) { return spread_nibbles(__byte_perm(words[j], 0, 0x4440 + lane_of_four().value())); });
+  if (r.order == BY_WORDS) return each_pair([&](int j) { return r.word_of(r.chunk_of_codes(4, 0)) >> 4 * j; });
+  return from_each_word(
+      r, [](uint32_t word) { return spread_nibbles(__byte_perm(word, 0, 0x4440 + lane_of_four().value())); });
 }
 
 // Of any of the three types. A branch would cost more, since it keeps a warp from doing anything else meanwhile.
@@ -43,34 +48,62 @@ struct float_scales_decoder : usual_decoder {
 template <int COLUMNS, bool ZEROS>
 struct int4_decoder : float_scales_decoder<COLUMNS> {
   static constexpr column_order BEST_ORDER = BY_WORDS;
+  static constexpr bool HAS_ZEROS = ZEROS, CAN_LEAVE_SMALL = true;
   static constexpr float LARGEST_CODE = 15;
 
-  DEVICE run_pairs codes(const reader &r, scaling) {
-    uint32_t zero = 8;
-    if (ZEROS) zero = read<uint8_t>(r.in_group(FFN_ZEROS, COLUMNS)) >> r.row.zero_shift % 32 & 15;
+  DEVICE scaling scaling_at(const reader &r) {
+    scaling by = float_scales_decoder<COLUMNS>::scaling_at(r);
+    if (!ZEROS) return by;
+    const uint32_t zero = read<uint8_t>(r.in_group(FFN_ZEROS, COLUMNS)) >> r.row.zero_shift & 15;
+    by.zeros = r.small ? small_offset(r.dtype, zero) : in_both_halves(zero);
+    return by;
+  }
+
+  DEVICE run_pairs codes(const reader &r, scaling by) {
+    const uint32_t zeros = ZEROS ? by.zeros : r.small ? small_offset_of_power(r.dtype, 3) : in_both_halves(8);
+    if (r.small && r.order == AS_FRAGMENTS)
+      return from_each_word(r, [&](uint32_t word) {
+        return small_nibbles_of_byte(r.dtype, __byte_perm(word, 0, 0x1111 * lane_of_four().value()), zeros,
+                                     r.staging.nothing);
+      });
     const run_pairs nibbles = read_nibbles(r);
-    return each_pair([&](int j) { return unsigned_pair(r.dtype, nibbles.at[j], 15, in_both_halves(zero)); });
+    return each_pair([&](int j) {
+      if (r.small) return small_nibble_pair(r.dtype, nibbles.at[j / 2 * 2], j % 2 * 4, zeros);
+      return unsigned_pair(r.dtype, nibbles.at[j], 15, zeros);
+    });
   }
 };
 
 template <int COLUMNS, bool MAY_HAVE_ZEROS>
 struct int8_decoder : float_scales_decoder<COLUMNS> {
+  static constexpr column_order BEST_ORDER = BY_FOURS;
+  static constexpr bool HAS_ZEROS = MAY_HAVE_ZEROS, CAN_LEAVE_SMALL = !MAY_HAVE_ZEROS;
+
   DEVICE constexpr fit scales_fit(ffn_dtype) { return MAY_HAVE_ZEROS ? NEVER : IF_OF_THAT_TYPE; }  // the first is rare
 
-  DEVICE run_pairs codes(const reader &r, scaling) {
+  DEVICE scaling scaling_at(const reader &r) {
     const ffn_staging &s = r.staging;
+    scaling by = float_scales_decoder<COLUMNS>::scaling_at(r);
     uint32_t zero = s.zero_offset;
     if (MAY_HAVE_ZEROS && s.part_count > FFN_ZEROS) zero = read<uint8_t>(r.in_group(FFN_ZEROS, COLUMNS));
-    const uint32_t zeros = byte_pair(r.dtype, in_both_halves(zero), s.zero_offset);
+    by.zeros = byte_pair(r.dtype, in_both_halves(zero), s.zero_offset);
+    return by;
+  }
+
+  DEVICE run_pairs codes(const reader &r, scaling by) {
+    const uint32_t offset = r.staging.code_offset;
     return each_pair([&](int j) {
-      const uint32_t pair = byte_pair(r.dtype, spread_bytes(two_swizzled_bytes(r, j)), s.code_offset);
-      return MAY_HAVE_ZEROS ? subtract_pairs(r.dtype, pair, zeros) : pair;
+      const uint32_t spread = spread_bytes(word_with_pair(r, j), half_with_pair(r, j));
+      if (CAN_LEAVE_SMALL && r.small) return small_byte_pair(r.dtype, spread ^ in_both_halves(offset ^ 128));
+      const uint32_t pair = byte_pair(r.dtype, spread, offset);
+      return MAY_HAVE_ZEROS ? subtract_pairs(r.dtype, pair, by.zeros) : pair;
     });
   }
 };
 
 template <int COLUMNS>
 struct fp8_decoder : float_scales_decoder<COLUMNS> {
+  static constexpr column_order BEST_ORDER = BY_FOURS;
   static constexpr bool IS_QUICK_TO_SCALE = true;
   static constexpr float LARGEST_CODE = 448;
 
@@ -86,7 +119,7 @@ struct fp8_decoder : float_scales_decoder<COLUMNS> {
   }
 
   DEVICE run_pairs codes(const reader &r, scaling) {
-    return each_pair([&](int j) { return e4m3_pair(two_swizzled_bytes(r, j)); });
+    return each_pair([&](int j) { return e4m3_pair(word_with_pair(r, j), half_with_pair(r, j)); });
   }
 };
 

@@ -177,19 +177,32 @@ int ffn_longest_boxed_segment(const ffn_product *p) {
   return (int)((FFN_MAX_BOX_PITCH - 3 * FFN_CHUNK_BYTES) / codes.unit_bytes * codes.unit_columns);
 }
 
-// A box is as wide as the pitch, so it pads rows with the bytes that follow them.
-static bool map_codes(CUtensorMap *map, const ffn_product *p, const ffn_weight_view *w, uint32_t pitch, int rows) {
+// Each box costs its producer time. So where swizzled rows are whole lines, one box takes all of a stage's.
+static int lines_in_a_box(const ffn_product *p, ffn_stage_size size) {
+  const int64_t row_bytes = ffn_format_bytes(p->weight[0].format, p->k);
+  if (!is_swizzled(&p->weight[0], FFN_CODES) || row_bytes % FFN_LINE_BYTES || size.half_rows % 8) return 1;
+  return (int)ffn_ceil_div(ffn_min(ffn_format_bytes(p->weight[0].format, size.segment), row_bytes), FFN_LINE_BYTES);
+}
+
+// As [experts][lines][rows][elements], where a row is one line unless a box has several. A box is as wide as the pitch,
+// so it pads rows with the bytes that follow them.
+static bool map_codes(CUtensorMap *map, const ffn_product *p, const ffn_weight_view *w, const ffn_staging *staging,
+                      int rows) {
   const int64_t row_bytes = ffn_format_bytes(w->format, p->k), experts = ffn_max(p->groups.experts, 1);
   const int64_t row_stride = ffn_max(w->row_stride * w->row_step, row_bytes);
-  const cuuint64_t sizes[] = {(cuuint64_t)row_bytes / FFN_BOX_ELEMENT_BYTES, (cuuint64_t)p->n, (cuuint64_t)experts};
-  const cuuint64_t strides[] = {(cuuint64_t)row_stride, (cuuint64_t)(experts > 1 ? w->expert_stride : row_stride)};
+  const int64_t line_bytes = staging->box_lines > 1 ? FFN_LINE_BYTES : row_bytes;
+  const cuuint64_t sizes[] = {(cuuint64_t)line_bytes / FFN_BOX_ELEMENT_BYTES, (cuuint64_t)p->n,
+                              (cuuint64_t)(row_bytes / line_bytes), (cuuint64_t)experts};
+  const cuuint64_t strides[] = {(cuuint64_t)row_stride, (cuuint64_t)line_bytes,
+                                (cuuint64_t)(experts > 1 ? w->expert_stride : row_stride)};
+  const cuuint32_t box[] = {staging->parts[FFN_CODES].pitch / FFN_BOX_ELEMENT_BYTES, (cuuint32_t)rows,
+                            (cuuint32_t)staging->box_lines, 1};
   const CUtensorMapSwizzle swizzle =
       is_swizzled(w, FFN_CODES) ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   return ffn_driver.cuTensorMapEncodeTiled(
-             map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, (char *)w->data + w->first_row * w->row_stride, sizes, strides,
-             (cuuint32_t[]){pitch / FFN_BOX_ELEMENT_BYTES, (cuuint32_t)rows, 1}, (cuuint32_t[]){1, 1, 1},
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+             map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, (char *)w->data + w->first_row * w->row_stride, sizes, strides,
+             box, (cuuint32_t[]){1, 1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 ffn_status ffn_plan_staging(const ffn_product *p, ffn_decoder decoder, ffn_stage_size size, bool in_boxes,
@@ -213,6 +226,7 @@ ffn_status ffn_plan_staging(const ffn_product *p, ffn_decoder decoder, ffn_stage
     const array a = array_of(w, part);
     const window room = window_of(p, part, size.segment);
     const int lanes = (int)ffn_min(room.chunks, LANES);
+    const int64_t line_bytes = ffn_ceil_div(p->k, a.unit_columns) * a.unit_bytes;
     staging->parts[part] = (ffn_part){.unit_columns = divisor_of(a.unit_columns, p->k),
                                       .unit_bytes = (uint32_t)a.unit_bytes,
                                       .halves = {(uint32_t)offset, (uint32_t)(offset + half_bytes(room, size))},
@@ -222,16 +236,17 @@ ffn_status ffn_plan_staging(const ffn_product *p, ffn_decoder decoder, ffn_stage
                                       .slack = (uint32_t)room.slack,
                                       .lanes = (uint32_t)lanes,
                                       .rows_at_once = (uint32_t)(LANES / lanes),
-                                      .by_lanes = divisor_of(lanes, LANES)};
+                                      .by_lanes = divisor_of(lanes, LANES),
+                                      .in_whole_chunks = room.slack == 0 && line_bytes % FFN_CHUNK_BYTES == 0};
     for (int half = 0; half < 2; half++) staging->sources[half][part] = source_of(p, halves[half], part);
     offset += 2 * half_bytes(room, size);
   }
   if (!in_boxes) return FFN_OK;
 
-  const uint32_t pitch = staging->parts[FFN_CODES].pitch;
-  staging->box_bytes = size.half_rows * (int)pitch;
-  bool mapped = map_codes(&staging->boxes[0], p, w, pitch, size.half_rows);
+  staging->box_lines = lines_in_a_box(p, size);
+  staging->box_bytes = staging->box_lines * size.half_rows * (int)staging->parts[FFN_CODES].pitch;
+  bool mapped = map_codes(&staging->boxes[0], p, w, staging, size.half_rows);
   staging->boxes[1] = staging->boxes[0];
-  if (p->paired) mapped &= map_codes(&staging->boxes[1], p, halves[1], pitch, size.half_rows);
+  if (p->paired) mapped &= map_codes(&staging->boxes[1], p, halves[1], staging, size.half_rows);
   return mapped ? FFN_OK : ffn_fail(FFN_DEVICE_ERROR, "could not describe a weight to the GPU's copy engine");
 }

@@ -70,8 +70,9 @@ DEVICE void stage_part(const ffn_product &p, const ffn_staging &s, weight_tile t
   const uint32_t bytes = bytes_before(part, columns.end - 1) + part.unit_bytes - skipped + part.slack;
   part_rows rows(p, s, tile, half, which);
   rows.origin += skipped;
-  const bool is_inside = start_of_chunk(rows.line(0)) >= rows.source.begin &&
-                         start_of_chunk(rows.line(count - 1)) + (bytes + 15) / 16 * 16 <= rows.source.end;
+  const bool is_inside =
+      part.in_whole_chunks || (start_of_chunk(rows.line(0)) >= rows.source.begin &&
+                               start_of_chunk(rows.line(count - 1)) + (bytes + 15) / 16 * 16 <= rows.source.end);
   rows.first = rows.stored_row(own_row);
   rows.step *= step;
 
@@ -107,18 +108,19 @@ DEVICE void stage_boxes(const ffn_product &p, const ffn_staging &s, weight_tile 
                         bool evict_first) {
   const ffn_part &codes = s.parts[FFN_CODES];
   const uint32_t first = bytes_before(codes, columns.first) / FFN_CHUNK_BYTES * FFN_CHUNK_BYTES;
-  const uint32_t lines =
-      codes.swizzle ? bytes_before(codes, columns.end - 1) / FFN_LINE_BYTES + 1 - first / FFN_LINE_BYTES : 1;
-  const int halves = tile.rows(p, 1) > 0 ? 2 : 1;
-  barrier_expect(full, halves * lines * s.box_bytes);
+  const uint32_t first_line = first / FFN_LINE_BYTES, last_line = bytes_before(codes, columns.end - 1) / FFN_LINE_BYTES;
+  const bool has_all_lines = s.box_lines > 1;
+  const uint32_t boxes = codes.swizzle && !has_all_lines ? last_line + 1 - first_line : 1;
+  const int halves = tile.rows(p, 1) > 0 ? 2 : 1, line = has_all_lines ? first_line : 0;
+  barrier_expect(full, halves * boxes * s.box_bytes);
   ROLLED
-  for (uint32_t line = 0; line < lines; line++) {
-    const int element = (first + line * FFN_LINE_BYTES) / FFN_BOX_ELEMENT_BYTES;
+  for (uint32_t box = 0; box < boxes; box++) {
+    const int element = has_all_lines ? 0 : (first + box * FFN_LINE_BYTES) / FFN_BOX_ELEMENT_BYTES;
     UNROLL
     for (int half = 0; half < 2; half++)
       if (half < halves)
-        load_box<false>(columns.address + codes.halves[half] + line * codes.line_pitch, &s.boxes[half],
-                        {element, tile.first_row(p, half), tile.expert}, full, 0, evict_first);
+        load_box_4d(columns.address + codes.halves[half] + box * codes.line_pitch, &s.boxes[half],
+                    {element, tile.first_row(p, half), line, tile.expert}, full, evict_first);
   }
 }
 
@@ -126,68 +128,68 @@ DEVICE void stage_boxes(const ffn_product &p, const ffn_staging &s, weight_tile 
 struct staged_row {
   uint32_t part[FFN_PARTS];
   uint32_t swizzled_codes, rows_below;  // the second counts bytes, and is known at compile time
-  uint32_t zero_shift;                  // of a 4-bit zero point within its byte, in the lowest five bits
+  uint32_t zero_shift;                  // of a 4-bit zero point within its byte
+};
+
+// Where one row of a tile lies in any stage. A row that does not exist repeats the last that does, or is stale; its
+// sums are dropped.
+struct row_place {
+  uint32_t part[FFN_PARTS], swizzled_codes, zero_shift = 0;
+
+  __device__ __forceinline__ row_place(const ffn_product &p, const ffn_staging &s, weight_tile tile, int half, int row)
+      : swizzled_codes(s.parts[FFN_CODES].halves[half] + swizzled_chunk(row, 0)) {
+    row = max(min(row, tile.rows(p, half) - 1), 0);
+    UNROLL
+    for (int i = 0; i < FFN_PARTS; i++) {
+      part[i] = s.parts[i].halves[half] + row * s.parts[i].pitch;
+      if (i >= s.part_count || (s.parts[i].slack == 0 && i != FFN_ZEROS)) continue;
+      const part_rows lines(p, s, tile, half, i);
+      const uint32_t bit = i == FFN_ZEROS ? (lines.stored_row(row) & s.zeros_in_a_word - 1) * s.zero_bits : 0;
+      part[i] += ((uint32_t)(uintptr_t)lines.line(row) + bit / 8) % FFN_CHUNK_BYTES;
+      zero_shift |= bit % 8;
+    }
+  }
+
+  __device__ __forceinline__ staged_row in_stage(const ffn_staging &s, segment columns) const {
+    constexpr uint32_t IN_CHUNK = FFN_CHUNK_BYTES - 1;
+    staged_row staged = {.zero_shift = zero_shift};
+    UNROLL
+    for (int i = 0; i < FFN_PARTS; i++) {
+      const uint32_t skipped = bytes_before(s.parts[i], columns.first);
+      staged.part[i] = columns.address - skipped + (part[i] & ~IN_CHUNK | part[i] + skipped & IN_CHUNK);
+    }
+    const ffn_part &codes = s.parts[FFN_CODES];
+    const uint32_t lines_skipped = bytes_before(codes, columns.first) / FFN_LINE_BYTES;
+    staged.swizzled_codes = columns.address - lines_skipped * codes.line_pitch + swizzled_codes;
+    return staged;
+  }
 };
 
 struct staged_rows {
   staged_row at[4];
 };
 
-// The four weight rows that a lane holds of the tensor cores' operands: in each half, two that are 8 apart. Rows that
-// do not exist repeat the last that does, or are stale; their sums are dropped.
+// The four weight rows that a lane holds of the tensor cores' operands: in each half, two that are 8 apart.
 struct lane_rows {
-  // A byte for each row.
-  uint32_t rows = 0, misalignments[FFN_PARTS] = {}, zero_shifts = 0;
-  uint32_t first_line;  // where the first row has its chunk 0, if the codes are swizzled
+  row_place at[4];
 
   // `first` is the warp's first row in each half.
   __device__ __forceinline__ lane_rows(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first)
-      : first_line(swizzled_chunk(first + threadIdx.x % WARP / 4, 0)) {
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-      const int half = i / 2,
-                row = max(min(first + i % 2 * 8 + (int)threadIdx.x % WARP / 4, tile.rows(p, half) - 1), 0);
-      rows |= row << 8 * i;
-    }
-    UNROLL
-    for (int part = 0; part < FFN_PARTS; part++) {
-      if (part >= s.part_count) break;
-      if (s.parts[part].slack == 0 && part != FFN_ZEROS) continue;
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        const part_rows lines(p, s, tile, i / 2, part);
-        const uint32_t bit =
-            part == FFN_ZEROS ? (lines.stored_row(byte(rows, i)) & s.zeros_in_a_word - 1) * s.zero_bits : 0;
-        misalignments[part] |= ((uint32_t)(uintptr_t)lines.line(byte(rows, i)) + bit / 8) % FFN_CHUNK_BYTES << 8 * i;
-        zero_shifts |= bit % 8 << 8 * i;
-      }
-    }
+      : at{place(p, s, tile, first, 0), place(p, s, tile, first, 1), place(p, s, tile, first, 2),
+           place(p, s, tile, first, 3)} {}
+
+  DEVICE row_place place(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first, int i) {
+    return {p, s, tile, i / 2, first + i % 2 * 8 + (int)threadIdx.x % WARP / 4};
   }
 
   __device__ __forceinline__ staged_rows in_stage(const ffn_staging &s, segment columns) const {
-    constexpr uint32_t EACH_BYTE = 0x01010101;
     staged_rows staged;
     UNROLL
-    for (int part = 0; part < FFN_PARTS; part++) {
-      const uint32_t skipped = bytes_before(s.parts[part], columns.first);
-      const uint32_t in_chunks = misalignments[part] + skipped % FFN_CHUNK_BYTES * EACH_BYTE & 15 * EACH_BYTE;
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        const uint32_t half = columns.address + s.parts[part].halves[i / 2] - skipped;
-        staged.at[i].part[part] = half + byte(rows, i) * s.parts[part].pitch + byte(in_chunks, i);
-      }
-    }
-    const ffn_part &codes = s.parts[FFN_CODES];
-    const uint32_t skipped = bytes_before(codes, columns.first) / FFN_LINE_BYTES * codes.line_pitch;
-    UNROLL
     for (int i = 0; i < 4; i++) {
-      staged.at[i].swizzled_codes = columns.address + codes.halves[i / 2] - skipped + first_line;
+      staged.at[i] = at[i].in_stage(s, columns);
+      staged.at[i].swizzled_codes = staged.at[i / 2 * 2].swizzled_codes;
       staged.at[i].rows_below = i % 2 * FFN_SWIZZLE_PERIOD;
-      staged.at[i].zero_shift = zero_shifts >> 8 * i;
     }
     return staged;
   }
-
- private:
-  DEVICE uint32_t byte(uint32_t bytes, int i) { return __byte_perm(bytes, 0, 0x4440 + i); }
 };

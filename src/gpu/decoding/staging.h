@@ -47,11 +47,13 @@ typedef struct {
   uint32_t slack;                // the most bytes before a segment in its first chunk
   uint32_t lanes, rows_at_once;  // a warp copies so many chunks of each of so many rows
   ffn_divisor by_lanes;
+  bool in_whole_chunks;  // so none reaches beyond the array
 } ffn_part;
 
 typedef struct {
   CUtensorMap boxes[2];  // of each half's codes, if the copy engine brings them
   int box_bytes;         // or 0
+  int box_lines;
   ffn_decoder decoder;
   int part_count;
   ffn_part parts[FFN_PARTS];
@@ -62,6 +64,7 @@ typedef struct {
   uint32_t scale_high_bytes;          // where a float scale's highest 16 bits start
   uint32_t code_offset, zero_offset;  // of 8-bit integers: 128 if they are stored unsigned
   uint32_t zeros_in_a_word, zero_bits;
+  uint32_t nothing;  // 0. A constant that it is added to stays in a register, and is not made anew for each use.
 } ffn_staging;
 
 // FFN_NO_DECODER if the main loop cannot take the product. Of the layout of x it asks what ffn_is_tidy does.

@@ -37,7 +37,7 @@ typedef enum { FFN_NO_ZEROS, FFN_NEEDS_ZEROS, FFN_MAY_HAVE_ZEROS } ffn_zeros_use
   X(Q4_0, Q4_0, 0, 64, FFN_NO_ZEROS, 2, FFN_IN_ALL, q4_decoder<false>)                             \
   X(Q8_0, Q8_0, 0, 64, FFN_NO_ZEROS, 2, FFN_IN_ALL, q8_0_decoder)                                  \
   X(Q4_K, Q4_K, 0, 128, FFN_NO_ZEROS, 16, FFN_IN_ALL, q4_k_decoder)                                \
-  X(Q6_K, Q6_K, 0, 64, FFN_NO_ZEROS, 2, FFN_IN_ALL, q6_k_decoder)                                  \
+  X(Q6_K, Q6_K, 0, 128, FFN_NO_ZEROS, 2, FFN_IN_ALL, q6_k_decoder)                                 \
   X(Q4_1, Q4_1, 0, 32, FFN_NO_ZEROS, 2, FFN_IN_ANY_TOKENS, q4_decoder<true>)                       \
   X(Q5_0, Q5_0, 0, 32, FFN_NO_ZEROS, 2, FFN_IN_ANY_TOKENS, q5_decoder<false>)                      \
   X(Q5_1, Q5_1, 0, 32, FFN_NO_ZEROS, 2, FFN_IN_ANY_TOKENS, q5_decoder<true>)                       \

@@ -7,6 +7,7 @@
 #include "core/product.h"
 #include "gpu/device/gate.cuh"
 #include "gpu/device/groups.cuh"
+#include "gpu/device/overlap.cuh"
 
 // Which weight a half reads, and its first row in a tile whose first output column is `column`.
 DEVICE expert_weight weight_of_half(const ffn_product &p, int half, int32_t expert) {
@@ -40,6 +41,18 @@ DEVICE four scale(four values, float factor) {
   return values;
 }
 
+DEVICE void prefetch_addend(const ffn_addend &addend, int64_t row, int64_t column) {
+  if (addend.data)
+    prefetch_nearby(ffn_element(addend.data, addend.dtype, row * addend.row_stride + column * addend.column_stride));
+}
+
+// Asks for what finish_one will add, which it would otherwise wait for at the very end of the kernel.
+DEVICE void prefetch_addends(const ffn_product &p, const row_span &tokens, int token, int64_t column) {
+  prefetch_addend(p.bias[0], tokens.expert, column);
+  prefetch_addend(p.bias[1], tokens.expert, column);
+  prefetch_addend(p.residual, tokens.out_row(token), column);
+}
+
 // `up` counts only in a paired product.
 DEVICE void finish_one(const ffn_product &p, const row_span &tokens, int token, int64_t column, float sum, float up) {
   const int64_t row = tokens.out_row(token);
@@ -50,15 +63,14 @@ DEVICE void finish_one(const ffn_product &p, const row_span &tokens, int token, 
   store_element(p.out_dtype, p.out, row * p.out_stride + column, value);
 }
 
-// Finishes the same four columns of both halves. Whatever lies outside the output is skipped. A rehearsal
-// reads no addend and writes nothing; it only brings this code into the instruction cache.
+// Finishes the same four columns of both halves. Whatever lies outside the output is skipped.
 DEVICE void finish_halves(const ffn_product &p, const row_span &tokens, int token, int64_t column, int half_width,
-                          four first, four second, bool rehearses = false) {
+                          four first, four second) {
   if (token >= tokens.count) return;
   const int64_t row = tokens.out_row(token);
   ROLLED
   for (int half = 0; half < (p.paired ? 1 : 2) && column < p.n; half++, column += half_width, first = second) {
-    const int64_t count = rehearses ? 0 : p.n - column;
+    const int64_t count = p.n - column;
     four values = add(scale(first, p.alpha), 1, p.bias[0], tokens.expert, column, count);
     if (p.activates) {
       four up = {{1, 1, 1, 1}};

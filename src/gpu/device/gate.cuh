@@ -144,6 +144,21 @@ DEVICE void apply_gate(const ffn_gate &gate, float (&g)[COUNT], float (&u)[COUNT
   for (int i = 0; i < COUNT; i++) g[i] *= u[i];
 }
 
+// The same, but without a pair `u` is left alone, and counts as 1.
+template <int COUNT>
+DEVICE void activate_half(const ffn_gate &gate, bool paired, float (&g)[COUNT], float (&u)[COUNT], int wanted = COUNT) {
+  make_gate_factors(gate, g, wanted);
+  if (paired) {
+    make_up_factors(gate, u);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) g[i] *= u[i];
+  } else if (!gate.plain) {
+    float one[] = {1};
+    make_up_factors(gate, one);
+    change_each(g, [&](float factor) { return factor * one[0]; });
+  }
+}
+
 DEVICE float apply_gate(const ffn_gate &gate, float g, float u) {
   float gates[] = {g}, ups[] = {u};
   apply_gate(gate, gates, ups);

@@ -16,7 +16,7 @@ struct row_span {
 
   __device__ int64_t out_row(int i) const { return order ? order[first + i] : first + i; }
   __device__ int64_t x_row(const ffn_product &p, int i) const {
-    return order ? (uint32_t)order[first + i] / (uint32_t)p.groups.rows_per_x : first + i;
+    return p.groups.rows_per_x > 1 ? (uint32_t)out_row(i) / (uint32_t)p.groups.rows_per_x : out_row(i);
   }
 };
 

@@ -24,7 +24,11 @@ class x_holder {
     if (threadIdx.x == 0 && norm.bias.data) prefetch_bulk(norm.bias.data, k * ffn_dtype_bytes(norm.bias.dtype));
     wait_for_earlier_kernels();
     ROLLED
-    for (int token = 0; token < tokens; token++) fetch(row(token), address_in(dtype, p.x, token, 0), dtype);
+    for (int i = 0; i < FFN_HELD_TOKENS; i += tokens == 1 ? FFN_HELD_TOKENS : 1) {
+      const int token =
+          tokens == 1 ? 0 : (i + blockIdx.x) % FFN_HELD_TOKENS;  // or all blocks would want the same lines
+      if (token < tokens) fetch(row(token), address_in(dtype, p.x, token, 0), dtype);
+    }
     if (norm.gain.data) fetch(shared + held.gain, norm.gain.data, norm.gain.dtype);
     if (norm.bias.data) fetch(shared + held.bias, norm.bias.data, norm.bias.dtype);
     commit_copies();

@@ -1,11 +1,12 @@
-// A kernel for few tokens applies a norm itself, which spares a launch. Each block then holds all of x in shared memory,
-// and its stages only the weights. See held_x.cuh.
+// A kernel for few tokens applies a norm itself, which spares a launch. Each block then holds all of x in shared
+// memory, and its stages only the weights. See held_x.cuh.
 #pragma once
 
 #include "gpu/device/layouts.h"
 
 enum {
   FFN_HELD_TOKENS = 16,
+  FFN_MOST_HELD_ELEMENTS = 32 << 10,  // every block normalises them all, so beyond these a launch is faster
   FFN_HOLDING_WARPS = 8,
   FFN_HELD_SUMS_BYTES = 256,  // two sums for each token and part, before the rows
   FFN_FEWEST_BYTES_BESIDE_HELD_X = 72 << 10,
@@ -38,7 +39,7 @@ static inline bool ffn_is_in_chunks(const ffn_addend *vector) {
 
 // For a product with a norm that such a kernel accepts, so that the rows of x are whole chunks.
 static inline bool ffn_can_hold_x(const ffn_product *p, int shared_bytes) {
-  if (p->groups.experts || p->m > FFN_HELD_TOKENS || p->k > shared_bytes) return false;
+  if (p->groups.experts || p->m > FFN_HELD_TOKENS || p->k > FFN_MOST_HELD_ELEMENTS / p->m) return false;
   if (!ffn_is_in_chunks(&p->norm.gain) || !ffn_is_in_chunks(&p->norm.bias)) return false;
   return ffn_plan_held_x(p, 0, 0).end + FFN_FEWEST_BYTES_BESIDE_HELD_X <= shared_bytes;
 }

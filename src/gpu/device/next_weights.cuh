@@ -4,7 +4,7 @@
 #include "gpu/device/next_weights.h"
 #include "gpu/device/ptx.cuh"
 
-// Called by one warp of each block. expert_of(i) is the expert of unit i of `units`.
+// Called by one warp of each block. expert_of(i) is the expert of unit i of `units`, or negative.
 template <class ExpertOf>
 DEVICE void prefetch_next_weights(const ffn_product &p, ffn_next_rows plan, uint32_t units, ExpertOf expert_of) {
   if (plan.rows == 0) return;
@@ -13,6 +13,8 @@ DEVICE void prefetch_next_weights(const ffn_product &p, ffn_next_rows plan, uint
   for (uint32_t i = first + threadIdx.x % WARP; i < min(first + share, plan.rows); i += WARP) {
     const uint32_t row = i * plan.every;
     if (row / n >= units) return;
-    prefetch_bulk(plan.first_row + expert_of(row / n) * plan.expert_stride + row % n * plan.row_stride, plan.row_bytes);
+    const int32_t expert = expert_of(row / n);
+    if (expert >= 0)
+      prefetch_bulk(plan.first_row + expert * plan.expert_stride + row % n * plan.row_stride, plan.row_bytes);
   }
 }

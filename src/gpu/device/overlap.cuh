@@ -24,3 +24,10 @@ DEVICE void prefetch_bulk(const void *source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 #endif
 }
+
+// Starts to bring an element into the multiprocessor's own cache.
+DEVICE void prefetch_nearby(const void *source) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
+#endif
+}

@@ -1,5 +1,5 @@
-// Products with a float32 operand, on the tensor cores. A number is split exactly into planes of bfloat16, each of which
-// holds the next 8 of its bits. Only products of planes that lie below float32's last place are left out.
+// Products with a float32 operand, on the tensor cores. A number is split exactly into planes of bfloat16, each of
+// which holds the next 8 of its bits. Only products of planes that lie below float32's last place are left out.
 #pragma once
 
 #include <float.h>

@@ -84,6 +84,12 @@ DEVICE uint32_t computed_once(uint32_t value) {
   return value;
 }
 
+// Keeps whatever is computed from the value after this point.
+DEVICE uint32_t known_from_here(uint32_t value) {
+  asm volatile("" : "+r"(value)::"memory");
+  return value;
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_RUNNING>
@@ -128,10 +134,12 @@ DEVICE uint32_t truncate_to_bfloat16_pair(float low, float high) {
 }
 
 #if __CUDA_ARCH__ >= 890
-// Two E4M3 bytes, to float16.
-DEVICE uint32_t convert_e4m3_pair(uint32_t bytes) {
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bytes) : "h"((uint16_t)bytes));
-  return bytes;
+// The two E4M3 bytes in one half of a word, to float16.
+DEVICE uint32_t convert_e4m3_pair(uint32_t word, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));  // a shift would cost an instruction
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[half]));
+  return word;
 }
 #endif
 
@@ -151,6 +159,15 @@ DEVICE uint4 load_matrices(uint32_t address) {
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
                  : "r"(address)
                  : "memory");
+  return m;
+}
+
+// The same for memory that stays as it is while `address` is valid. The compiler may merge and reorder these.
+DEVICE uint4 matrices_at(uint32_t address) {
+  uint4 m;
+  asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+      : "r"(address));
   return m;
 }
 

@@ -50,9 +50,7 @@ DEVICE void load_bulk(uint32_t target, const void *source, int bytes, uint32_t b
 
 DEVICE void prefetch_tensor_map(const void *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
-// With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster. Only sm_90a
-// may have code for that, even unused.
-template <bool MAY_SHARE = true>
+// With bits set in `blocks`, the box lands at the same offsets in each of those blocks of the cluster.
 DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t barrier, uint16_t blocks,
                      bool evict_first) {
 #define LOAD_BOX(modifiers, operands)                                                                        \
@@ -61,12 +59,22 @@ DEVICE void load_box(uint32_t target, const void *map, int3 corner, uint32_t bar
                "l"(map), "r"(corner.x), "r"(corner.y), "r"(barrier), "h"(blocks), "l"(evict_first_policy()), \
                "r"(corner.z)                                                                                 \
                : "memory")
-  if constexpr (MAY_SHARE) {
-    if (blocks && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
-    if (blocks && !evict_first) LOAD_BOX(".multicast::cluster", ", %5");
-  }
+  if (blocks && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
+  if (blocks && !evict_first) LOAD_BOX(".multicast::cluster", ", %5");
   if (!blocks && evict_first) LOAD_BOX(".L2::cache_hint", ", %6");
   if (!blocks && !evict_first) LOAD_BOX("", "");
+#undef LOAD_BOX
+}
+
+DEVICE void load_box_4d(uint32_t target, const void *map, int4 corner, uint32_t barrier, bool evict_first) {
+#define LOAD_BOX(modifiers, operands)                                                                  \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6]" operands ";" ::"r"(target),                       \
+               "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier),     \
+               "l"(evict_first_policy())                                                               \
+               : "memory")
+  if (evict_first) LOAD_BOX(".L2::cache_hint", ", %7");
+  if (!evict_first) LOAD_BOX("", "");
 #undef LOAD_BOX
 }
 
@@ -127,4 +135,10 @@ DEVICE four load_four_from_block(uint32_t address, int rank) {
                : "r"(address_in_block(address, rank))
                : "memory");
   return v;
+}
+
+DEVICE void store_pair_in_block(uint32_t address, int rank, float2 pair) {
+  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address_in_block(address, rank)), "f"(pair.x),
+               "f"(pair.y)
+               : "memory");
 }

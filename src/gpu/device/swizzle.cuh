@@ -7,7 +7,7 @@
 
 constexpr int LINE_BYTES = FFN_TILE_DEPTH * FFN_OPERAND_BYTES, LINE_CHUNKS = LINE_BYTES / FFN_CHUNK_BYTES;
 
-DEVICE uint32_t swizzled_chunk(int line, int chunk) {
+DEVICE uint32_t swizzled_chunk(uint32_t line, uint32_t chunk) {
   return line * LINE_BYTES + (chunk ^ line % LINE_CHUNKS) * FFN_CHUNK_BYTES;
 }
 

@@ -3,6 +3,10 @@
 
 #include "gpu/device/group_table.h"
 
+FFN_INLINE bool ffn_has_a_group_a_slot(const ffn_groups *groups) {
+  return groups->unsorted.ids.data && groups->most_rows == 1;
+}
+
 typedef struct {
   ffn_group tokens;
   int32_t column;  // in tiles

@@ -35,3 +35,19 @@ ffn_status ffn_run_route(const ffn_context *context, const char *name, const ffn
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){job});
 }
+
+bool ffn_routes_by_warps(const ffn_context *context, const ffn_routing *job) {
+  const bool fits = job->experts <= FFN_MOST_EXPERTS_IN_A_WARP && job->top_k <= 32 && job->m <= INT32_MAX;
+  return context->max_tier >= FFN_TIER_SM80 && fits && job->top_groups >= job->groups;
+}
+
+#if FFN_NVIDIA
+ffn_status ffn_run_route_by_warps(const ffn_context *context, const char *name, const ffn_routing *job) {
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_route_by_warps_kernel(job->experts),
+                                 .blocks = ffn_ceil_div(job->m, FFN_ROUTING_WARPS),
+                                 .threads = 32 * FFN_ROUTING_WARPS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+#endif

@@ -85,7 +85,7 @@ class router {
     }
     for (int i = threadIdx.x; i < job.experts; i += THREADS) {
       const bool excluded = limited && group_key(i / (job.experts / job.groups)) < last_group;
-      ranks[i] = excluded ? 0 : max((uint32_t)(ffn_rank_key(biased[i], i) >> 32), 1U);
+      ranks[i] = excluded ? 0 : ffn_rank_of(biased[i]);
     }
   }
 
@@ -131,5 +131,6 @@ static __global__ void __launch_bounds__(THREADS) route(const __grid_constant__ 
 }
 
 const void *ffn_route_kernel(int threads) {
-  return (const void *)(threads == FFN_FEW_ROUTE_THREADS ? route<FFN_FEW_ROUTE_THREADS> : route<FFN_MANY_ROUTE_THREADS>);
+  return (const void *)(threads == FFN_FEW_ROUTE_THREADS ? route<FFN_FEW_ROUTE_THREADS>
+                                                         : route<FFN_MANY_ROUTE_THREADS>);
 }

@@ -138,7 +138,8 @@ DEVICE void load_factors(const ffn_product &p, const ffn_fp8_plan &plan, const w
     UNROLL
     for (int i = 0; i < OWN_COLUMNS && plan.has_columns; i++)
       factors_of(memory, ring.stage)->columns[quarter * FFN_FP8_QUARTER + own_turn + i * LANES] = {
-          scaling.by_row ? widen_bits(w.scales.dtype, scale_bits[i]) : 1, widen_bits(bias.dtype, bias_bits[i])};
+          p.alpha * (scaling.by_row ? widen_bits(w.scales.dtype, scale_bits[i]) : 1),
+          widen_bits(bias.dtype, bias_bits[i])};
     barrier_arrive(ring.full());
     ring.advance();
   }

@@ -21,6 +21,30 @@ DEVICE narrow_share<COUNT> narrow_results(const ffn_product &p, float (&values)[
   return narrow_run(values);
 }
 
+DEVICE void add_residual_and_store(const ffn_product &p, int64_t row, int64_t column, four values) {
+  if (column >= p.n) return;
+  values = add(values, p.beta, p.residual, row, column, p.n - column);
+  store_four(p.out_dtype, ffn_element(p.out, p.out_dtype, row * p.out_stride + column), values, p.n - column);
+}
+
+// Calls finish(values, column) with the results of each half that has any.
+template <int COUNT, class Finish>
+DEVICE void activate_halves(const ffn_product &p, float (&first)[COUNT], float (&second)[COUNT], int column,
+                            Finish finish) {
+  ROLLED
+  for (int half = 0;; half++) {
+    if (p.paired && is_swiglu(p.gate))
+      apply_swiglu(first, second);
+    else if (p.activates)
+      activate_half(p.gate, p.paired, first, second);
+    finish(first, column);
+    column += FFN_FP8_HALF;
+    if (p.paired || half == 1 || column >= (int)p.n) return;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) first[i] = second[i];
+  }
+}
+
 // Takes one warp's results through its staging, so that they leave as whole lines.
 struct warp_output {
   const ffn_product &p;
@@ -83,11 +107,14 @@ struct warp_output {
     }
   }
 
-  // Any type and alignment, 32 columns at a time.
+  // Any type and alignment, and any residual, 32 columns at a time.
   __device__ __forceinline__ void store_fours(const half_sums &values, int column) const {
     constexpr int PART = 32, PITCH = PART + 4;
     static_assert(16 * PITCH * sizeof(float) <= FFN_FP8_STAGING);
     const int lane = threadIdx.x % WARP;
+    for (int first = column + lane / 16 * PART; lane % 16 < tokens && first < min(column + FFN_FP8_HALF, (int)p.n);
+         first += 2 * PART)
+      prefetch_addend(p.residual, own_row, first);
     ROLLED
     for (int part = 0; part < FFN_FP8_HALF / PART; part++) {
       with_constant<0, FFN_FP8_HALF / PART - 1>(part, [&](auto known) {  // registers cannot be indexed
@@ -100,26 +127,24 @@ struct warp_output {
       ROLLED
       for (int token = lane / 8; token < 16; token += 4) {
         const four results = ((const four *)staging)[token * PITCH / 4 + lane % 8];
-        void *target = ffn_element(p.out, p.out_dtype, row_of(token) * p.out_stride + own_column);
-        if (token < tokens) store_four(p.out_dtype, target, results, p.n - own_column);
+        const uint32_t row = row_of(token);
+        if (token < tokens) add_residual_and_store(p, row, own_column, results);
       }
       __syncwarp();
     }
   }
 
-  __device__ __forceinline__ void finish(half_sums (&sums)[2], int column, bool stores_lines) const {
-    if (p.paired) apply_gate(p.gate, sums[0], sums[1]);
-    if (p.narrow_out.codes) return store_codes(sums[0], column);
-    UNROLL
-    for (int half = 0; half < 2; half++, column += FFN_FP8_HALF) {
-      if (half == 1 && p.paired) return;
-      if (!stores_lines)
-        store_fours(sums[half], column);
+  __device__ __forceinline__ void finish(half_sums (&sums)[2], int first_column, bool stores_lines) const {
+    activate_halves(p, sums[0], sums[1], first_column, [&](const half_sums &values, int column) INLINED {
+      if (p.narrow_out.codes)
+        store_codes(values, column);
+      else if (!stores_lines)
+        store_fours(values, column);
       else if (p.out_dtype == FFN_BFLOAT16)
-        store_lines<FFN_BFLOAT16>(sums[half], column);
+        store_lines<FFN_BFLOAT16>(values, column);
       else
-        store_lines<FFN_FLOAT16>(sums[half], column);
-    }
+        store_lines<FFN_FLOAT16>(values, column);
+    });
   }
 };
 
@@ -149,19 +174,11 @@ DEVICE void finish_splits(const ffn_product &p, const wgmma_memory &memory, wgmm
     UNROLL
     for (int i = 0; i < 4 * FFN_COUNT(parts); i++) halves[i / 4 % 2].at[i % 4] += parts[i / 4].at[i % 4];
 
-    const int64_t row = tiles.tokens.first + token, column = tiles.column + own_column;
-    if (p.paired) apply_gate(p.gate, halves[0].at, halves[1].at);
-    if (p.narrow_out.codes) {
+    const int64_t row = tiles.tokens.first + token;
+    activate_halves(p, halves[0].at, halves[1].at, tiles.column, [&](float(&values)[4], int column) INLINED {
+      if (!p.narrow_out.codes) return add_residual_and_store(p, row, column + own_column, halves[0]);
       const auto column_of = [&](int i) { return own_column + i; };
-      store_share(p.narrow_out, row, (uint32_t)column,
-                  narrow_results(p, halves[0].at, (int)p.n - tiles.column, column_of));
-      continue;
-    }
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      const int64_t first = column + half * FFN_FP8_HALF;
-      if (half == 0 || !p.paired)
-        store_four(p.out_dtype, ffn_element(p.out, p.out_dtype, row * p.out_stride + first), halves[half], p.n - first);
-    }
+      store_share(p.narrow_out, row, column + own_column, narrow_results(p, values, (int)p.n - column, column_of));
+    });
   }
 }

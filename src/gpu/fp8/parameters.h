@@ -33,8 +33,8 @@ typedef struct {
 typedef struct {
   ffn_wgmma_plan tiles;  // its staging is each stage's factors, and then the warps'
   ffn_fp8_scaling scaling[2];
-  bool has_columns;   // a bias, or scales by row
-  bool stores_lines;  // out has a 16-bit type, and rows of whole aligned chunks
+  bool has_columns;   // a bias, alpha, or scales by row
+  bool stores_lines;  // out has a 16-bit type, and rows of whole aligned chunks; there is no residual
 } ffn_fp8_plan;
 
 FFN_EXTERN_C const void *ffn_fp8_kernel(bool grouped);        // takes an ffn_product and an ffn_fp8_plan

@@ -56,7 +56,6 @@ bool ffn_fp8_accepts(const ffn_product *p) {
   if (!p->batch_invariant && ffn_tokens_to_expect(p) <= FEW_TOKENS) return false;
   if (p->k == 0 || p->k % 2 || ffn_max(ffn_max(p->m, p->n), p->k) > FFN_MAX_TILED_SIZE) return false;
   if (p->groups.experts && p->m * ffn_ceil_div(p->k, FFN_E4M3_RUN) > UINT32_MAX) return false;  // as a gather counts
-  if (p->alpha != 1 || p->residual.data || p->activates != p->paired) return false;
   return suits_the_kernel(p, &p->weight[0]) && suits_the_kernel(p, ffn_last_weight(p));
 }
 
@@ -138,8 +137,9 @@ ffn_status ffn_run_fp8(const ffn_context *context, const char *name, const ffn_p
   ffn_fp8_plan plan = {.tiles = plan_tiles(&chip, p),
                        .scaling = {scaling_of(&p->weight[0]), scaling_of(ffn_last_weight(p))},
                        .stores_lines = p->out_dtype != FFN_FLOAT32 && p->n % FFN_CHUNK_ELEMENTS == 0 &&
-                                       ffn_runs_aligned(p->out, p->out_stride)};
-  plan.has_columns = plan.scaling[0].by_row || plan.scaling[1].by_row || p->bias[0].data || p->bias[1].data;
+                                       ffn_runs_aligned(p->out, p->out_stride) && !p->residual.data};
+  plan.has_columns =
+      plan.scaling[0].by_row || plan.scaling[1].by_row || p->bias[0].data || p->bias[1].data || p->alpha != 1;
   if (!map_operands(p, &plan.tiles))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 

@@ -111,7 +111,8 @@ DEVICE void park_sums(const warp_sums &sums, int tokens, float *own) {
   UNROLL
   for (int octet = 0; octet < MOST_OCTETS && 8 * octet < tokens; octet++) {
     UNROLL
-    for (int i = 0; i < 8; i++) own[(8 * octet + i % 2) * FFN_GENERAL_SUMS_PITCH + i / 2 * 8] = sums[i / 4][octet][i % 4];
+    for (int i = 0; i < 8; i++)
+      own[(8 * octet + i % 2) * FFN_GENERAL_SUMS_PITCH + i / 2 * 8] = sums[i / 4][octet][i % 4];
   }
 }
 
@@ -129,20 +130,29 @@ DEVICE void add_warps_and_finish(const ffn_product &p, const ffn_general_plan &p
                                  const float *parked) {
   const int half_width = ffn_general_half_width(&plan), warp_floats = plan.warp_tokens * FFN_GENERAL_SUMS_PITCH;
   const uint32_t fours = half_width / 4, column = threadIdx.x % fours * 4;
+  const int first_output = tile.column * general_tile::outputs(p, plan) + column;
+  const bool only_stores = !p.activates && p.alpha == 1 && !ffn_has_addend(&p);
   ROLLED
-  for (uint32_t token = threadIdx.x / fours; token < tile.tokens.count; token += FFN_GENERAL_THREADS / fours) {
-    const int first_warp = (token / plan.warp_tokens * plan.row_warps + column / HALF) * plan.input_warps;
-    const float *sums =
-        parked + first_warp * warp_floats + token % plan.warp_tokens * FFN_GENERAL_SUMS_PITCH + column % HALF;
+  for (int token = threadIdx.x / fours; token < tile.tokens.count; token += FFN_GENERAL_THREADS / fours) {
+    const int token_warp = token >= plan.warp_tokens,
+              first_warp = (token_warp * plan.row_warps + column / HALF) * plan.input_warps;
+    const float *sums = parked + first_warp * warp_floats +
+                        (token - token_warp * plan.warp_tokens) * FFN_GENERAL_SUMS_PITCH + column % HALF;
     both_halves total;
     ROLLED
     for (int i = 0; i < plan.input_warps; i++, sums += warp_floats) total.add(*(four *)sums, *(four *)(sums + HALF));
     const int64_t row = tile.split * p.m + tile.tokens.first + token;
-    if (plan.splits > 1)
+    if (plan.splits > 1) {
       ((both_halves *)plan.split_sums)[(row * plan.tiles + tile.column) * fours + column / 4] = total;
-    else
-      finish_halves(p, tile.tokens, token, tile.column * general_tile::outputs(p, plan) + column, half_width,
-                    total.at[0], total.at[1]);
+    } else if (only_stores) {  // with a short k, finish_halves would take most of the time
+      const char *target = ffn_element(p.out, p.out_dtype, tile.tokens.out_row(token) * p.out_stride + first_output);
+      UNROLL
+      for (int half = 0; half < 2; half++)
+        store_four(p.out_dtype, ffn_element(target, p.out_dtype, half * half_width), total.at[half],
+                   (int)p.n - first_output - half * half_width);
+    } else {
+      finish_halves(p, tile.tokens, token, first_output, half_width, total.at[0], total.at[1]);
+    }
   }
 }
 
@@ -163,6 +173,7 @@ static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, 2)
   const warp_place own(plan, warp);
   const auto panel = [&](int which) { return panel_of(p, plan, tile, which, gathered); };
   const warp_views views = {{panel(0), own.row}, {panel(1), own.row}, {panel(FFN_X_PANEL), own.token}};
+  const quick_copier copiers[] = {{panel(0), plan.depth}, {panel(1), plan.depth}, {panel(FFN_X_PANEL), plan.depth}};
   const int own_tokens = own.row < panel(0).rows ? min(tile.tokens.count - own.token, plan.warp_tokens) : 0;
   const int begin = (int)(tile.split * plan.split_inputs), end = (int)ffn_min(begin + plan.split_inputs, p.k);
   const auto stage = [&](uint32_t turn) {
@@ -176,9 +187,14 @@ static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, 2)
   for (int turn = 0, copied = begin; copied - LAG * plan.depth < end; turn++, copied += plan.depth) {
     wait_for_copies<LAG - 1>();
     __syncthreads();
-    ROLLED
-    for (int which = 0; which < FFN_PANELS && copied < end; which++)
-      panel(which).copy(stage(turn), copied, min(end - copied, plan.depth), plan.depth);
+    if (copied >= plan.safe_from && copied + plan.depth <= min(end, plan.safe_until)) {
+      UNROLL
+      for (int which = 0; which < FFN_PANELS; which++) copiers[which].copy(plan.panels[which], stage(turn), copied);
+    } else {
+      ROLLED
+      for (int which = 0; which < FFN_PANELS && copied < end; which++)
+        panel(which).copy_with_care(stage(turn), copied, min(end - copied, plan.depth), plan.depth);
+    }
     commit_copies();
     if (turn < LAG || own_tokens <= 0) continue;
     const int inputs = min(end - copied + LAG * plan.depth, plan.depth);
@@ -205,7 +221,8 @@ static __global__ void __launch_bounds__(FFN_GENERAL_THREADS)
   const both_halves *sums = (const both_halves *)plan.split_sums + item;
   both_halves total;
 #pragma unroll 8
-  for (uint32_t split = 0; split < plan.splits; split++) total.add(sums[split * items].at[0], sums[split * items].at[1]);
+  for (uint32_t split = 0; split < plan.splits; split++)
+    total.add(sums[split * items].at[0], sums[split * items].at[1]);
   const uint32_t column = item % row_items / fours * general_tile::outputs(p, plan) + item % fours * 4;
   finish_halves(p, {0, (int)p.m}, item / row_items, column, half_width, total.at[0], total.at[1]);
 }

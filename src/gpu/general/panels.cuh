@@ -10,9 +10,11 @@
 // A chunk that reaches beyond an end of its operand.
 static __device__ __noinline__ void copy_by_halves(const ffn_panel &panel, uint32_t target, const char *chunk,
                                                    int bytes) {
-  ROLLED
-  for (int i = 0; i < FFN_CHUNK_BYTES; i += 2)
-    in_shared<uint16_t>(target + i) = i < bytes && chunk + i >= panel.begin ? *(const uint16_t *)(chunk + i) : 0;
+  const auto half = [&](int i) -> uint32_t {
+    return i < bytes && chunk + i >= panel.begin ? *(const uint16_t *)(chunk + i) : 0;
+  };
+  const auto word = [&](int i) { return half(i) | half(i + 2) << 16; };
+  in_shared<uint4>(target) = {word(0), word(4), word(8), word(12)};
 }
 
 // A tile's rows of one operand.
@@ -25,24 +27,17 @@ struct tile_panel {
   __device__ int64_t line_bytes() const { return panel.transposed ? panel.input_bytes : panel.row_bytes; }
   __device__ uint32_t shift(int line) const { return (uintptr_t)(origin + line * line_bytes()) % FFN_CHUNK_BYTES; }
 
+  // A thread copies one chunk of each of its lines.
+  __device__ uint32_t own_line() const { return threadIdx.x / panel.chunks; }
+  __device__ uint32_t own_chunk() const { return threadIdx.x % panel.chunks * FFN_CHUNK_BYTES; }
+
   // Called by every thread. Starts to copy `inputs` from `first` on, and zeros up to `depth`.
-  __device__ __forceinline__ void copy(uint32_t stage, int64_t first, int inputs, int depth) const {
-    const uint32_t own_line = threadIdx.x / panel.chunks, at = (threadIdx.x - own_line * panel.chunks) * FFN_CHUNK_BYTES;
+  __device__ __forceinline__ void copy_with_care(uint32_t stage, int64_t first, int inputs, int depth) const {
+    const uint32_t own_line = this->own_line(), at = own_chunk();
     const int lines = panel.transposed ? depth : rows, step = panel.lines_at_once;
     if (own_line >= step || rows <= 0) return;
     const char *start = origin + first * panel.input_bytes;
     uint32_t target = stage + panel.offset + own_line * panel.pitch + at;
-
-    const char *reach = start_of_chunk(start + (lines - 1) * line_bytes()) + panel.chunks * FFN_CHUNK_BYTES;
-    if (inputs == depth && !gathered && start_of_chunk(start) >= panel.begin && reach <= panel.end) {
-      const char *source = start + own_line * line_bytes() + at;
-      const int64_t advance = step * line_bytes();
-#pragma unroll 2
-      for (int line = own_line; line < lines; line += step, source += advance, target += step * panel.pitch)
-        copy_async(target, start_of_chunk(source), FFN_CHUNK_BYTES);
-      return;
-    }
-
     const int length = (panel.transposed ? rows : inputs) * panel.element_bytes;
     ROLLED
     for (int line = own_line; line < lines; line += step, target += step * panel.pitch) {
@@ -60,10 +55,32 @@ struct tile_panel {
   }
 };
 
-// Where a lane finds its pairs of the tensor cores' fragments. Rows that do not exist are stale; their sums are dropped.
+// The same for whole stages of rows in order, far enough from the operand's ends.
+struct quick_copier {
+  const char *source;
+  uint32_t target, end;  // in a stage
+
+  __device__ quick_copier(const tile_panel &tile, int depth) {
+    const ffn_panel &panel = tile.panel;
+    const bool takes_part = tile.own_line() < panel.lines_at_once && tile.rows > 0;
+    source = tile.origin + tile.own_line() * tile.line_bytes() + tile.own_chunk();
+    target = panel.offset + tile.own_line() * panel.pitch + tile.own_chunk();
+    end = takes_part ? panel.offset + (panel.transposed ? depth : tile.rows) * panel.pitch : 0;
+  }
+
+  __device__ __forceinline__ void copy(const ffn_panel &panel, uint32_t stage, int first) const {
+    const char *from = source + first * panel.input_bytes;
+    ROLLED
+    for (uint32_t to = stage + target; to < stage + end; to += panel.target_step, from += panel.source_step)
+      copy_async(to, start_of_chunk(from), FFN_CHUNK_BYTES);
+  }
+};
+
+// Where a lane finds its pairs of the tensor cores' fragments. Rows that do not exist are stale; their sums are
+// dropped.
 struct lane_view {
-  uint32_t first, to_second;     // of the two elements of its first pair
-  uint32_t to_rows, to_inputs;   // from a pair to that of 8 rows or inputs later
+  uint32_t first, to_second;    // of the two elements of its first pair
+  uint32_t to_rows, to_inputs;  // from a pair to that of 8 rows or inputs later
 
   // `row` is the warp's first.
   __device__ lane_view(const tile_panel &tile, int row) {

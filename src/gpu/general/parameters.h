@@ -25,6 +25,8 @@ typedef struct {
   bool transposed;
   uint32_t offset, pitch;
   uint32_t chunks, lines_at_once;  // a block copies so many chunks of each of so many lines
+  uint32_t target_step;
+  int64_t source_step;  // from those lines to the next
 } ffn_panel;
 
 enum { FFN_X_PANEL = 2, FFN_PANELS };  // after those of the two halves
@@ -36,7 +38,8 @@ typedef struct {
   // A block's warps divide its tile in all three directions.
   int row_warps, token_warps, input_warps;
   int warp_tokens;
-  int depth, stage_bytes;  // the first is the inputs in a stage
+  int depth, stage_bytes;     // the first is the inputs in a stage
+  int safe_from, safe_until;  // inputs whose chunks lie wholly within the operands
 
   uint32_t token_tiles, tiles;  // the second run across the outputs
   uint32_t splits;

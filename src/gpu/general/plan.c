@@ -15,6 +15,7 @@ enum {
   SPLITS_THREADS = 64,
 
   LONG_K = 16384,
+  LONG_K_IN_PLANES = 2048,
   FEW_ROWS = 512,
   FEW_TILES = 8,
 };
@@ -35,7 +36,8 @@ bool ffn_general_accepts(const ffn_product *p) {
   if (p->k == 0 || ffn_max(ffn_max(p->m, p->n), p->k) > FFN_MAX_TILED_SIZE) return false;
   for (const ffn_weight_view *w = p->weight; w <= ffn_last_weight(p); w++)
     if (!has_lines(w->row_stride, w->column_stride) || w->expert_stride < 0) return false;
-  const bool can_gather = p->x.column_stride == 1 && p->x.row_stride * ffn_dtype_bytes(p->x_dtype) % FFN_CHUNK_BYTES == 0;
+  const bool can_gather =
+      p->x.column_stride == 1 && p->x.row_stride * ffn_dtype_bytes(p->x_dtype) % FFN_CHUNK_BYTES == 0;
   return has_lines(p->x.row_stride, p->x.column_stride) && (can_gather || !p->groups.experts);
 }
 
@@ -45,7 +47,10 @@ static bool is_slender(const ffn_product *p) { return may_split(p) && p->k >= LO
 bool ffn_general_is_best(const ffn_product *p) {
   const int64_t tiles = ffn_ceil_div(p->m, FFN_GENERAL_MOST_TOKENS) * ffn_ceil_div(weight_rows(p), 64);
   const bool ring_would_do = p->m <= 2 && weight_rows(p) >= 128;
-  return is_slender(p) && tiles <= FEW_TILES && !ring_would_do && ffn_general_accepts(p);
+  // With few rows, most of each of the ring's products is wasted. In planes, that bounds it.
+  const bool wastes_planes =
+      ffn_suits_planes(p) && may_split(p) && weight_rows(p) <= 2 * FEW_ROWS && p->k >= LONG_K_IN_PLANES;
+  return (wastes_planes || (is_slender(p) && tiles <= FEW_TILES && !ring_would_do)) && ffn_general_accepts(p);
 }
 
 // A call with a workspace costs the host more, so a product has one only if its types or sizes are likely to bring it
@@ -118,6 +123,21 @@ static bool plan_stages(ffn_general_plan *plan, int shared_bytes) {
   return true;
 }
 
+static void plan_quick_copies(const ffn_product *p, ffn_general_plan *plan) {
+  int64_t margin = p->groups.experts && (p->groups.order || p->groups.unsorted.ids.data) ? p->k : 0;
+  for (ffn_panel *panel = plan->panels; panel < plan->panels + FFN_PANELS; panel++) {
+    const int64_t line_bytes = panel->transposed ? panel->input_bytes : panel->row_bytes;
+    panel->target_step = panel->lines_at_once * panel->pitch;
+    panel->source_step = panel->lines_at_once * line_bytes;
+    plan->safe_from |= (uintptr_t)panel->begin % FFN_CHUNK_BYTES != 0;
+    if (panel->transposed)
+      margin = ffn_max(margin, line_bytes ? ffn_ceil_div(panel->pitch, line_bytes) : p->k);
+    else if (!is_aligned(panel, FFN_CHUNK_BYTES))
+      margin = ffn_max(margin, FFN_CHUNK_ELEMENTS);
+  }
+  plan->safe_until = (int)(p->k - margin);
+}
+
 // ---- The choice of a tile ----
 
 static int64_t count_blocks(const ffn_product *p, const ffn_general_plan *plan) {
@@ -129,7 +149,8 @@ static int64_t bytes_of_a_split(const ffn_product *p, const ffn_general_plan *pl
 }
 
 static void split_into(const ffn_product *p, ffn_general_plan *plan, int64_t splits) {
-  plan->split_inputs = ffn_round_up(ffn_ceil_div(p->k, splits), 4 * FFN_GENERAL_STEP);
+  plan->split_inputs =
+      ffn_round_up(ffn_ceil_div(p->k, splits), (int64_t)FFN_GENERAL_STEP * ffn_max(plan->input_warps, 4));
   plan->splits = (uint32_t)ffn_ceil_div(p->k, plan->split_inputs);
 }
 
@@ -186,6 +207,7 @@ static ffn_general_plan choose_plan(const ffn_context *context, const ffn_produc
   for (plan.warp_tokens = FFN_GENERAL_FEW_TOKENS; plan.warp_tokens <= FFN_GENERAL_MANY_TOKENS; plan.warp_tokens *= 4)
     for (plan.token_warps = 1; plan.token_warps <= 2; plan.token_warps++)
       for (plan.row_warps = 1; plan.row_warps <= MOST_ROW_WARPS; plan.row_warps *= 2) consider(&s, &plan);
+  plan_quick_copies(p, &s.best);
   return s.best;
 }
 

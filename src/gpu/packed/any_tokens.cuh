@@ -8,6 +8,7 @@
 template <ffn_dtype DTYPE>
 struct any_tokens_loop {
   static constexpr int MOST_TOKENS = FFN_ANY_TOKENS;
+  static constexpr ffn_dtype HELD_DTYPE = 0;  // it holds no x
 
   template <int OCTETS>
   DEVICE void multiply_run(const warp_share &share, packed_stage stage, int column, const decoded_half<1> (&weights)[2],
@@ -27,10 +28,10 @@ struct any_tokens_loop {
   }
 
   template <class Decoder>
-  DEVICE void take_turns(const warp_share &share, packed_stage stage, float (&sums)[2][MOST_TOKENS / 2],
-                         shrinkage (&shrunk)[2]) {
+  DEVICE void take_turns(const warp_share &share, const lane_rows &own_rows, packed_stage stage,
+                         float (&sums)[2][MOST_TOKENS / 2], shrinkage (&shrunk)[2]) {
     const ffn_staging &s = share.plan.staging;
-    const staged_rows rows = share.rows.in_stage(s, stage);
+    const staged_rows rows = own_rows.in_stage(s, stage);
     ROLLED
     for (uint32_t run = stage.first / FFN_RUN + share.place; run < stage.end / FFN_RUN; run += share.team_size) {
       const uint32_t column = run * FFN_RUN;
@@ -47,9 +48,12 @@ struct any_tokens_loop {
   }
 
   DEVICE void multiply(const warp_share &share, float (&sums)[2][MOST_TOKENS / 2]) {
+    const lane_rows own_rows(share.p, share.plan.staging, share.weights, share.first_row);
     shrinkage shrunk[2];
     with_scaling_decoder<DTYPE, FFN_IN_ANY_TOKENS>(share.plan.staging, [&](auto decoder) INLINED {
-      share.drain([&](packed_stage stage) INLINED { take_turns<decltype(decoder)>(share, stage, sums, shrunk); });
+      share.drain([&](packed_stage stage)
+                      INLINED { take_turns<decltype(decoder)>(share, own_rows, stage, sums, shrunk); });
+      decoder.restore_size(sums);
     });
     for (int half = 0; half < 2; half++) shrunk[half].change(DTYPE, sums[half], {});
   }

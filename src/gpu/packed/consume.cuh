@@ -20,9 +20,44 @@ DEVICE void park_octet(float (&sums)[2][COUNT], int tokens, float *own_partial) 
   for (int i = 0; i < 2 * (COUNT - 4); i++) sums[i % 2][i / 2] = sums[i % 2][i / 2 + 4];
 }
 
-// A thread takes the same four columns of both halves, for one token.
-DEVICE void add_team_and_finish(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, int octet,
-                                const float *partial, bool rehearses) {
+// Where an octet has no more outputs than there are threads, each takes one. That ends the kernel soonest.
+struct own_output {
+  int token, half, column;  // the last within its half
+  bool exists;
+
+  DEVICE int shift(const ffn_product &p, const ffn_packed_plan &plan) { return 4 + plan.teams_shift + !p.paired; }
+
+  DEVICE bool suits(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile) {
+    return min(tile.tokens.count, 8) << shift(p, plan) <= CONSUMER_THREADS;
+  }
+
+  __device__ own_output(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, int octet)
+      : token(threadIdx.x >> shift(p, plan)),
+        half(p.paired ? 0 : threadIdx.x >> 4 + plan.teams_shift & 1),
+        column(threadIdx.x & (FFN_PACKED_TEAM_ROWS << plan.teams_shift) - 1),
+        exists(token < min(tile.tokens.count - 8 * octet, 8) && column < tile.weights.rows(p, half)) {}
+};
+
+DEVICE void finish_own_output(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, int octet,
+                              const float *partial) {
+  constexpr int HALF = FFN_PACKED_TEAM_ROWS;
+  const own_output own(p, plan, tile, octet);
+  if (!own.exists) return;
+  const int first_warp = own.column / HALF << plan.team_shift;
+  const float *sums =
+      partial + own.token * FFN_PACKED_PARTIAL_PITCH + (2 * first_warp + own.half) * HALF + own.column % HALF;
+  float sum = 0, up = 0;
+  UNROLL
+  for (int warp = 0; warp < FFN_PACKED_CONSUMERS; warp++) {
+    if (warp < 1 << plan.team_shift) sum += sums[2 * warp * HALF];
+    if (warp < 1 << plan.team_shift && p.paired) up += sums[(2 * warp + 1) * HALF];
+  }
+  finish_one(p, tile.tokens, 8 * octet + own.token, tile.weights.first_row(p, own.half) + own.column, sum, up);
+}
+
+// Otherwise a thread takes the same four columns of both halves, for one token.
+DEVICE void finish_own_fours(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, int octet,
+                             const float *partial) {
   constexpr int HALF = FFN_PACKED_TEAM_ROWS / 4;  // in fours
   const int token = threadIdx.x / HALF >> plan.teams_shift, column = 4 * (threadIdx.x & (HALF << plan.teams_shift) - 1);
   if (token >= 8 || 8 * octet + token >= tile.tokens.count || column >= tile.weights.half_width) return;
@@ -36,46 +71,41 @@ DEVICE void add_team_and_finish(const ffn_product &p, const ffn_packed_plan &pla
     for (int i = 0; i < 8; i++) total[i / 4].at[i % 4] += sums[(2 * warp + i / 4) * HALF].at[i % 4];
   }
   finish_halves(p, tile.tokens, 8 * octet + token, tile.weights.column + column, tile.weights.half_width, total[0],
-                total[1], rehearses);
-}
-
-template <class Loop, int COUNT>
-DEVICE void multiply_tile(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, pipeline &ring,
-                          uint32_t stages, int warp, float (&sums)[2][COUNT]) {
-  const int team_size = 1 << plan.team_shift, first_row = (warp >> plan.team_shift) * FFN_PACKED_TEAM_ROWS;
-  const lane_rows rows(p, plan.staging, tile.weights, first_row);
-  const bool has_rows = first_row < tile.weights.half_width;
-  wait_for_earlier_kernels();
-  Loop::multiply({p, plan, ring, stages, rows, tile.tokens.count, warp & team_size - 1, team_size, has_rows}, sums);
-  apply_tensor_scales(p, tile.tokens.expert, sums);
+                total[1]);
 }
 
 template <int COUNT>
 DEVICE void finish_tile(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, float *partial,
-                        int warp, float (&sums)[2][COUNT], bool rehearses) {
+                        int warp, float (&sums)[2][COUNT]) {
   ROLLED
-  for (int octet = 0; 8 * octet < (rehearses ? 1 : tile.tokens.count); octet++) {
+  for (int octet = 0; 8 * octet < (COUNT == 4 ? 1 : tile.tokens.count); octet++) {
     sync_some_threads(CONSUMER_THREADS);  // the previous sums have been read
     park_octet(sums, tile.tokens.count - 8 * octet, partial + warp * 2 * FFN_PACKED_TEAM_ROWS);
     sync_some_threads(CONSUMER_THREADS);
-    add_team_and_finish(p, plan, tile, octet, partial, rehearses);
+    if (own_output::suits(p, plan, tile))
+      finish_own_output(p, plan, tile, octet, partial);
+    else
+      finish_own_fours(p, plan, tile, octet, partial);
   }
 }
 
-// The first epilogue would wait for its code, behind the weights. So it is rehearsed while the previous kernel ends.
 template <class Loop>
 DEVICE void consume(const ffn_product &p, const ffn_packed_plan &plan, const tile_list &tiles, pipeline ring,
                     uint32_t stages, float *partial, int warp) {
-  bool rehearses = plan.rehearses;
+  const int team_size = 1 << plan.team_shift, first_row = (warp >> plan.team_shift) * FFN_PACKED_TEAM_ROWS;
+  wait_for_earlier_kernels();
   ROLLED
-  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; rehearses = false) {
+  for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const packed_tile tile(p, plan, tiles.at(index, round));
-    float sums[2][Loop::MOST_TOKENS / 2] = {};
-    if (!rehearses) {
-      multiply_tile<Loop>(p, plan, tile, ring, stages, warp, sums);
-      index += gridDim.x;
-      round++;
+    if (tile.tokens.count == 0) continue;
+    if (plan.has_addend) {
+      const own_output own(p, plan, tile, 0);
+      if (own.exists) prefetch_addends(p, tile.tokens, own.token, tile.weights.first_row(p, own.half) + own.column);
     }
-    finish_tile(p, plan, tile, partial, warp, sums, rehearses);
+    float sums[2][Loop::MOST_TOKENS / 2] = {};
+    Loop::multiply({p, plan, ring, stages, tile.weights, first_row, tile.tokens.count, warp & team_size - 1, team_size},
+                   sums);
+    apply_tensor_scales(p, tile.tokens.expert, sums);
+    finish_tile(p, plan, tile, partial, warp, sums);
   }
 }

@@ -9,6 +9,7 @@
 // share the work of loading x. `Loop` decodes and multiplies: see few_tokens.cuh and any_tokens.cuh.
 #pragma once
 
+#include "gpu/device/held_x.cuh"
 #include "gpu/device/next_weights.cuh"
 #include "gpu/packed/consume.cuh"
 #include "gpu/packed/produce.cuh"
@@ -19,7 +20,9 @@ static __global__ void __launch_bounds__(FFN_PACKED_THREADS, 1)
   extern __shared__ __align__(FFN_SWIZZLE_PERIOD) char shared[];
   const pipeline ring = {shared_address(shared), plan.stages};
   const uint32_t stages = shared_address(shared + plan.ring_offset);
-  ring.init(FFN_PACKED_PRODUCERS * WARP, FFN_PACKED_CONSUMERS);
+  if (plan.prefetches_head && threadIdx.x < CONSUMER_THREADS)
+    prefetch_head(p, plan, shared_address(shared) + plan.unread_offset);
+  ring.init(FFN_PACKED_PRODUCERS * WARP, CONSUMER_THREADS);
 #if __CUDA_ARCH__ >= 900
   fence_barrier_init();
   if (threadIdx.x < 2 && plan.staging.box_bytes) prefetch_tensor_map(&plan.staging.boxes[threadIdx.x]);
@@ -29,11 +32,14 @@ static __global__ void __launch_bounds__(FFN_PACKED_THREADS, 1)
 
   const int warp = warp_index(), producer = warp - FFN_PACKED_CONSUMERS;
   let_next_kernel_start(p.constant_weights);
+  if constexpr (Loop::HELD_DTYPE != 0)
+    if (producer < 0 && p.norm.is_present) x_holder(p, plan.held, shared, Loop::HELD_DTYPE).run();
   if (producer < 0)
     consume<Loop>(p, plan, tiles, ring, stages, (float *)(shared + FFN_PACKED_BARRIER_BYTES), warp);
   else
     produce(p, plan, tiles, ring, stages, producer);
-  if (producer == CODES_PRODUCER && !p.groups.experts)
-    prefetch_next_weights(p, plan.next, 1, [](uint32_t) { return 0; });
+  if (producer == CODES_PRODUCER)
+    prefetch_next_weights(p, plan.next, tiles.units(), [&](uint32_t unit) { return tiles.expert_of_unit(unit); });
+  wait_for_copies<0>();
   wait_for_earlier_kernels();  // even with no tile, or this kernel could end before them
 }

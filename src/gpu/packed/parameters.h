@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/decoding/staging.h"
+#include "gpu/device/held_x.h"
 #include "gpu/device/next_weights.h"
 #include "gpu/device/tile_list.h"
 
@@ -12,6 +13,7 @@ enum {
   FFN_PACKED_TEAM_ROWS = 16,  // weight rows in each half
   FFN_PACKED_WIDTH_STEP = 4,  // that a half's width is a multiple of
   FFN_PACKED_MAX_STAGES = 16,
+  FFN_PACKED_UNREAD_BYTES = 32 * FFN_PACKED_CONSUMERS * FFN_CHUNK_BYTES,  // see prefetch_head
   FFN_PACKED_BARRIER_BYTES = 16 * FFN_PACKED_MAX_STAGES,
   FFN_PACKED_PARTIAL_PITCH = FFN_PACKED_CONSUMERS * 2 * FFN_PACKED_TEAM_ROWS + 4,  // floats for one token
 
@@ -28,12 +30,13 @@ typedef struct {
   int segment;                  // columns in a stage
   int stages;
   int early_stages;  // whose codes are asked for before the first x has arrived
-  bool evicts_weights_first, rehearses;
+  bool evicts_weights_first, has_addend, prefetches_head;
   ffn_next_rows next;
 
-  // In bytes. A stage holds weights and then rows of x; the ring follows the barriers, the partial sums and any
-  // ffn_listed_groups.
-  int x_pitch, x_offset, stage_bytes, groups_offset, ring_offset;
+  // In bytes. A stage holds weights and then rows of x; the ring follows the barriers, the partial sums, and any
+  // ffn_listed_groups, held x or unread chunks.
+  int x_pitch, x_offset, stage_bytes, groups_offset, unread_offset, ring_offset;
+  ffn_held_x held;
 } ffn_packed_plan;
 
 FFN_EXTERN_C const void *ffn_few_tokens_kernel_float16(int tokens);

@@ -22,6 +22,7 @@ typedef struct {
   ffn_decoder decoder;
   int tokens, teams, shared_bytes;
   int64_t blocks;
+  bool prefetches_head;
 } shape;
 
 bool ffn_few_tokens_accepts(const ffn_product *p) {
@@ -35,6 +36,8 @@ bool ffn_any_tokens_accepts(const ffn_product *p) { return ffn_choose_decoder(p,
 static int64_t row_bytes(const ffn_product *p, int64_t columns) {
   return ffn_format_bytes(p->weight[0].format, columns);
 }
+
+static int staged_tokens(const ffn_product *p, shape s) { return p->norm.is_present ? 0 : s.tokens; }
 
 // With one row of tiles, they are as narrow as the same number of rounds allows.
 static void plan_tiles(const ffn_product *p, shape s, ffn_packed_plan *plan) {
@@ -55,7 +58,7 @@ static int64_t cost_of(const ffn_product *p, shape s) {
   plan_tiles(p, s, &plan);
   const int64_t token_tiles = p->groups.experts ? ffn_min(p->groups.experts, p->m) : plan.token_tiles;
   const int64_t weight_bytes = 2 * row_bytes(p, p->k) * plan.half_width;
-  const int64_t x_bytes = s.tokens * p->k * FFN_OPERAND_BYTES / 4;  // from the cache
+  const int64_t x_bytes = staged_tokens(p, s) * p->k * FFN_OPERAND_BYTES / 4;  // from the cache
   return ffn_ceil_div(token_tiles * plan.tiles, s.blocks) * (weight_bytes + x_bytes + TILE_BYTES);
 }
 
@@ -69,8 +72,9 @@ static int x_padding(const ffn_product *p, shape s) {
 static void plan_stages(const ffn_product *p, shape s, int segment, ffn_packed_plan *plan) {
   plan->segment = segment;
   plan->x_pitch = (int)ffn_round_up((int64_t)FFN_OPERAND_BYTES * segment, FFN_LINE_BYTES) + x_padding(p, s);
+  if (p->norm.is_present) plan->x_pitch = plan->held.pitch;
   plan->x_offset = ffn_staged_bytes(p, (ffn_stage_size){plan->half_width, segment});
-  plan->stage_bytes = (int)ffn_round_up(plan->x_offset + s.tokens * plan->x_pitch, FFN_SWIZZLE_PERIOD);
+  plan->stage_bytes = (int)ffn_round_up(plan->x_offset + staged_tokens(p, s) * plan->x_pitch, FFN_SWIZZLE_PERIOD);
   plan->stages = (int)ffn_min((s.shared_bytes - plan->ring_offset) / plan->stage_bytes, FFN_PACKED_MAX_STAGES);
 }
 
@@ -80,11 +84,15 @@ static bool plan_ring(const ffn_product *p, shape s, ffn_packed_plan *plan) {
   const int partial_bytes = (int)ffn_min(s.tokens, 8) * FFN_PACKED_PARTIAL_PITCH * (int)sizeof(float);
   const int groups_bytes = p->groups.experts ? (int)sizeof(ffn_listed_groups) : 0;
   plan->groups_offset = FFN_PACKED_BARRIER_BYTES + partial_bytes;
-  plan->ring_offset = (int)ffn_round_up(plan->groups_offset + groups_bytes, FFN_SWIZZLE_PERIOD);
+  plan->held = ffn_plan_held_x(p, plan->groups_offset + groups_bytes, x_padding(p, s));
+  plan->unread_offset = plan->held.end;
+  plan->ring_offset =
+      (int)ffn_round_up(plan->unread_offset + (s.prefetches_head ? FFN_PACKED_UNREAD_BYTES : 0), FFN_SWIZZLE_PERIOD);
 
   const int turn = s.loop == FFN_IN_FEW_TOKENS ? ffn_decoder_turn(s.decoder) : FFN_RUN;
   const int64_t piece = ffn_max(turn << plan->team_shift, ffn_segment_multiple(p)), pieces = ffn_ceil_div(p->k, piece);
-  const int64_t piece_bytes = 2 * row_bytes(p, piece) * plan->half_width + s.tokens * piece * FFN_OPERAND_BYTES;
+  const int64_t piece_bytes =
+      2 * row_bytes(p, piece) * plan->half_width + staged_tokens(p, s) * piece * FFN_OPERAND_BYTES;
   const int stages = p->groups.experts ? FEWEST_STAGES : GOOD_STAGES;  // experts' rows are best read whole
   int64_t most = ffn_max(ffn_min(s.shared_bytes / stages / piece_bytes, ffn_longest_boxed_segment(p) / piece), 1);
   do {
@@ -117,7 +125,6 @@ static int choose_teams(const ffn_product *p, shape s) {
 static void plan_overlap(const ffn_product *p, shape s, int64_t tiles, ffn_packed_plan *plan) {
   const int64_t block_stages = ffn_ceil_div(tiles, s.blocks) * ffn_ceil_div(p->k, plan->segment);
   plan->early_stages = block_stages <= plan->stages ? 1 : 2;
-  plan->rehearses = true;
   if (ffn_weight_bytes(p) >= s.blocks * LONG_KERNEL_BYTES) plan->next = ffn_plan_next_rows(p, s.blocks * NEXT_BYTES);
 }
 
@@ -142,6 +149,8 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
              .tokens = room_for_tokens(p, most_tokens),
              .shared_bytes = ffn_gpu_facts_of(context)->shared_bytes,
              .blocks = ffn_gpu_multiprocessors(context)};
+  const bool hopper = context->max_tier == FFN_TIER_SM90;
+  s.prefetches_head = hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
   s.teams = choose_teams(p, s);
   while (!s.teams && s.tokens > 8) {
     s.tokens /= 2;
@@ -151,10 +160,11 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
   ffn_packed_plan plan = {0};
   plan_ring(p, s, &plan);
 
-  const bool hopper = context->max_tier == FFN_TIER_SM90;
   const int64_t tiles = ffn_token_tiles(p, s.tokens) * plan.tiles;
   if (hopper) plan_overlap(p, s, tiles, &plan);
   plan.evicts_weights_first = plan.token_tiles == 1;
+  plan.prefetches_head = s.prefetches_head && plan.token_tiles == 1;
+  plan.has_addend = ffn_has_addend(p);
   const ffn_stage_size size = {plan.half_width, plan.segment};
   const ffn_status status = ffn_plan_staging(p, s.decoder, size, hopper && ffn_has_boxes(p), &plan.staging);
   if (status) return status;

@@ -5,12 +5,13 @@
 
 // Lane i of a warp holds the row of x of tokens i and i + 32.
 struct token_rows {
-  uint32_t own[2];
+  uint32_t own[2] = {};
   int count;
 
   __device__ token_rows(const ffn_product &p, const row_span &tokens) : count(tokens.count) {
     UNROLL
-    for (int i = 0; i < 2; i++) own[i] = (uint32_t)tokens.x_row(p, min(WARP * i + (int)threadIdx.x % WARP, count - 1));
+    for (int i = 0; i < 2 && WARP * i < count; i++)
+      own[i] = (uint32_t)tokens.x_row(p, min(WARP * i + (int)threadIdx.x % WARP, count - 1));
   }
 };
 
@@ -42,8 +43,8 @@ DEVICE void copy_chunks(const ffn_product &p, const ffn_packed_plan &plan, weigh
 // With the copy engine, the first two warps bring the scales and zero points of a half each.
 constexpr int CODES_PRODUCER = 2, X_PRODUCER = 3;
 
-DEVICE bool loads_x(const ffn_packed_plan &plan, int producer) {
-  return !plan.staging.box_bytes || producer == X_PRODUCER;
+DEVICE bool loads_x(const ffn_product &p, const ffn_packed_plan &plan, int producer) {
+  return !p.norm.is_present && (!plan.staging.box_bytes || producer == X_PRODUCER);
 }
 
 DEVICE void use_copy_engine(const ffn_product &p, const ffn_packed_plan &plan, weight_tile tile,
@@ -74,8 +75,9 @@ DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const til
   ROLLED
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const packed_tile tile(p, plan, tiles.at(index, round));
-    const token_rows tokens(p, loads_x(plan, producer) ? tile.tokens : row_span{0, 1});
-    if (loads_x(plan, producer)) wait_for_earlier_kernels();
+    if (tile.tokens.count == 0) continue;
+    const token_rows tokens(p, loads_x(p, plan, producer) ? tile.tokens : row_span{});
+    if (loads_x(p, plan, producer)) wait_for_earlier_kernels();
     for_each_stage(p, plan, ring, stages, [&](packed_stage stage) INLINED {
       // The copy engine works in order, so x would wait for all the codes that were asked for before it.
       if (producer == CODES_PRODUCER && ring.stage == plan.early_stages && early) {
@@ -93,4 +95,17 @@ DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const til
   }
   commit_copies();
   wait_for_copies<0>();  // a thread must outlive its copies
+}
+
+// The producers take microseconds to get going. So at the very start, each consumer asks the cache for 256 bytes of the
+// block's first tile, by way of a chunk that nobody reads.
+DEVICE void prefetch_head(const ffn_product &p, const ffn_packed_plan &plan, uint32_t unread) {
+  constexpr int PIECE = 256, HALF_THREADS = FFN_PACKED_CONSUMERS * WARP / 2;
+  const weight_tile tile = packed_tile(p, plan, {{}, blockIdx.x}).weights;
+  const int half = threadIdx.x / HALF_THREADS, row = threadIdx.x % HALF_THREADS >> plan.team_shift;
+  const uint32_t at = (threadIdx.x & (1 << plan.team_shift) - 1) * PIECE;
+  if (row < tile.rows(p, half) && at < bytes_before(plan.staging.parts[FFN_CODES], (uint32_t)p.k - 1))
+    stream_async(unread + threadIdx.x * FFN_CHUNK_BYTES,
+                 part_rows(p, plan.staging, tile, half, FFN_CODES).line(row) + at);
+  commit_copies();
 }

@@ -26,7 +26,9 @@ DEVICE void for_each_stage(const ffn_product &p, const ffn_packed_plan &plan, pi
   ROLLED
   for (uint32_t first = 0; first < (uint32_t)p.k; first += plan.segment, ring.advance()) {
     const uint32_t stage = stages + ring.stage * plan.stage_bytes;
-    visit(packed_stage{{stage, first, min(first + plan.segment, (uint32_t)p.k)}, stage + plan.x_offset});
+    const uint32_t held = ring.barriers + plan.held.rows + FFN_OPERAND_BYTES * first;
+    visit(packed_stage{{stage, first, min(first + plan.segment, (uint32_t)p.k)},
+                       p.norm.is_present ? held : stage + plan.x_offset});
   }
 }
 
@@ -36,25 +38,24 @@ struct warp_share {
   const ffn_packed_plan &plan;
   pipeline &ring;
   uint32_t stages;
-  lane_rows rows;
-  int tokens;
+  weight_tile weights;
+  int first_row, tokens;
   int place, team_size;  // in warps
-  bool has_rows;
 
   // Calls multiply(stage) as each arrives.
   template <class Multiply>
   __device__ __forceinline__ void drain(Multiply multiply) const {
     for_each_stage(p, plan, ring, stages, [&](packed_stage stage) INLINED {
       ring.wait_until_full();
-      if (has_rows) multiply(stage);
-      __syncwarp();
-      if (threadIdx.x % WARP == 0) barrier_arrive(ring.empty());
+      stage.address = known_from_here(stage.address);
+      if (first_row < weights.half_width) multiply(stage);
+      barrier_arrive(ring.empty());
     });
   }
 
   // Where the lane reads column 0 of an octet's tokens, if that were staged.
-  __device__ uint32_t x_row(packed_stage stage, int octet, int token) const {
-    return stage.x + min(8 * octet + token, plan.tokens - 1) * plan.x_pitch - FFN_OPERAND_BYTES * stage.first;
+  __device__ uint32_t x_row(packed_stage stage, int octet, uint32_t token) const {
+    return stage.x + min(8 * octet + token, plan.tokens - 1U) * plan.x_pitch - FFN_OPERAND_BYTES * stage.first;
   }
 };
 

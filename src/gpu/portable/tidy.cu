@@ -77,8 +77,7 @@ static __global__ void __launch_bounds__(THREADS)
   for (int64_t first = begin + 2 * threadIdx.x; first < end; first += BATCH * STEP) {
     pair_of<Element> pairs[BATCH];
     UNROLL
-    for (int i = 0; i < BATCH; i++)
-      pairs[i] = {from[sources[i].low * stride], from[sources[i].high * stride]};
+    for (int i = 0; i < BATCH; i++) pairs[i] = {from[sources[i].low * stride], from[sources[i].high * stride]};
     if (first + BATCH * STEP < end) look_up(first + BATCH * STEP);
     UNROLL
     for (int i = 0; i < BATCH; i++)
@@ -86,4 +85,6 @@ static __global__ void __launch_bounds__(THREADS)
   }
 }
 
-const void *ffn_tidy_kernel(ffn_dtype dtype) { return (const void *)(dtype == FFN_FLOAT32 ? tidy<uint32_t> : tidy<uint16_t>); }
+const void *ffn_tidy_kernel(ffn_dtype dtype) {
+  return (const void *)(dtype == FFN_FLOAT32 ? tidy<uint32_t> : tidy<uint16_t>);
+}

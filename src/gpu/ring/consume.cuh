@@ -1,9 +1,9 @@
 // The warps that empty the ring. OCTETS is the number of tokens in eights.
 #pragma once
 
+#include "gpu/device/eight_inputs.cuh"
 #include "gpu/device/epilogue.cuh"
 #include "gpu/device/pipeline.cuh"
-#include "gpu/device/planes.cuh"
 #include "gpu/ring/schedule.cuh"
 
 constexpr int CONSUMER_THREADS = FFN_RING_CONSUMERS * WARP;
@@ -29,7 +29,8 @@ struct lane_offsets {
 
   __device__ lane_offsets(const ffn_ring_plan &plan, int lane) {
     UNROLL
-    for (int i = 0; i < OCTETS; i++) x[i] = min(8 * i + lane / 4, plan.tokens - 1) * plan.x_pitch + own_input(lane) * plan.x_bytes;
+    for (int i = 0; i < OCTETS; i++)
+      x[i] = min(8 * i + lane / 4, plan.tokens - 1) * plan.x_pitch + own_input(lane) * plan.x_bytes;
   }
 
   __device__ void move_to(const ring_tile &tile, const ffn_ring_plan &plan, int lane) {
@@ -45,45 +46,6 @@ struct lane_offsets {
     return row * plan.pitch + own_input(lane) * plan.weight_bytes;
   }
 };
-
-// A lane's eight inputs of one row, or zeros unless they exist.
-template <ffn_dtype DTYPE>
-struct eight_inputs {
-  static constexpr int BYTES = DTYPE == FFN_FLOAT32 ? 4 : 2;
-  uint4 chunks[BYTES / 2];
-
-  __device__ __forceinline__ void load(uint32_t row, int input, bool exist) {
-    UNROLL
-    for (int i = 0; i < BYTES / 2; i++) chunks[i] = exist ? load_shared(row + BYTES * input + 16 * i) : uint4{};
-  }
-
-  __device__ uint32_t word(int i) const { return (&chunks[i / 4].x)[i % 4]; }
-
-  template <int PAIRS>
-  __device__ void split_into(planes<DTYPE, PAIRS> &to, int place, int pair) const {
-    if constexpr (DTYPE == FFN_FLOAT32)
-      to.split(place, __uint_as_float(word(2 * pair)), __uint_as_float(word(2 * pair + 1)));
-    else
-      to.split(place, word(pair));
-  }
-};
-
-// Two of each lane's four pairs, from `pair` on. The weights are its two rows of one half.
-template <ffn_dtype X, ffn_dtype WEIGHTS>
-DEVICE void multiply_step(float (&sums)[4], const eight_inputs<WEIGHTS> (&weights)[2], const eight_inputs<X> &x, int pair) {
-  if constexpr (X == WEIGHTS && X != FFN_FLOAT32) {
-    const uint4 a = {weights[0].word(pair), weights[1].word(pair), weights[0].word(pair + 1), weights[1].word(pair + 1)};
-    multiply_16x8<X>(sums, a, x.word(pair), x.word(pair + 1));
-  } else {
-    planes<WEIGHTS, 4> a;
-    planes<X, 2> b;
-    UNROLL
-    for (int i = 0; i < 4; i++) weights[i % 2].split_into(a, i, pair + i / 2);
-    UNROLL
-    for (int i = 0; i < 2; i++) x.split_into(b, i, pair + i);
-    multiply_planes(sums, a, b);
-  }
-}
 
 // The turn that starts `input` into the stage.
 template <ffn_dtype X, ffn_dtype WEIGHTS, int OCTETS>
@@ -140,11 +102,20 @@ DEVICE void park_sums(const float (&sums)[2][OCTETS][4], int tokens, float *part
   }
 }
 
-// A thread takes one output of one token at a time.
+// A thread takes one output of one token at a time. Calls visit(token, output).
+template <class Visit>
+DEVICE void for_each_own_output(const ring_tile &tile, Visit visit) {
+  const int shift = tile.width > FFN_RING_HALF ? 5 : 4, output = threadIdx.x & (1 << shift) - 1;
+  static_assert(FFN_RING_HALF == 1 << 4);
+  ROLLED
+  for (int token = threadIdx.x >> shift; token < tile.tokens.count && output < tile.width;
+       token += CONSUMER_THREADS >> shift)
+    visit(token, output);
+}
+
 DEVICE void add_warps_and_finish(const ffn_product &p, const ring_tile &tile, const float *partial) {
   const int tokens = tile.tokens.count;
-  const int span = tile.width > FFN_RING_HALF ? 2 * FFN_RING_HALF : FFN_RING_HALF, output = threadIdx.x & (span - 1);
-  for (int token = threadIdx.x / span; token < tokens && output < tile.width; token += CONSUMER_THREADS / span) {
+  for_each_own_output(tile, [&](int token, int output) INLINED {
     float sum = 0, up = 0;
     UNROLL
     for (int warp = 0; warp < FFN_RING_CONSUMERS; warp++) {
@@ -153,17 +124,21 @@ DEVICE void add_warps_and_finish(const ffn_product &p, const ring_tile &tile, co
       if (p.paired) up += row[FFN_RING_HALF];
     }
     finish_one(p, tile.tokens, token, tile.column + output, sum, up);
-  }
+  });
 }
 
 template <ffn_dtype DTYPE, int OCTETS, class Loader, class Schedule>
-DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring,
-                    char *shared, bool holds_x, int warp) {
+DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring, char *shared,
+                    bool holds_x, int warp) {
   float *partial = (float *)(shared + FFN_RING_BARRIER_BYTES);
   const int lane = threadIdx.x % WARP, k = (int)p.k;
   lane_offsets<OCTETS> offsets(plan, lane);
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
+    if (tile.tokens.count == 0) continue;
+    if (ffn_has_addend(&p))
+      for_each_own_output(
+          tile, [&](int token, int output) { prefetch_addends(p, tile.tokens, token, tile.column + output); });
     const int halves = tile.rows > tile.half_width ? 2 : 1;
     offsets.move_to(tile, plan, lane);
 

@@ -7,8 +7,7 @@
 // The weights are the 16-row side of mma.sync. Consumer warps take turns along k, 32 inputs at a time, and at the end
 // of a tile their sums are added in order of warp.
 //
-// Each lane reads 8 neighbouring inputs at once, which is not the order of mma's fragments. That only permutes k, and
-// in the same way for both operands. Where either is float32, as DTYPE then is, they are multiplied in planes.
+// DTYPE is float32 if either operand is; see eight_inputs.cuh.
 #pragma once
 
 #include "gpu/device/held_x.cuh"
@@ -38,8 +37,7 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   else if (!loads_x || !holds_x)
     produce<Loader>(p, plan, tiles, ring, stages, producer % FFN_RING_LOADERS, loads_x);
   if (producer == 0)
-    prefetch_next_weights(p, plan.next, GROUPED ? count_units(tiles.groups.table) : 1,
-                          [&](uint32_t unit) { return GROUPED ? tiles.find(unit * plan.tiles).tokens.expert : 0; });
+    prefetch_next_weights(p, plan.next, tiles.units(), [&](uint32_t unit) { return tiles.expert_of_unit(unit); });
 }
 
 template <class Loader>

@@ -7,7 +7,7 @@ enum {
   MAX_SIZE = 1 << 28,  // the kernel counts in 32 bits
   ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
   MIN_STAGES = 3,
-  MIN_GROUP_STAGES = 2,        // experts have short rows, which are best read whole
+  MIN_GROUP_STAGES = 2,  // experts have short rows, which are best read whole
 
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
@@ -25,7 +25,8 @@ bool ffn_ring_accepts(const ffn_product *p) {
   if (!ffn_suits_tensor_cores(p) && !ffn_suits_planes(p)) return false;
   if (p->k == 0 || p->k % FFN_CHUNK_ELEMENTS || p->k > MAX_SIZE || p->n > MAX_SIZE) return false;
   for (const ffn_weight_view *w = p->weight; w <= ffn_last_weight(p); w++)
-    if (!has_aligned_rows(ffn_native_dtype(w->format), (ffn_operand){w->data, w->row_stride, w->column_stride})) return false;
+    if (!has_aligned_rows(ffn_native_dtype(w->format), (ffn_operand){w->data, w->row_stride, w->column_stride}))
+      return false;
   return has_aligned_rows(p->x_dtype, p->x) && ffn_experts_aligned(p);
 }
 
@@ -40,8 +41,8 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
                         .tiles = (int)tiles,
                         .narrow_width = (int)(p->n / tiles),
                         .wide_tiles = (int)(p->n % tiles),
- .weight_bytes = (int)ffn_dtype_bytes(ffn_native_dtype(p->weight[0].format)),
- .x_bytes = (int)ffn_dtype_bytes(p->x_dtype)};
+                        .weight_bytes = (int)ffn_dtype_bytes(ffn_native_dtype(p->weight[0].format)),
+                        .x_bytes = (int)ffn_dtype_bytes(p->x_dtype)};
   plan.groups_offset =
       FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
   plan.held = ffn_plan_held_x(p, plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), ROW_PADDING);

@@ -15,7 +15,8 @@ DEVICE const char *own_weight_row(const ffn_product &p, const ffn_ring_plan &pla
   const int lane = threadIdx.x % WARP, half = lane >= tile.half_width;
   const int64_t row = first_row_of_half(p, half, tile.column, tile.half_width) + lane - half * tile.half_width;
   const ffn_weight_view &weight = p.weight[p.paired ? half : 0];
-  return (const char *)weight.data + (tile.tokens.expert * weight.expert_stride + row * weight.row_stride) * plan.weight_bytes;
+  return (const char *)weight.data +
+         (tile.tokens.expert * weight.expert_stride + row * weight.row_stride) * plan.weight_bytes;
 }
 
 // Calls visit(the lane's own segment, rows, bytes) for each of the block's stages until it returns false.
@@ -25,6 +26,7 @@ DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, cons
   const int k = (int)p.k, bytes = of_x ? plan.x_bytes : plan.weight_bytes;
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
+    if (tile.tokens.count == 0) continue;
     const char *own_row = of_x ? own_x_row(p, plan, tile) : own_weight_row(p, plan, tile);
     const int rows = of_x ? tile.tokens.count : tile.rows;
     for (int input = 0; input < k; input += plan.segment)

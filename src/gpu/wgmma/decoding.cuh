@@ -117,13 +117,14 @@ struct decoding_consumer {
         x_ring.advance();
         wgmma_wait<0>();
       }
-      release(ring.empty());
+      barrier_arrive(ring.empty());  // every lane has read from it
     });
     start_products<TOKENS>(sums[1], shrunk[1], second, x, steps_done > 1);
     wgmma_wait<0>();
     pin_registers(sums[0]);
     pin_registers(sums[1]);
     release(x_in_use);
+    Decoder::restore_size(sums);
   }
 
   DEVICE void run(const ffn_product &p, const wgmma_memory &memory, const ffn_weights_ring &weights, pipeline x_ring,
@@ -171,7 +172,7 @@ static __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   const int warp = warp_index();
   const bool grouped = p.groups.experts;
   if (threadIdx.x < 2) prefetch_tensor_map(&weights.staging.boxes[threadIdx.x]);
-  pipeline_of(memory, weights).init(weight_warps(grouped) * WARP, 4 * plan.warpgroups);
+  pipeline_of(memory, weights).init(weight_warps(grouped) * WARP, WARPGROUP * plan.warpgroups);
   if (grouped)
     prepare_block<true>(p, plan, memory, x_ring, false);
   else

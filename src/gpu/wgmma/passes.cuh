@@ -57,21 +57,11 @@ DEVICE uint4 narrow_square(const float *values) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// Leaves the gate's results in `first`. `second` is read and changed only in a paired product.
-template <ffn_dtype DTYPE, int COUNT>
-DEVICE void activate_half(const ffn_product &p, float (&first)[COUNT], float (&second)[COUNT], int wanted) {
-  ffn_gate gate = p.gate;
-  gate.step_dtype = p.gate.step_dtype == FFN_FLOAT32 ? FFN_FLOAT32 : DTYPE;  // the same, but the compiler knows it
-  make_gate_factors(gate, first, wanted);
-  if (p.paired) {
-    make_up_factors(gate, second);
-    UNROLL
-    for (int i = 0; i < COUNT; i++) first[i] *= second[i];
-  } else if (!gate.plain) {
-    float one[] = {1};
-    make_up_factors(gate, one);
-    change_each(first, [&](float factor) { return factor * one[0]; });
-  }
+// The same gate, but the compiler knows its type.
+template <ffn_dtype DTYPE>
+DEVICE ffn_gate gate_in(ffn_gate gate) {
+  gate.step_dtype = gate.step_dtype == FFN_FLOAT32 ? FFN_FLOAT32 : DTYPE;
+  return gate;
 }
 
 // Only the first `wanted` sums of each half matter. `output` knows where they lie in the tile, and so supplies
@@ -92,7 +82,7 @@ DEVICE void finish_in_registers(const ffn_product &p, const ffn_wgmma_plan &plan
     if (p.paired && is_swiglu(p.gate) && !p.residual.data) {
       apply_swiglu(first, second, wanted);
     } else {
-      if (p.activates) activate_half<DTYPE>(p, first, second, wanted);
+      if (p.activates) activate_half(gate_in<DTYPE>(p.gate), p.paired, first, second, wanted);
       if (p.residual.data) output.add_residual(first, half);
     }
     output.store(first, half);

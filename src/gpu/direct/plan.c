@@ -1,0 +1,92 @@
+#include "gpu/direct/plan.h"
+
+#include "gpu/direct/parameters.h"
+#include "gpu/runtime/launch.h"
+
+enum {
+  RESIDENT_WARPS = 16,           // on a multiprocessor
+  WARPS_IN_A_CLUSTER_BLOCK = 8,  // with more, too few clusters would fit the GPU at once
+  FEWEST_TURNS_TO_SPLIT = 48,
+  FEWEST_WARPS = 4,  // for a tile with turns enough; fewer would leave a last wave nearly idle
+  TILE_WARPS = FFN_DIRECT_TILE * FFN_DIRECT_TILE / 32,  // which have a thread for each output
+
+  // Limits of where it wins. Work counts turns, and a tile's start and end as some more.
+  TILE_WORK = 4,
+  TINY_WORK = 6000,
+  SMALL_WORK = 20000,  // twice that in planes, which slow the general kernel down more
+  LONGEST_K = 32768,   // for few tiles, which the general kernel can split further
+};
+
+_Static_assert(WARPS_IN_A_CLUSTER_BLOCK >= TILE_WARPS && WARPS_IN_A_CLUSTER_BLOCK >= (int)FFN_DIRECT_MOST_SPLITS,
+               "see gather_splits");
+
+static bool accepts(const ffn_product *p) {
+  if (p->batch_invariant || p->groups.experts || ffn_max(ffn_max(p->m, p->n), p->k) > FFN_MAX_TILED_SIZE) return false;
+  return p->k > 0 && (ffn_suits_tensor_cores(p) || ffn_suits_planes(p));
+}
+
+static int64_t count_tiles(const ffn_product *p) {
+  return ffn_ceil_div(p->m, FFN_DIRECT_TILE) * ffn_ceil_div(p->n, FFN_DIRECT_TILE);
+}
+
+static int count_turns(const ffn_product *p) { return (int)ffn_ceil_div(p->k, FFN_DIRECT_TURN); }
+
+static bool has_work_up_to(const ffn_product *p, int most) {
+  return count_tiles(p) <= most / (count_turns(p) + TILE_WORK) && p->k <= LONGEST_K;
+}
+
+bool ffn_direct_is_best(const ffn_product *p) {
+  if (!accepts(p)) return false;
+  if (ffn_suits_planes(p)) return count_turns(p) >= FEWEST_TURNS_TO_SPLIT && has_work_up_to(p, SMALL_WORK);
+  return p->m > FFN_DIRECT_TILE && p->n < FFN_DIRECT_TILE && has_work_up_to(p, TINY_WORK);
+}
+
+bool ffn_direct_is_better(const ffn_product *p) {
+  const int factor = ffn_suits_planes(p) ? 2 : 1;
+  const bool reads_long_rows_once = p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1;
+  return accepts(p) && (reads_long_rows_once || has_work_up_to(p, factor * SMALL_WORK));
+}
+
+static bool starts_on_chunks(const void *data, ffn_dtype dtype, int64_t row_stride) {
+  return ((uintptr_t)data | (uintptr_t)(row_stride * ffn_dtype_bytes(dtype))) % FFN_CHUNK_BYTES == 0;
+}
+
+static void plan_wide_turns(const ffn_product *p, ffn_direct_plan *plan) {
+  bool dense = p->x.column_stride == 1, aligned = starts_on_chunks(p->x.data, p->x_dtype, p->x.row_stride);
+  for (const ffn_weight_view *w = p->weight; w <= ffn_last_weight(p); w++) {
+    dense &= w->column_stride == 1;
+    aligned &= starts_on_chunks(w->data, ffn_native_dtype(w->format), w->row_stride);
+  }
+  const int64_t end = (p->k - (aligned ? 0 : FFN_CHUNK_ELEMENTS)) / FFN_DIRECT_TURN;
+  plan->first_wide_turn = !aligned;
+  plan->wide_turns = dense ? (int)ffn_max(end - plan->first_wide_turn, 0) : 0;
+}
+
+static void share_turns(const ffn_context *context, int64_t tile_warps, ffn_direct_plan *plan) {
+  const int warps = (int)ffn_min(tile_warps, plan->turns);
+  const bool splits =
+      context->max_tier == FFN_TIER_SM90 && plan->turns >= FEWEST_TURNS_TO_SPLIT && warps >= 2 * FFN_DIRECT_MOST_WARPS;
+  plan->warps = splits ? WARPS_IN_A_CLUSTER_BLOCK : (int)ffn_min(warps, FFN_DIRECT_MOST_WARPS);
+  plan->splits = 1;
+  while (splits && plan->splits < FFN_DIRECT_MOST_SPLITS && 2 * plan->splits * plan->warps <= warps) plan->splits *= 2;
+}
+
+ffn_status ffn_run_direct(const ffn_context *context, const char *name, const ffn_product *product) {
+  const int64_t tiles = count_tiles(product), resident = (int64_t)RESIDENT_WARPS * ffn_gpu_multiprocessors(context);
+  ffn_direct_plan plan = {.turns = count_turns(product),
+                          .token_tiles = (uint32_t)ffn_ceil_div(product->m, FFN_DIRECT_TILE)};
+  const int64_t tile_warps = ffn_max(resident / tiles, ffn_min(ffn_ceil_div(plan.turns, TILE_WORK), FEWEST_WARPS));
+  share_turns(context, tile_warps, &plan);
+  plan_wide_turns(product, &plan);
+
+  const int64_t finishing_warps = ffn_min(tile_warps, TILE_WARPS);
+  const ffn_gpu_launch launch = {
+      .name = name,
+      .kernel = ffn_direct_kernel(ffn_suits_planes(product) ? FFN_FLOAT32 : product->x_dtype),
+      .blocks = tiles * plan.splits,
+      .threads = 32 * (int)ffn_max(plan.warps, finishing_warps),
+      .shared_bytes = plan.warps * FFN_DIRECT_WARP_BYTES,
+      .cluster = plan.splits,
+      .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+}
