@@ -288,6 +288,7 @@ def test_a_gpu_that_ffnkit_cannot_use_is_left_to_torch():
     with (
         mock.patch.object(conditions, "_cached_gpu_problem", return_value="it was built without CUDA"),
         mock.patch.object(dense, "mlp", side_effect=RuntimeError("GPU 0 is not available")),
+        mock.patch.object(dense, "linear", side_effect=RuntimeError("GPU 0 is not available")),
     ):
         assert torch.equal(logits(model), stock) and "without CUDA" in str(report)
         assert not ffnkit.patch(model).replaced

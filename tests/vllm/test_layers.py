@@ -14,7 +14,8 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from writers import WIDE, WIDE_EXPERTS, written
 
 EXACT = "float16" if torch.cuda.is_available() else "float32"  # which a GPU leaves to vLLM
-GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+SCALE = 1.0 if EXACT == "float16" else 2.5  # in float16, vLLM's own GLM leaves its output divided by this
+GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
 SIGMOID = {"scoring_func": "sigmoid", "use_routing_bias": True}
 SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 64}
 
@@ -28,7 +29,10 @@ MODELS = {
     "qwen3_moe": ({}, {"moe_block"}),
     "qwen2_moe": ({**SHARED, "moe_intermediate_size": 32}, {"moe"}),
     "minimax_m2": ({"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 32, **SIGMOID}, {"moe"}),
-    "glm4_moe": ({**GROUPED, "first_k_dense_replace": 0, "moe_intermediate_size": 32}, {"mlp", "moe"}),
+    "glm4_moe": (
+        {**GROUPED, "routed_scaling_factor": SCALE, "first_k_dense_replace": 0, "moe_intermediate_size": 32},
+        {"mlp", "moe"},
+    ),
 }
 
 
