@@ -34,7 +34,7 @@ typedef struct {
   ffn_status (*normalize)(const ffn_context *context, const ffn_normalizing *normalizing);
   bool (*applies_norm)(const ffn_context *context, const ffn_product *product);
 
-  // Optional, both or neither. The first depends on sizes alone, and may be called outside enter and leave. If it is
+  // Optional, both or neither. The first depends on no pointer, and may be called outside enter and leave. If it is
   // true, the product gets a tidy x, and loses any permutation that its weights share.
   bool (*needs_tidy_x)(const ffn_context *context, const ffn_product *product);
   ffn_status (*tidy)(const ffn_context *context, const ffn_tidying *tidying);
@@ -45,7 +45,7 @@ typedef struct {
   bool (*narrows_x)(const ffn_product *product);
   ffn_status (*narrow)(const ffn_context *context, const ffn_narrowing *narrowing);
 
-  // Optional. Depends on sizes alone, and never shrinks as m grows. It may be called outside enter and leave.
+  // Optional. Depends on no pointer, and never shrinks as m grows. It may be called outside enter and leave.
   int64_t (*product_workspace)(const ffn_context *context, const ffn_product *product);
   ffn_status (*product)(const ffn_context *context, const ffn_product *product, void *workspace);
   ffn_status (*gating)(const ffn_context *context, const ffn_gating *gating);

@@ -56,8 +56,6 @@ FFN_INLINE uint64_t ffn_rank_key(float score, int32_t index) {
   return (uint64_t)ffn_rank_of(score) << 32 | ~(uint32_t)index;
 }
 
-FFN_INLINE int32_t ffn_index_of_key(uint64_t key) { return (int32_t) ~(uint32_t)key; }
-
 // The best of a group's scores, or the sum of its two best. NaN is passed over.
 FFN_INLINE float ffn_group_score(const ffn_routing *job, const float *scores, int32_t group) {
   const int32_t size = job->experts / job->groups;

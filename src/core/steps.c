@@ -137,7 +137,8 @@ ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, con
   part.norm = input->norm;
   if (list->owes_norm) settle_norm(list, &part);
   narrow_x(list, &part, NULL);
-  if (needs_tidy_x(list, &part)) tidy_x(list, &part);
+  // A product that applies the norm takes x as it lies, and no room was counted for a copy of that.
+  if (!part.norm.is_present && needs_tidy_x(list, &part)) tidy_x(list, &part);
   return add_product(list, &part);
 }
 
@@ -165,8 +166,8 @@ static int64_t narrow_row_bytes(const ffn_product *p) {
 
 int64_t ffn_steps_copy_bytes(const ffn_product *first, const ffn_product *second) {
   const int64_t slots = first->groups.rows_per_x;
-  const bool is_ragged =
-      first->x.column_stride != 1 || first->x.row_stride * ffn_dtype_bytes(first->x_dtype) % FFN_TIDY_BYTES;
+  const int64_t pitch = first->x.row_stride | first->k;
+  const bool is_ragged = first->x.column_stride != 1 || pitch != ffn_tidy_stride(first->x_dtype, pitch);
   const bool may_be_tidied = first->batch_invariant || is_ragged;
   const int64_t tidy_rows = first->norm.is_present + (first->weight[0].permuted ? slots : may_be_tidied);
   const int64_t x_bytes = narrow_row_bytes(first) + tidy_rows * tidy_row_bytes(first);

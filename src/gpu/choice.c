@@ -18,10 +18,10 @@ typedef struct {
   const char *name;
   ffn_tier tier;
   // Of a product's kernel.
+  bool holds_x;  // so that it can apply a norm
   bool (*accepts)(const ffn_product *product);
   ffn_status (*run)(const ffn_context *context, const char *name, const ffn_product *product);
   ffn_status (*run_in)(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);
-  bool holds_x;  // so that it can apply a norm
 } entry;
 
 static bool accepts_few_tokens(const ffn_product *product) {
@@ -60,27 +60,27 @@ static const entry kernels[] = {
 
 // The first of these that accepts a product takes it.
 #if FFN_NVIDIA
-    {"sm80_small", FFN_TIER_SM80, ffn_direct_is_best, .run = ffn_run_direct},
-    {"sm80_slender", FFN_TIER_SM80, ffn_general_is_best, .run_in = ffn_run_general},
+    {"sm80_small", FFN_TIER_SM80, .accepts = ffn_direct_is_best, .run = ffn_run_direct},
+    {"sm80_slender", FFN_TIER_SM80, .accepts = ffn_general_is_best, .run_in = ffn_run_general},
 #endif
 #if FFN_HOPPER
-    {"sm90_fp8", FFN_TIER_SM90, ffn_has_narrow_x, .run = ffn_run_fp8},
-    {"sm90_ring", FFN_TIER_SM90, ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
-    {"sm90_wgmma", FFN_TIER_SM90, ffn_can_load_tiles, .run = ffn_run_wgmma},
-    {"sm90_packed_few", FFN_TIER_SM90, ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
-    {"sm90_decoding", FFN_TIER_SM90, ffn_decoding_accepts, .run = ffn_run_decoding},
-    {"sm90_packed", FFN_TIER_SM90, ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
+    {"sm90_fp8", FFN_TIER_SM90, .accepts = ffn_has_narrow_x, .run = ffn_run_fp8},
+    {"sm90_ring", FFN_TIER_SM90, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
+    {"sm90_wgmma", FFN_TIER_SM90, .accepts = ffn_can_load_tiles, .run = ffn_run_wgmma},
+    {"sm90_packed_few", FFN_TIER_SM90, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
+    {"sm90_decoding", FFN_TIER_SM90, .accepts = ffn_decoding_accepts, .run = ffn_run_decoding},
+    {"sm90_packed", FFN_TIER_SM90, .accepts = ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
 #endif
 #if FFN_NVIDIA
-    {"sm80_ring", FFN_TIER_SM80, ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
-    {"sm80_mma", FFN_TIER_SM80, ffn_mma_accepts, .run = ffn_run_mma},
-    {"sm80_packed_few", FFN_TIER_SM80, ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
-    {"sm80_packed", FFN_TIER_SM80, ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
-    {"sm80_direct", FFN_TIER_SM80, ffn_direct_is_better, .run = ffn_run_direct},
-    {"sm80_general", FFN_TIER_SM80, ffn_general_accepts, .run_in = ffn_run_general},
+    {"sm80_ring", FFN_TIER_SM80, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
+    {"sm80_mma", FFN_TIER_SM80, .accepts = ffn_mma_accepts, .run = ffn_run_mma},
+    {"sm80_packed_few", FFN_TIER_SM80, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
+    {"sm80_packed", FFN_TIER_SM80, .accepts = ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
+    {"sm80_direct", FFN_TIER_SM80, .accepts = ffn_direct_is_better, .run = ffn_run_direct},
+    {"sm80_general", FFN_TIER_SM80, .accepts = ffn_general_accepts, .run_in = ffn_run_general},
 #endif
-    {"portable_dot", FFN_TIER_PORTABLE, accepts_few_tokens, .run = ffn_run_portable_dot},
-    {"portable_tile", FFN_TIER_PORTABLE, accepts_all, .run = ffn_run_portable_tile},
+    {"portable_dot", FFN_TIER_PORTABLE, .accepts = accepts_few_tokens, .run = ffn_run_portable_dot},
+    {"portable_tile", FFN_TIER_PORTABLE, .accepts = accepts_all, .run = ffn_run_portable_tile},
 };
 
 static const entry *kernel_for(const ffn_context *context, const ffn_product *product) {

@@ -149,3 +149,21 @@ TEST(blocks, with_few_tokens_a_norm_adds_no_launch, ON_GPU) {
       }
   EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_avoided("portable_normalize"));
 }
+
+TEST(blocks, a_norm_of_tokens_in_reverse_keeps_to_its_workspace, ON_BOTH) {
+  problem_spec spec = test_spec(OP_LINEAR, 2, 64, 512);
+  spec.norm = NORM_RMS;
+  problem p = problem_new(test_context.device, spec), reversed = p;
+  FOR_EACH (role, which, X, OUT) {
+    reversed.tensors[which].offset += p.tensors[which].row_stride;
+    reversed.tensors[which].row_stride *= -1;
+  }
+  ffn_context context = test_context;
+  buffer workspace = buffer_new(context.device, problem_workspace(&reversed, &context));
+  context.workspace = workspace.data;
+  context.workspace_bytes = workspace.bytes;
+  if (EXPECT_OK(problem_run(&reversed, &context))) expect_right(&p);
+  EXPECT(buffer_guards_intact(&workspace));
+  buffer_free(&workspace);
+  problem_free(&p);
+}

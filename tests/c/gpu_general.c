@@ -51,3 +51,24 @@ TEST(products, few_outputs_split_a_long_k, ON_GPU) {
   expect_tensor_cores("sm80_small");
   expect_tensor_cores("sm80_slender");
 }
+
+// One sum for all of k would lose every later term beside the first.
+TEST(numerics, a_long_float32_sum_is_made_of_runs, ON_GPU) {
+  enum { K = 16384, LONGEST_RUN = 512 };
+  const double first = 0x1p25, later = 0x1p-4;
+  problem p =
+      problem_new(FFN_DEVICE_GPU, (problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = 1, .n = 1, .k = K});
+  for (int64_t i = 0; i < K; i++) {
+    write_element(FFN_FLOAT32, problem_element(&p, X, 0, i), 0, 1);
+    write_element(FFN_FLOAT32, problem_element(&p, GATE, 0, i), 0, i ? later : first);
+  }
+  buffer_upload(&p.buffers[X]);
+  buffer_upload(&p.buffers[GATE]);
+  ffn_context context = test_context;
+  context.flags = FFN_BATCH_INVARIANT;
+  EXPECT_OK(problem_run(&p, &context));
+  buffer_download(&p.buffers[OUT]);
+  const double lost = first + K * later - *(float *)problem_element(&p, OUT, 0, 0);
+  EXPECT_THAT(lost >= 0 && lost <= LONGEST_RUN * later, "%g was lost", lost);
+  problem_free(&p);
+}

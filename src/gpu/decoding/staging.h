@@ -53,7 +53,7 @@ typedef struct {
 typedef struct {
   CUtensorMap boxes[2];  // of each half's codes, if the copy engine brings them
   int box_bytes;         // or 0
-  int box_lines;
+  int box_lines;         // of 128 bytes, that a box takes of each row; see map_codes
   ffn_decoder decoder;
   int part_count;
   ffn_part parts[FFN_PARTS];

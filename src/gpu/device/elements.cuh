@@ -76,30 +76,22 @@ DEVICE void store_four(ffn_dtype dtype, void *p, four values, int64_t count) {
     if (i < count) store_element(dtype, p, i, values.at[i]);
 }
 
-// One element, or the 16 aligned bytes that hold COUNT.
+// The 16 aligned bytes that hold COUNT elements.
 template <ffn_dtype DTYPE, int COUNT>
 DEVICE void load_run(const void *data, int64_t index, float *values) {
-  if constexpr (COUNT == 1) {
-    values[0] = load_element(DTYPE, data, index);
-  } else {
-    const uint4 bits = *(const uint4 *)ffn_element(data, DTYPE, index);
-    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-    UNROLL
-    for (int i = 0; i < COUNT; i++)
-      values[i] = DTYPE == FFN_FLOAT32 ? __uint_as_float(words[i % 4]) : widen(DTYPE, words[i / 2] >> i % 2 * 16);
-  }
+  const uint4 bits = *(const uint4 *)ffn_element(data, DTYPE, index);
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  UNROLL
+  for (int i = 0; i < COUNT; i++)
+    values[i] = DTYPE == FFN_FLOAT32 ? __uint_as_float(words[i % 4]) : widen(DTYPE, words[i / 2] >> i % 2 * 16);
 }
 
 template <ffn_dtype DTYPE, int COUNT>
 DEVICE void store_run(void *data, int64_t index, const float *values) {
-  if constexpr (COUNT == 1) {
-    store_element(DTYPE, data, index, values[0]);
-  } else {
-    const auto word = [&](int i) {
-      return DTYPE == FFN_FLOAT32 ? __float_as_uint(values[i]) : narrow_pair(DTYPE, values[2 * i], values[2 * i + 1]);
-    };
-    *(uint4 *)ffn_element(data, DTYPE, index) = {word(0), word(1), word(2), word(3)};
-  }
+  const auto word = [&](int i) {
+    return DTYPE == FFN_FLOAT32 ? __float_as_uint(values[i]) : narrow_pair(DTYPE, values[2 * i], values[2 * i + 1]);
+  };
+  *(uint4 *)ffn_element(data, DTYPE, index) = {word(0), word(1), word(2), word(3)};
 }
 
 // One expert's matrix of a weight.

@@ -134,7 +134,7 @@ template <ffn_dtype DTYPE>
 static __global__ void __launch_bounds__(FFN_DIRECT_MOST_WARPS *WARP)
     direct(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_direct_plan plan) {
   extern __shared__ float2 parked[];
-  const uint32_t split = blockIdx.x & plan.splits - 1, tile = blockIdx.x >> __ffs(plan.splits) - 1;
+  const uint32_t split = blockIdx.x & (plan.splits - 1), tile = blockIdx.x >> (__ffs(plan.splits) - 1);
   const row_span tokens = dense_span(p, tile % plan.token_tiles * TILE, TILE);
   const int column = tile / plan.token_tiles * TILE, warp = warp_index();
   const lane_rows rows(p, tokens, column);

@@ -44,6 +44,29 @@ DEVICE void multiply_planes_of(warp_sums &sums, const warp_views &views, uint32_
   }
 }
 
+// The total of a warp's earlier runs, which keeps a long float32 sum within its bound. No registers are left for it.
+struct earlier_runs {
+  static constexpr int COUNT = sizeof(warp_sums) / sizeof(float);
+  volatile float (&totals)[COUNT];
+  bool exist = false;
+
+  __device__ __forceinline__ void add_to(warp_sums &sums) const {
+    if (!exist) return;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) (&sums[0][0][0])[i] += totals[i];
+  }
+
+  __device__ __forceinline__ void take(warp_sums &sums) {
+    add_to(sums);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      totals[i] = (&sums[0][0][0])[i];
+      (&sums[0][0][0])[i] = 0;
+    }
+    exist = true;
+  }
+};
+
 // A warp's place in its block.
 struct warp_place {
   int input, row, token;
@@ -183,6 +206,8 @@ static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, 2)
   // A turn copies one stage, and multiplies the one that was copied LAG turns before.
   constexpr int LAG = FFN_GENERAL_STAGES - 1;
   warp_sums sums = {};
+  volatile float totals[earlier_runs::COUNT];
+  earlier_runs earlier = {totals};
   ROLLED
   for (int turn = 0, copied = begin; copied - LAG * plan.depth < end; turn++, copied += plan.depth) {
     wait_for_copies<LAG - 1>();
@@ -198,12 +223,16 @@ static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, 2)
     commit_copies();
     if (turn < LAG || own_tokens <= 0) continue;
     const int inputs = min(end - copied + LAG * plan.depth, plan.depth);
+    const int inputs_done = (turn - LAG) * plan.depth,
+              run_inputs = FFN_GENERAL_RUN_STEPS * FFN_GENERAL_STEP * plan.input_warps;
+    if (DTYPE == FFN_FLOAT32 && inputs_done > 0 && (inputs_done & (run_inputs - 1)) == 0) earlier.take(sums);
     if (own_tokens <= FFN_GENERAL_FEW_TOKENS)
       multiply_stage<DTYPE, FFN_GENERAL_FEW_TOKENS / 8>(p, plan, sums, views, stage(turn - LAG), own.input, inputs);
     else
       multiply_stage<DTYPE, MOST_OCTETS>(p, plan, sums, views, stage(turn - LAG), own.input, inputs);
   }
 
+  earlier.add_to(sums);
   __syncthreads();
   park_sums(sums, min(tile.tokens.count - own.token, plan.warp_tokens),
             (float *)shared + warp * plan.warp_tokens * FFN_GENERAL_SUMS_PITCH);

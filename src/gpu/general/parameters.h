@@ -8,10 +8,11 @@ enum {
   FFN_GENERAL_WARPS = 8,
   FFN_GENERAL_THREADS = 32 * FFN_GENERAL_WARPS,
   FFN_GENERAL_STAGES = 3,
-  FFN_GENERAL_STEP = 16,       // inputs that a warp takes at once
-  FFN_GENERAL_WARP_ROWS = 16,  // in each half
-  FFN_GENERAL_FEW_TOKENS = 16,
-  FFN_GENERAL_MANY_TOKENS = 64,  // a warp has so many, or the former
+  FFN_GENERAL_STEP = 16,         // inputs that a warp takes at once
+  FFN_GENERAL_WARP_ROWS = 16,    // in each half
+  FFN_GENERAL_RUN_STEPS = 32,    // after which a warp sets float32 sums aside
+  FFN_GENERAL_FEW_TOKENS = 16,   // of a warp, in the smaller tiles
+  FFN_GENERAL_MANY_TOKENS = 64,  // and in the larger
   FFN_GENERAL_MOST_TOKENS = 2 * FFN_GENERAL_MANY_TOKENS,
   FFN_GENERAL_SUMS_PITCH = 2 * FFN_GENERAL_WARP_ROWS + 4,  // floats for one token of one warp
   FFN_GENERAL_STATIC_BYTES = 3200,

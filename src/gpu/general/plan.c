@@ -13,6 +13,7 @@ enum {
   SHORTEST_SPLIT = 128,
   MOST_SPLIT_BYTES = 20 << 20,
   SPLITS_THREADS = 64,
+  PRODUCTS_OF_PLANES = 6,
 
   LONG_K = 16384,
   LONG_K_IN_PLANES = 2048,
@@ -21,7 +22,8 @@ enum {
 };
 
 // In cycles, or in bytes a cycle.
-static const double STAGE_CYCLES = 500, TILE_CYCLES = 2500, SPLIT_CYCLES = 3000, MMA_CYCLES = 11;
+static const double STAGE_CYCLES = 500, TILE_CYCLES = 2500, STEP_CYCLES = 88, TOKEN_CYCLES = 5.5;
+static const double SPLIT_CYCLES = 3000, EACH_SPLIT_CYCLES = 40;
 static const double BLOCK_BYTES = 32, CHIP_BYTES = 2500;
 
 static int64_t weight_rows(const ffn_product *p) { return p->n * ffn_weight_count(p); }
@@ -112,24 +114,28 @@ static void lay_out_stage(ffn_general_plan *plan, int depth) {
 }
 
 // The deepest that fit, or false if the warps cannot each have a step.
-static bool plan_stages(ffn_general_plan *plan, int shared_bytes) {
+static bool plan_stages(const ffn_product *p, ffn_general_plan *plan, int shared_bytes) {
   const int turn = FFN_GENERAL_STEP * plan->input_warps;
   lay_out_stage(plan, turn);
   const int one_turn = plan->stage_bytes;
   lay_out_stage(plan, 2 * turn);
   const int room = shared_bytes / FFN_GENERAL_STAGES - one_turn, each_further = plan->stage_bytes - one_turn;
   if (room < 0) return false;
-  lay_out_stage(plan, turn * (int)ffn_min(1 + room / each_further, ffn_ceil_div(plan->split_inputs, turn)));
+  int turns = (int)ffn_min(1 + room / each_further, ffn_ceil_div(plan->split_inputs, turn));
+  const bool has_runs = ffn_suits_planes(p) && plan->split_inputs > (int64_t)FFN_GENERAL_RUN_STEPS * turn;
+  while (has_runs && FFN_GENERAL_RUN_STEPS % turns) turns--;  // a run ends with a stage
+  lay_out_stage(plan, turn * turns);
   return true;
 }
 
 static void plan_quick_copies(const ffn_product *p, ffn_general_plan *plan) {
-  int64_t margin = p->groups.experts && (p->groups.order || p->groups.unsorted.ids.data) ? p->k : 0;
+  const bool gathers = p->groups.experts && (p->groups.order || p->groups.unsorted.ids.data);
+  int64_t margin = gathers ? p->k : 0;  // the last inputs, which are copied with care
   for (ffn_panel *panel = plan->panels; panel < plan->panels + FFN_PANELS; panel++) {
     const int64_t line_bytes = panel->transposed ? panel->input_bytes : panel->row_bytes;
     panel->target_step = panel->lines_at_once * panel->pitch;
     panel->source_step = panel->lines_at_once * line_bytes;
-    plan->safe_from |= (uintptr_t)panel->begin % FFN_CHUNK_BYTES != 0;
+    if ((uintptr_t)panel->begin % FFN_CHUNK_BYTES) plan->safe_from = 1;
     if (panel->transposed)
       margin = ffn_max(margin, line_bytes ? ffn_ceil_div(panel->pitch, line_bytes) : p->k);
     else if (!is_aligned(panel, FFN_CHUNK_BYTES))
@@ -155,16 +161,17 @@ static void split_into(const ffn_product *p, ffn_general_plan *plan, int64_t spl
 }
 
 static double cycles_of(const ffn_product *p, const ffn_general_plan *plan, int multiprocessors) {
-  const int planes = ffn_suits_planes(p) ? 6 : plan->in_words ? 1 : 2;  // or reads that take as long
+  const int passes = ffn_suits_planes(p) ? PRODUCTS_OF_PLANES : plan->in_words ? 1 : 2;  // reading halves takes as long
   const double stages = (double)ffn_ceil_div(ffn_min(plan->split_inputs, p->k), plan->depth);
   const int steps = plan->depth / FFN_GENERAL_STEP / plan->input_warps;
-  const double multiplying = steps * (plan->warp_tokens + 16) / 2 * planes * MMA_CYCLES;
+  const double multiplying = steps * passes * (STEP_CYCLES + plan->warp_tokens * TOKEN_CYCLES);
   const double stage = STAGE_CYCLES + fmax(multiplying, plan->stage_bytes / BLOCK_BYTES);
   const double rounds = (double)ffn_ceil_div(count_blocks(p, plan), multiprocessors);
   const double overlap = rounds > 1 ? 0.8 : 1;  // of two blocks on a multiprocessor
   const double cycles = rounds * overlap * (stages * stage + TILE_CYCLES);
   if (plan->splits == 1) return cycles;
-  return cycles + SPLIT_CYCLES + (double)plan->splits * (40 + 2 * (double)bytes_of_a_split(p, plan) / CHIP_BYTES);
+  return cycles + SPLIT_CYCLES +
+         (double)plan->splits * (EACH_SPLIT_CYCLES + 2 * (double)bytes_of_a_split(p, plan) / CHIP_BYTES);
 }
 
 typedef struct {
@@ -187,7 +194,7 @@ static void consider(search *s, ffn_general_plan *plan) {
     const int64_t splits = ffn_min(each * s->multiprocessors / ((int64_t)plan->token_tiles * plan->tiles), most);
     if (each && splits < 2) continue;
     split_into(p, plan, each ? splits : 1);
-    if (!plan_stages(plan, s->shared_bytes)) return;
+    if (!plan_stages(p, plan, s->shared_bytes)) return;
     const double cycles = cycles_of(p, plan, s->multiprocessors);
     if (cycles >= s->fewest_cycles) continue;
     s->fewest_cycles = cycles;

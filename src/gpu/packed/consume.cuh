@@ -33,8 +33,8 @@ struct own_output {
 
   __device__ own_output(const ffn_product &p, const ffn_packed_plan &plan, const packed_tile &tile, int octet)
       : token(threadIdx.x >> shift(p, plan)),
-        half(p.paired ? 0 : threadIdx.x >> 4 + plan.teams_shift & 1),
-        column(threadIdx.x & (FFN_PACKED_TEAM_ROWS << plan.teams_shift) - 1),
+        half(p.paired ? 0 : (threadIdx.x >> (4 + plan.teams_shift)) & 1),
+        column(threadIdx.x & ((FFN_PACKED_TEAM_ROWS << plan.teams_shift) - 1)),
         exists(token < min(tile.tokens.count - 8 * octet, 8) && column < tile.weights.rows(p, half)) {}
 };
 

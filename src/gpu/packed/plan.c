@@ -152,7 +152,7 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
   const bool hopper = context->max_tier == FFN_TIER_SM90;
   s.prefetches_head = hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
   s.teams = choose_teams(p, s);
-  while (!s.teams && s.tokens > 8) {
+  while (!s.teams && s.tokens > 8 && !p->norm.is_present) {  // a held x is one tile
     s.tokens /= 2;
     s.teams = choose_teams(p, s);
   }
