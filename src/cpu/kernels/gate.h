@@ -13,7 +13,8 @@ FFN_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
   return sum;
 }
 
-// 2^(t + shift) for a whole shift, where the result is a normal float. The relative error is below 2e-7.
+// 2^(t + shift) for a whole shift, where the result is a normal float, or one power beyond. The relative error is below
+// 2e-7.
 FFN_INLINE vec vec_exp2(vec t, float shift) {
   static const float fraction[] = {0.0013264739F, 0.00967151672F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
   const vec magic = vec_splat(0x1.8p23F + 127 + shift);  // leaves the biased exponent in the lowest bits
@@ -21,8 +22,13 @@ FFN_INLINE vec vec_exp2(vec t, float shift) {
   return vec_shift_into_exponent(whole) * vec_polynomial(t - (whole - magic), fraction, FFN_COUNT(fraction));
 }
 
+// Intel's cores take a hundred times as long over a result that underflows. So exponents stop just where vec_exp2 gives
+// infinity or zero, and a very negative gate gets a factor of exactly zero.
+#define INFINITE_EXPONENT (128 + FFN_EXP2_SHIFT)
+#define GELU_ZERO_REACH 14.65F
+
 // 1 / (1 + 2^t), in three steps.
-FFN_INLINE vec logistic_exponent(vec t) { return vec_min(vec_splat(158), vec_max(vec_splat(-60), t)); }
+FFN_INLINE vec logistic_exponent(vec t) { return vec_min(vec_splat(INFINITE_EXPONENT), vec_max(vec_splat(-60), t)); }
 FFN_INLINE vec logistic_power(vec exponent) { return vec_exp2(exponent, -FFN_EXP2_SHIFT); }
 FFN_INLINE vec logistic_of(vec power) { return vec_splat(FFN_EXP2_UNSHIFT) / (vec_splat(FFN_EXP2_UNSHIFT) + power); }
 FFN_INLINE vec vec_logistic(vec t) { return logistic_of(logistic_power(logistic_exponent(t))); }
@@ -39,7 +45,7 @@ FFN_INLINE bool is_smooth(ffn_function function) {
 FFN_INLINE vec smooth_exponent(ffn_function function, vec g) {
   static const float tail[] = FFN_GELU_TAIL_POLYNOMIAL;
   if (function == FFN_FUNCTION_GELU)
-    return -vec_polynomial(vec_min(vec_splat(FFN_GELU_REACH), vec_abs(g)), tail, FFN_COUNT(tail));
+    return -vec_polynomial(vec_min(vec_splat(GELU_ZERO_REACH), vec_abs(g)), tail, FFN_COUNT(tail));
   if (function == FFN_FUNCTION_SILU) return logistic_exponent(g * vec_splat(-FFN_LOG2_E));
   return logistic_exponent(g * vec_fma(g * g, vec_splat(FFN_GELU_TANH_CUBIC), vec_splat(FFN_GELU_TANH_LINEAR)));
 }
