@@ -239,4 +239,5 @@ TEST(products, few_outputs_for_many_tokens, ON_BOTH) {
         spec.ungated = spec.has_residual = op == OP_LINEAR && n > 10;
         test_problem(spec);
       }
+  if (!test_quick) test_problem(test_spec(OP_LINEAR, 601, 300, 610));  // more outputs than a block has tokens
 }
