@@ -18,7 +18,10 @@ static problem_spec exact_spec(operation op, weight_spec weight, int64_t m, int6
   return spec;
 }
 
-// One and two octets of tokens, and both widths of wgmma's tiles.
+// On an H100, 129 to 256 tokens against so many rows are one wave of wgmma's long tiles.
+enum { LONG_TILE_ROWS = 8600 };
+
+// One and two octets of tokens, and all three of wgmma's tiles.
 static void test_in_every_loop(weight_spec weight) {
   test_budget = test_quick ? 1e5 : 1e6;
   FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16)
@@ -29,6 +32,12 @@ static void test_in_every_loop(weight_spec weight) {
       spec.dtype = dtype;
       test_on_tensor_cores(spec);
     }
+  if (test_context.max_tier < FFN_TIER_SM90) return;
+  FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT16) {
+    problem_spec spec = exact_spec(OP_LINEAR, weight, 250, LONG_TILE_ROWS, 512);
+    spec.dtype = dtype;
+    test_on_tensor_cores(spec);
+  }
 }
 
 TEST(formats, every_decoder_of_blocks_is_exact, ON_GPU) {
@@ -88,6 +97,27 @@ TEST(formats, decoded_weights_over_many_tiles, ON_GPU | NATIVE) {
         const operation op = m == 16 || m == 60 ? OP_GATED_LINEAR : OP_LINEAR;
         test_on_tensor_cores(exact_spec(op, (weight_spec){.format = format}, m, shapes[i][0], shapes[i][1]));
       }
+}
+
+// Each way out of a long tile: in registers, through staging and through a split of k, with and without a second half.
+TEST(formats, long_tiles_with_every_epilogue, ON_GPU | NATIVE) {
+  uint64_t state = 1;
+  test_budget = 5e5;
+  for (int i = 0; i < (test_quick ? 8 : 40); i++) {
+    const bool splits = i % 4 == 3, gated = i % 3 == 0;
+    const int64_t rows = (splits ? LONG_TILE_ROWS / 2 : LONG_TILE_ROWS) / (gated ? 2 : 1) + PICK(&state, 0, 4, 60, 61);
+    const weight_spec weight = {.format = (ffn_dtype)PICK(&state, FFN_INT4, FFN_NVFP4, FFN_Q6_K),
+                                .has_tensor_scale = true};
+    const int64_t m = splits ? 256 : PICK(&state, 129, 256, 880), k = splits ? 8192 : PICK(&state, 256, 1280);
+    problem_spec spec = exact_spec(gated ? OP_GATED_LINEAR : OP_LINEAR, weight, m, rows, k);
+    spec.dtype = (ffn_dtype)PICK(&state, FFN_BFLOAT16, FFN_FLOAT16);
+    spec.out_dtype = 0;
+    spec.integers = false;
+    spec.layout = (weight_layout)PICK(&state, LAYOUT_SEPARATE, LAYOUT_STACKED, LAYOUT_INTERLEAVED);
+    spec.addend_dtype = (ffn_dtype)PICK(&state, 0, spec.dtype);
+    spec.has_residual = PICK(&state, false, true);
+    test_on_tensor_cores(spec);
+  }
 }
 
 // As in gpt-oss: alternate rows of one weight, biases, a clamped gate, and rows of 90 scales.

@@ -76,14 +76,16 @@ struct scaling_decoder {
     if (SMALL) undo_smallness(DTYPE, sums);
   }
 
-  // The runs from `column`, which is a multiple of their length.
+  // The runs from `column + skipped`. The two are as a reader's `first` and `offset`.
   template <int RUNS>
-  DEVICE decoded_half<RUNS> decode(const ffn_staging &s, const staged_rows &rows, int half, uint32_t column) {
+  DEVICE decoded_half<RUNS> decode(const ffn_staging &s, const staged_rows &rows, int half, uint32_t column,
+                                   uint32_t skipped = 0) {
     decoded_half<RUNS> decoded;
     UNROLL
     for (int i = 0; i < 2; i++) {
       const auto at = [&](uint32_t offset) INLINED -> reader {
-        return {s, DTYPE, AS_FRAGMENTS, SCALES_FIT, SMALL, 2 * half + i, rows.at[2 * half + i], column, offset};
+        return {s,      DTYPE,           AS_FRAGMENTS, SCALES_FIT, SMALL, 2 * half + i, rows.at[2 * half + i],
+                column, skipped + offset};
       };
       scaling by[(RUNS * FFN_RUN + Decoder::GROUP - 1) / Decoder::GROUP];
       UNROLL

@@ -173,13 +173,15 @@ struct staged_rows {
 struct lane_rows {
   row_place at[4];
 
-  // `first` is the warp's first row in each half.
-  __device__ __forceinline__ lane_rows(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first)
-      : at{place(p, s, tile, first, 0), place(p, s, tile, first, 1), place(p, s, tile, first, 2),
-           place(p, s, tile, first, 3)} {}
+  // `first` is the warp's first row in each half. A warp that reads only one half may have it listed first.
+  __device__ __forceinline__ lane_rows(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first,
+                                       int first_half = 0)
+      : at{place(p, s, tile, first, 0, first_half), place(p, s, tile, first, 1, first_half),
+           place(p, s, tile, first, 2, first_half), place(p, s, tile, first, 3, first_half)} {}
 
-  DEVICE row_place place(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first, int i) {
-    return {p, s, tile, i / 2, first + i % 2 * 8 + (int)threadIdx.x % WARP / 4};
+  DEVICE row_place place(const ffn_product &p, const ffn_staging &s, weight_tile tile, int first, int i,
+                         int first_half = 0) {
+    return {p, s, tile, i / 2 ^ first_half, first + i % 2 * 8 + (int)threadIdx.x % WARP / 4};
   }
 
   __device__ __forceinline__ staged_rows in_stage(const ffn_staging &s, segment columns) const {

@@ -144,7 +144,7 @@ DEVICE void wgmma_from_registers(float (&sums)[COUNT], uint4 a, uint64_t b, int 
   if constexpr (WIDTH == (width) && DTYPE == FFN_BFLOAT16) WGMMA(width, "bf16", "%" #i WGMMA_THREE(j, k, l)); \
   if constexpr (WIDTH == (width) && DTYPE == FFN_FLOAT16) WGMMA(width, "f16", "%" #i WGMMA_THREE(j, k, l))
 #define WGMMA_THREE(j, k, l) ", %" #j ", %" #k ", %" #l
-  WGMMA_OF_WIDTH(64, 35, 36, 37, 38); WGMMA_OF_WIDTH(128, 67, 68, 69, 70);
+  WGMMA_OF_WIDTH(64, 35, 36, 37, 38); WGMMA_OF_WIDTH(128, 67, 68, 69, 70); WGMMA_OF_WIDTH(256, 131, 132, 133, 134);
 #undef WGMMA_THREE
 #undef WGMMA_OF_WIDTH
 #undef WGMMA

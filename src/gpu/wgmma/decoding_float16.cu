@@ -1,4 +1,6 @@
 // One file for each kind of tile and type, so that they compile side by side.
 #include "gpu/wgmma/decoding.cuh"
 
-const void *ffn_decoding_kernel_float16(void) { return (const void *)decoding_kernel<FFN_FLOAT16>; }
+const void *ffn_decoding_kernel_float16(bool is_long) {
+  return (const void *)(is_long ? decoding_kernel<FFN_FLOAT16, true> : decoding_kernel<FFN_FLOAT16, false>);
+}

@@ -5,6 +5,7 @@
 #include "gpu/wgmma/parameters.h"
 
 enum { FFN_DECODING_MAX_TOKENS = 128, FFN_DECODING_TOKEN_STEP = 64 };
+enum { FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS, FFN_LONG_TILE_WIDTH = 2 * FFN_WGMMA_ROWS };
 
 typedef struct {
   ffn_staging staging;
@@ -12,5 +13,5 @@ typedef struct {
 } ffn_weights_ring;
 
 // These take an ffn_product, an ffn_wgmma_plan and an ffn_weights_ring.
-FFN_EXTERN_C const void *ffn_decoding_kernel_float16(void);
-FFN_EXTERN_C const void *ffn_decoding_kernel_bfloat16(void);
+FFN_EXTERN_C const void *ffn_decoding_kernel_float16(bool is_long);
+FFN_EXTERN_C const void *ffn_decoding_kernel_bfloat16(bool is_long);
