@@ -6,6 +6,8 @@
 // A lone token that meets quantised weights is packed by each worker for itself instead. That takes less time than
 // waking the workers once more, and than fetching what other cores have packed.
 //
+// A short k and many tokens leave little work to each pass. Then each worker packs and multiplies whole strips alone.
+//
 // With many tokens and few outputs, packing x would cost as much as multiplying it. So the two operands swap places:
 // the weight is packed, and x is read where it lies.
 #include "cpu/product.h"
@@ -28,7 +30,8 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
-  SHORTEST_STREAM = 1 << 13,               // of quantised weights, since each begins by waiting for memory
+  SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
+  SHORTEST_OWN_STRIP = 64,
   OWN_PACKING_STEP = FFN_CPU_MOST_COPIED,  // a whole vector of units
   DENSE_COLUMNS_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
 };
@@ -374,6 +377,37 @@ static void run_pass(pass *p) {
   p->packed_tokens = p->count = 0;
 }
 
+// Here the first strip stands for all, and each worker has room for one.
+static void multiply_own_strip(void *job, int64_t item, int worker) {
+  const pass *p = job;
+  float *memory = memory_of(p, worker);
+  strip s = p->strips[0];
+  s.packed += worker * s.tokens * packed_floats(p->product);
+  s.first = item * s.tokens;
+  s.tokens = ffn_min(s.tokens, p->product->m - s.first);
+  pack_columns(p, &s, 0, 0, FFN_CPU_PACKING_STEP, memory);
+  for (int64_t block = 0; block < s.column_blocks; block++) multiply_block(p, &s, block, block + 1, memory);
+}
+
+static bool workers_take_strips(const pass *p) {
+  const ffn_product *product = p->product;
+  const bool is_simple = !product->groups.experts && !ffn_has_quantized_weight(product) && !product->batch_invariant;
+  const bool is_tall = product->m >= product->n && pass_tokens(product) >= (int64_t)p->workers * SHORTEST_OWN_STRIP;
+  return is_simple && is_tall && product->k <= FFN_CPU_SHORT_K;
+}
+
+static void run_by_strips(pass *p) {
+  const ffn_product *product = p->product;
+  const ffn_cpu_entry *entry = ffn_cpu_choose(p->context->max_tier, product, product->m);
+  ffn_report_kernel(p->context, entry->name);
+  const int64_t room = pass_tokens(product) / p->workers / FFN_CPU_PADDING * FFN_CPU_PADDING;
+  const int64_t rounds = ffn_ceil_div(product->m, p->workers * ffn_min(room, FFN_CPU_MAX_TOKENS));
+  const int64_t tokens = padded(ffn_ceil_div(product->m, p->workers * rounds));
+  const int64_t blocks = ffn_ceil_div(product->n, FFN_CPU_MAX_ROWS / (p->interleaved ? 2 : 1));
+  p->strips[0] = (strip){.tokens = tokens, .entry = entry, .packed = p->packed, .column_blocks = blocks};
+  ffn_cpu_parallel(p->context, p->workers, ffn_ceil_div(product->m, tokens), multiply_own_strip, p);
+}
+
 // Strips are of even size, so that a few tokens left over never cost a reading of all the weights.
 static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
   if (rows == 0) return;
@@ -423,6 +457,10 @@ ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *produc
   p.worker_memory = p.packed + packings_at_most(product) * packing_floats(product);
   p.packed_tokens = p.count = 0;
 
+  if (workers_take_strips(&p)) {
+    run_by_strips(&p);
+    return FFN_OK;
+  }
   if (!product->groups.experts) add_group(&p, 0, 0, product->m);
   for (int32_t expert = 0; expert < product->groups.experts; expert++) {
     const ffn_group group = ffn_group_of(&product->groups, expert, product->m);

@@ -8,9 +8,11 @@
 #include "cpu/kernels/walk.h"
 
 enum {
-  VECTORS = 2,
+  VECTORS = REGISTERS == 32 ? 3 : 2,
   WIDTH = VECTORS * LANES,
-  HEIGHT = REGISTERS == 16 ? 6 : 12,  // tokens in a tile
+  SUMS = REGISTERS * 3 / 4,  // vectors in a tile
+  MOST_HEIGHT = SUMS / 2,    // its tokens
+  UNROLLED = 4,              // for each prefetch
   CHUNK = FFN_CPU_PACKING_STEP,
   PER_WORD = TAKES_PAIRS ? 2 : 1,
 };
@@ -77,21 +79,29 @@ typedef struct {
   bool is_first;  // of the runs
 } sliver;
 
+FFN_INLINE void multiply_word(int height, int vectors, const sliver *s, const float *x, int64_t word,
+                              vec sums[][VECTORS]) {
+  UNROLL
+  for (int t = 0; t < height; t++) {
+    UNROLL
+    for (int v = 0; v < vectors; v++)
+      vec_accumulate(&sums[t][v], vec_splat(x[t * s->x_stride + word]),
+                     vec_load_floats(s->weights + word * WIDTH + (int64_t)v * LANES));
+  }
+}
+
 FFN_INLINE void multiply_tile(int height, int vectors, const sliver *s, int64_t token, prefetcher *ahead) {
   const float *x = s->x + token * s->x_stride;
-  vec sums[HEIGHT][VECTORS];
+  vec sums[MOST_HEIGHT][VECTORS];
   UNROLL
   for (int i = 0; i < height * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
-  for (int64_t word = 0; word < s->words; word++) {
+  int64_t word = 0;
+  for (; word + UNROLLED <= s->words; word += UNROLLED) {
     prefetch_next(ahead);
     UNROLL
-    for (int t = 0; t < height; t++) {
-      UNROLL
-      for (int v = 0; v < vectors; v++)
-        vec_accumulate(&sums[t][v], vec_splat(x[t * s->x_stride + word]),
-                       vec_load_floats(s->weights + word * WIDTH + (int64_t)v * LANES));
-    }
+    for (int i = 0; i < UNROLLED; i++) multiply_word(height, vectors, s, x, word + i, sums);
   }
+  for (; word < s->words; word++) multiply_word(height, vectors, s, x, word, sums);
   UNROLL
   for (int i = 0; i < height * vectors; i++) {
     float *total = s->sums + (token + i / vectors) * s->sums_stride + i % vectors * LANES;
@@ -104,8 +114,9 @@ FFN_INLINE void multiply_tile(int height, int vectors, const sliver *s, int64_t 
 FFN_INLINE void multiply_tiles(int vectors, sliver s, int64_t tokens, prefetcher *ahead) {
   prefetcher local = *ahead;
   int64_t token = 0;
-  for (; token + HEIGHT <= tokens; token += HEIGHT) multiply_tile(HEIGHT, vectors, &s, token, &local);
-  for (; token + HEIGHT / 3 <= tokens; token += HEIGHT / 3) multiply_tile(HEIGHT / 3, vectors, &s, token, &local);
+  const int height = vectors == 1 ? MOST_HEIGHT : SUMS / vectors, low = (height + 2) / 3;
+  for (; token + height <= tokens; token += height) multiply_tile(height, vectors, &s, token, &local);
+  for (; token + low <= tokens; token += low) multiply_tile(low, vectors, &s, token, &local);
   for (; token < tokens; token++) multiply_tile(1, vectors, &s, token, &local);
   *ahead = local;
 }
@@ -126,11 +137,11 @@ static void multiply(const ffn_cpu_block *block) {
                         .sums = block->sums + row,
                         .sums_stride = block->sums_stride,
                         .is_first = w.column == 0};
-      if (area.rows > LANES)
-        multiply_tiles(VECTORS, s, block->tokens, &ahead);
-      else
-        multiply_tiles(1, s, block->tokens, &ahead);
+      UNROLL
+      for (int vectors = 1; vectors <= VECTORS; vectors++)
+        if (vectors == ffn_ceil_div(area.rows, LANES)) multiply_tiles(vectors, s, block->tokens, &ahead);
     }
+    while (ahead.runs) prefetch_next(&ahead);  // what few tokens had no time for
   }
 }
 

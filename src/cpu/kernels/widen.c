@@ -2,20 +2,26 @@
 
 #include <stdlib.h>
 
+// Whatever is not a whole vector has a loop of its own, down the rows, so that short rows make no decisions.
 FFN_INLINE void widen_along_rows(ffn_dtype dtype, ffn_operand from, int64_t rows, int64_t columns, float *to,
                                  int64_t to_stride) {
   const int64_t dense_columns = from.column_stride == 1 ? columns / LANES * LANES : 0;
-  for (int64_t row = 0; row < rows; row++, to += to_stride) {
+  for (int64_t row = 0; dense_columns && row < rows; row++) {
     const void *source = operand_at(dtype, from, row, 0).data;
-    int64_t column = 0;
-
-#pragma GCC unroll 4
-    for (; column < dense_columns; column += LANES)
-      vec_store_floats(to + column, vec_load(dtype, ffn_element(source, dtype, column)));
-    for (; column < columns; column += LANES)
-      vec_store_floats(to + column, vec_gather(dtype, ffn_element(source, dtype, column * from.column_stride),
-                                               from.column_stride, columns - column));
+    for (int64_t column = 0; column < dense_columns; column += LANES)
+      vec_store_floats(to + row * to_stride + column, vec_load(dtype, ffn_element(source, dtype, column)));
   }
+  if (from.column_stride == 1) {
+    for (int64_t row = 0; dense_columns < columns && row < rows; row++)
+      vec_store_floats(
+          to + row * to_stride + dense_columns,
+          vec_load_masked(dtype, operand_at(dtype, from, row, dense_columns).data, columns - dense_columns));
+    return;
+  }
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t column = 0; column < columns; column += LANES)
+      vec_store_floats(to + row * to_stride + column, vec_gather(dtype, operand_at(dtype, from, row, column).data,
+                                                                 from.column_stride, columns - column));
 }
 
 // For a source whose columns are dense: reads squares of LANES × LANES and transposes them.
