@@ -65,10 +65,14 @@ static bool has_short_k(const ffn_product *p, int64_t tokens) {
 }
 
 #if defined(__x86_64__)
-enum { MOST_AXPY_TOKENS = 32 };  // with AVX-512
+enum { MOST_AXPY_TOKENS = 32, MOST_PANEL_TOKENS = 47 };  // with AVX-512
 
-static bool has_short_k_or_columns(const ffn_product *p, int64_t tokens) {
-  return has_short_k(p, tokens) || (tokens > MOST_AXPY_TOKENS && meets(p, FFN_DENSE_COLUMNS));
+static bool has_long_k(const ffn_product *p, int64_t tokens) { return !has_short_k(p, tokens); }
+
+// Its tile needs fewer loads than panel's, which on an Ice Lake outweighs transposing dense rows.
+static bool has_short_k_or_many_tokens(const ffn_product *p, int64_t tokens) {
+  return has_short_k(p, tokens) || (tokens > MOST_AXPY_TOKENS && meets(p, FFN_DENSE_COLUMNS)) ||
+         (tokens > MOST_PANEL_TOKENS && meets(p, FFN_DENSE_ROWS));
 }
 
 // It makes its own pairs, which a few tokens do not pay for.
@@ -91,10 +95,10 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(outer, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_ANY_BFLOAT16, IF(has_short_k_or_no_pairs)),
-    PRODUCT(outer, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_NATIVE, IF(has_short_k_or_columns)),
     // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
-    PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15)),
-    PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
+    PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15), .is_fastest = has_long_k),
+    PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, IF(has_long_k)),
+    PRODUCT(outer, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_NATIVE, IF(has_short_k_or_many_tokens)),
     // Here panel pads 25 tokens to 32, and is level with dot at 24.
     PRODUCT(dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
     PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(MOST_AXPY_TOKENS)),

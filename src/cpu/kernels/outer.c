@@ -1,4 +1,4 @@
-// A short k, or many tokens against transposed weights. Bound by FMAs, or by writing the sums.
+// A short k or, with AVX-512, many tokens. Bound by FMAs, or by writing the sums.
 //
 // Rows of the weights lie along the lanes, so sums come out as the epilogue wants them, with no lanes to add and
 // nothing to transpose. x is packed as [chunk of k][token][k], and broadcast. WIDTH rows of one run of k at a time are
