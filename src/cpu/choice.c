@@ -65,7 +65,7 @@ static bool has_short_k(const ffn_product *p, int64_t tokens) {
 }
 
 #if defined(__x86_64__)
-enum { MOST_AXPY_TOKENS = 32, MOST_PANEL_TOKENS = 47 };  // with AVX-512
+enum { MOST_AXPY_TOKENS = 14, MOST_PANEL_TOKENS = 47 };  // with AVX-512
 
 static bool has_long_k(const ffn_product *p, int64_t tokens) { return !has_short_k(p, tokens); }
 
