@@ -102,8 +102,7 @@ static int64_t workspace_of(const ffn_product *product, int workers) {
 // The epilogue then gathers each sum, which a long k pays for.
 static bool swaps_operands(const ffn_product *p) {
   const bool is_simple = ffn_common_dtype(p) && !p->paired && !p->groups.experts && !p->norm.is_present;
-  const bool is_narrow =
-      p->n <= 2 * FFN_CPU_MAX_TOKENS && p->m >= 2 * ffn_max(p->n, FFN_CPU_FEW_TOKENS) && p->k >= 2 * p->n;
+  const bool is_narrow = p->n <= 2 * FFN_CPU_MAX_TOKENS && p->m >= 2 * p->n && p->k >= 2 * p->n;
   return is_simple && is_narrow && p->k > FFN_CPU_SHORT_K && !p->batch_invariant;
 }
 
