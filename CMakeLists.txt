@@ -17,7 +17,7 @@ option(FFN_TESTS "Build the C tests" ${standalone})
 option(FFN_GGML "Build the back end for llama.cpp" OFF)
 option(FFN_WERROR "Treat warnings as errors" OFF)
 option(FFN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
-option(FFN_SANITIZE_AVX512 "With that, instrument the AVX-512 and AMX kernels too, which takes minutes" ON)
+option(FFN_SANITIZE_ALL_KERNELS "With that, instrument x86's kernels other than AVX2's too, which takes minutes" ON)
 set(FFN_PREBUILT "" CACHE PATH "For the Python package: where the C library is installed, to link it and not build it")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

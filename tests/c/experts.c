@@ -86,7 +86,7 @@ TEST(experts, many_experts_and_choices, ON_BOTH) {
 }
 
 // Wide enough for every block to have several tiles, and long enough for its ring to go round.
-TEST(experts, layers_of_model_shape, ON_BOTH) {
+TEST(experts, layers_of_model_shape, ON_BOTH | NATIVE) {
   const bool slow = test_quick || test_context.max_tier == FFN_TIER_SCALAR;
   FOR_EACH (int64_t, m, 1, 12, 100, slow ? 200 : 900)
     FOR_EACH (weight_layout, layout, LAYOUT_STACKED, LAYOUT_TRANSPOSED_INTERLEAVED) {

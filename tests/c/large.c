@@ -27,7 +27,7 @@ static void expect_exact_and_repeatable(problem_spec spec, int repeats) {
   problem_free(&p);
 }
 
-TEST(large, exact_integers_at_model_size, ON_BOTH) {
+TEST(large, exact_integers_at_model_size, ON_BOTH | NATIVE) {
   const bool slow = test_quick || test_context.max_tier == FFN_TIER_SCALAR;
   const int64_t hidden = slow ? 576 : on_gpu() ? 4096 : 2048, intermediate = slow ? 1536 : on_gpu() ? 14336 : 8192;
   FOR_EACH (int64_t, m, 1, 16, test_quick ? 40 : 100) {

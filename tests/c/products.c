@@ -105,7 +105,7 @@ TEST(products, short_or_odd_k, ON_CPU) {
 }
 
 // Many outputs, so that each thread or multiprocessor has several tiles, of every width.
-TEST(products, many_outputs, ON_BOTH) {
+TEST(products, many_outputs, ON_BOTH | NATIVE) {
   FOR_EACH (int64_t, m, 3, 16, 70, 260)
     for (int64_t n = 2120; n < (test_quick ? 6000 : 40000); n += 3704)
       FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR)
