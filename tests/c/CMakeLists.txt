@@ -30,6 +30,9 @@ add_suites("${cpu_tiers};${gpu_tiers}"
 add_suites("${cpu_tiers}" threads)
 add_suites("${gpu_tiers}" streams)
 add_suites(scalar host)
+# In full, plain C would take as long as all the other tiers together.
+set_property(TEST products.scalar experts.scalar formats.scalar invariance.scalar APPEND
+             PROPERTY ENVIRONMENT FFN_TEST_QUICK=1)
 if(FFN_HAS_CUDA)
   add_suites("${gpu_tiers}" contexts)
 endif()

@@ -13,7 +13,7 @@
 #define FOR_EACH_DTYPE(item) FOR_EACH (ffn_dtype, item, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32)
 
 // ONCE runs with the scalar tier. NATIVE is added to another if a test measures what an emulator or a sanitizer
-// changes, such as time or stack. It is then skipped under --quick.
+// changes, such as time or stack, or if it would take them too long. It is then skipped under --quick.
 typedef enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, ONCE = 4, NATIVE = 8, ON_HOPPER = 16 } test_scope;
 
 void test_register(const char *suite, const char *name, test_scope scope, void (*body)(void));
