@@ -19,19 +19,23 @@ DEVICE void with_decoder(const ffn_staging &staging, Visit visit) {
   __builtin_unreachable();
 }
 
-// What is left to do to a tile's sums, of each half, after its last column.
+// What a half's sums must be multiplied by, after its last column.
+DEVICE float tensor_scale_of(const ffn_product &p, int32_t expert, int half) {
+  if (p.weight[0].format.code != FFN_FORMAT_NVFP4) return 1;
+  return ffn_tensor_scale(&p.weight[p.paired ? half : 0], expert) * (1 << nvfp4_decoder::LEFT_EXPONENT);
+}
+
 template <int COUNT>
 DEVICE void apply_tensor_scales(const ffn_product &p, int32_t expert, float (&sums)[2][COUNT]) {
   if (p.weight[0].format.code != FFN_FORMAT_NVFP4) return;
   UNROLL
   for (int half = 0; half < 2; half++) {
-    const float factor = ffn_tensor_scale(&p.weight[p.paired ? half : 0], expert) * (1 << nvfp4_decoder::LEFT_EXPONENT);
-    UNROLL
-    for (int i = 0; i < COUNT; i++) sums[half][i] *= factor;
+    const float factor = tensor_scale_of(p, expert, half);
+    change_each(sums[half], [&](float sum) { return sum * factor; });
   }
 }
 
-// The same, if the codes were left small.
+// For codes that were left small.
 template <int COUNT>
 DEVICE void undo_smallness(ffn_dtype dtype, float (&sums)[2][COUNT]) {
   UNROLL

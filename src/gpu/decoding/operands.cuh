@@ -70,22 +70,20 @@ struct scaling_decoder {
   static constexpr bool IS_QUICK = SCALES_FIT || Decoder::IS_QUICK_TO_SCALE;
   // bfloat16 has the range to leave the weights small too, and make up for it in the sums.
   static constexpr bool SMALL = Decoder::CAN_LEAVE_SMALL && SCALES_FIT && DTYPE == FFN_BFLOAT16;
+  static constexpr float FACTOR_OF_SUMS = SMALL ? 1 << -small_exponent(DTYPE) : 1;
 
-  template <int COUNT>
-  DEVICE void restore_size(float (&sums)[2][COUNT]) {
-    if (SMALL) undo_smallness(DTYPE, sums);
-  }
+  nibble_reader nibbles = SMALL ? nibble_reader(DTYPE) : nibble_reader();
 
-  // The runs from `column + skipped`. The two are as a reader's `first` and `offset`.
+  // The runs from `column`, which is a multiple of their length.
   template <int RUNS>
-  DEVICE decoded_half<RUNS> decode(const ffn_staging &s, const staged_rows &rows, int half, uint32_t column,
-                                   uint32_t skipped = 0) {
+  __device__ __forceinline__ decoded_half<RUNS> decode(const ffn_staging &s, const staged_rows &rows, int half,
+                                                       uint32_t column) const {
     decoded_half<RUNS> decoded;
     UNROLL
     for (int i = 0; i < 2; i++) {
       const auto at = [&](uint32_t offset) INLINED -> reader {
-        return {s,      DTYPE,           AS_FRAGMENTS, SCALES_FIT, SMALL, 2 * half + i, rows.at[2 * half + i],
-                column, skipped + offset};
+        return {s,      DTYPE,  AS_FRAGMENTS, SCALES_FIT, SMALL, 2 * half + i, rows.at[2 * half + i],
+                column, offset, nibbles};
       };
       scaling by[(RUNS * FFN_RUN + Decoder::GROUP - 1) / Decoder::GROUP];
       UNROLL

@@ -66,7 +66,7 @@ DEVICE constexpr uint32_t power_of_two_pair(ffn_dtype dtype, int exponent) {
 
 // A code in the low 8 bits is a subnormal number, or continues their steps. So it needs only a mask, even at bit 4, and
 // one multiplication brings it as near to its value as the type can. This is the exponent that is left over.
-DEVICE constexpr int small_exponent(ffn_dtype dtype) { return dtype == FFN_BFLOAT16 ? -6 : -9; }
+static __host__ __device__ constexpr int small_exponent(ffn_dtype dtype) { return dtype == FFN_BFLOAT16 ? -6 : -9; }
 
 DEVICE constexpr uint32_t largest_power_pair(ffn_dtype dtype, int less = 0) {
   return power_of_two_pair(dtype, (dtype == FFN_BFLOAT16 ? 127 : 15) - less);
@@ -86,11 +86,20 @@ DEVICE uint32_t small_nibble_pair(ffn_dtype dtype, uint32_t spread, int bit, uin
   return multiply_add_pairs(dtype, spread & in_both_halves(15 << bit), largest_power_pair(dtype, bit), offset);
 }
 
-// The same for the two nibbles of a byte that lies in both halves.
-DEVICE uint32_t small_nibbles_of_byte(ffn_dtype dtype, uint32_t twice, uint32_t offset, uint32_t nothing) {
-  const uint32_t powers = largest_power_pair(dtype) & 0xffff | largest_power_pair(dtype, 4) << 16;
-  return multiply_add_pairs(dtype, twice & 0x00f0000f, powers + nothing, offset);
-}
+// The same for the two nibbles of byte t of a word, in lane t of four. Its constants would be made anew for each step.
+struct nibble_reader {
+  uint32_t selector = 0, powers = 0;
+
+  nibble_reader() = default;
+  __device__ explicit nibble_reader(ffn_dtype dtype) : selector(kept_in_register(0x1111 * (threadIdx.x % 4))) {
+    const uint32_t zero = selector >> 16;  // ptxas does see through the shuffle of a constant
+    powers = kept_in_register((largest_power_pair(dtype) & 0xffff | largest_power_pair(dtype, 4) << 16) + zero);
+  }
+
+  __device__ uint32_t small_pair(ffn_dtype dtype, uint32_t word, uint32_t offset) const {
+    return multiply_add_pairs(dtype, select_bytes(word, selector) & 0x00f0000f, powers, offset);
+  }
+};
 
 // Unsigned bytes, spread without other bits, less 128.
 DEVICE uint32_t small_byte_pair(ffn_dtype dtype, uint32_t spread) {

@@ -52,6 +52,7 @@ struct reader {
   staged_row row;
   uint32_t first;  // a multiple of a power of two that exceeds the offset
   uint32_t offset;
+  nibble_reader nibbles;  // if the codes are left small, in the order AS_FRAGMENTS
 
   // column / unit % count
   __device__ two_terms digit(uint32_t unit, uint32_t count = 1U << 31) const {

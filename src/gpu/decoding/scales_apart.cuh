@@ -62,10 +62,7 @@ struct int4_decoder : float_scales_decoder<COLUMNS> {
   DEVICE run_pairs codes(const reader &r, scaling by) {
     const uint32_t zeros = ZEROS ? by.zeros : r.small ? small_offset_of_power(r.dtype, 3) : in_both_halves(8);
     if (r.small && r.order == AS_FRAGMENTS)
-      return from_each_word(r, [&](uint32_t word) {
-        return small_nibbles_of_byte(r.dtype, __byte_perm(word, 0, 0x1111 * lane_of_four().value()), zeros,
-                                     r.staging.nothing);
-      });
+      return from_each_word(r, [&](uint32_t word) { return r.nibbles.small_pair(r.dtype, word, zeros); });
     const run_pairs nibbles = read_nibbles(r);
     return each_pair([&](int j) {
       if (r.small) return small_nibble_pair(r.dtype, nibbles.at[j / 2 * 2], j % 2 * 4, zeros);

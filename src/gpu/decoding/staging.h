@@ -64,7 +64,6 @@ typedef struct {
   uint32_t scale_high_bytes;          // where a float scale's highest 16 bits start
   uint32_t code_offset, zero_offset;  // of 8-bit integers: 128 if they are stored unsigned
   uint32_t zeros_in_a_word, zero_bits;
-  uint32_t nothing;  // 0. A constant that it is added to stays in a register, and is not made anew for each use.
 } ffn_staging;
 
 // FFN_NO_DECODER if the main loop cannot take the product. Of the layout of x it asks what ffn_is_tidy does.

@@ -21,6 +21,14 @@ struct pipeline {
     lap ^= 1;
   }
 
+  // For one who takes only every so many stages. That must divide their number.
+  __device__ void advance(int distance) {
+    stage += distance;
+    if (stage < stages) return;
+    stage -= stages;
+    lap ^= 1;
+  }
+
   // Called by every thread of the block, before a barrier. A warp sets up one barrier at a time, so they are dealt out
   // to all the warps.
   __device__ void init(int producers, int consumers) const {

@@ -84,6 +84,16 @@ DEVICE uint32_t computed_once(uint32_t value) {
   return value;
 }
 
+// The same, even where registers are short: ptxas cannot see through a shuffle. Called by a whole warp.
+DEVICE uint32_t kept_in_register(uint32_t value) { return __shfl_sync(~0U, value, threadIdx.x); }
+DEVICE uint32_t kept_for_warp(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+
+// As __byte_perm, which spends an instruction on masking a selector that is not constant.
+DEVICE uint32_t select_bytes(uint32_t word, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
 // Keeps whatever is computed from the value after this point.
 DEVICE uint32_t known_from_here(uint32_t value) {
   asm volatile("" : "+r"(value)::"memory");

@@ -111,11 +111,33 @@ DEVICE uint32_t transpose_matrix(uint32_t pair) {
 
 // ---- Clusters ----
 
+#define SPECIAL_REGISTER(function, name)          \
+  DEVICE uint32_t function() {                    \
+    uint32_t value;                               \
+    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
+    return value;                                 \
+  }
+SPECIAL_REGISTER(rank_in_cluster, "cluster_ctarank")
+SPECIAL_REGISTER(index_of_cluster, "clusterid.x")
+SPECIAL_REGISTER(count_clusters, "nclusterid.x")
+#undef SPECIAL_REGISTER
+
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Publishes only what fence_barrier_init does, which spares a fence over the whole GPU.
+// The two parts of a barrier that publishes only what fence_barrier_init does, which spares a fence over the whole GPU.
+DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 DEVICE void sync_cluster_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  arrive_at_cluster();
+  wait_for_cluster();
+}
+
+// Publishes only what each block has written to its own shared memory, which spares that fence too.
+DEVICE void share_with_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  sync_cluster_relaxed();
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 
 // The same place in the shared memory of the cluster's block number `rank`.
@@ -128,13 +150,9 @@ DEVICE void barrier_arrive_in_block(uint32_t barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank)) : "memory");
 }
 
-DEVICE four load_four_from_block(uint32_t address, int rank) {
-  four v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
-               : "r"(address_in_block(address, rank))
-               : "memory");
-  return v;
+DEVICE const float *pointer_in_block(const float *place, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(rank));
+  return place;
 }
 
 DEVICE void store_pair_in_block(uint32_t address, int rank, float2 pair) {

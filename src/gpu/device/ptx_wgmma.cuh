@@ -60,10 +60,14 @@ DEVICE void forget_registers(float (&sums)[COUNT]) {
 }
 
 // Describes an operand in lines of 128 swizzled bytes. Groups of 8 lines are 1 KB apart, and the 64 × 64 squares of a
-// transposed operand 8 KB.
-DEVICE uint64_t wgmma_descriptor(uint32_t address) {
+// transposed operand 8 KB. Only the lower word varies, and it counts chunks.
+DEVICE uint64_t wgmma_descriptor_from(uint32_t lower_word) {
   constexpr uint64_t SWIZZLE_128 = 1;
-  return (address & 0x3ffff) >> 4 | uint64_t{8192 >> 4} << 16 | uint64_t{1024 >> 4} << 32 | SWIZZLE_128 << 62;
+  return lower_word | uint64_t{1024 >> 4} << 32 | SWIZZLE_128 << 62;
+}
+
+DEVICE uint64_t wgmma_descriptor(uint32_t address) {
+  return wgmma_descriptor_from((address & 0x3ffff) >> 4 | 8192 >> 4 << 16);
 }
 
 // The instruction names every register of its sums, so each width needs its own list of operands. The first four,
@@ -144,7 +148,9 @@ DEVICE void wgmma_from_registers(float (&sums)[COUNT], uint4 a, uint64_t b, int 
   if constexpr (WIDTH == (width) && DTYPE == FFN_BFLOAT16) WGMMA(width, "bf16", "%" #i WGMMA_THREE(j, k, l)); \
   if constexpr (WIDTH == (width) && DTYPE == FFN_FLOAT16) WGMMA(width, "f16", "%" #i WGMMA_THREE(j, k, l))
 #define WGMMA_THREE(j, k, l) ", %" #j ", %" #k ", %" #l
-  WGMMA_OF_WIDTH(64, 35, 36, 37, 38); WGMMA_OF_WIDTH(128, 67, 68, 69, 70); WGMMA_OF_WIDTH(256, 131, 132, 133, 134);
+  static_assert(WIDTH == 32 || WIDTH == 64 || WIDTH == 128 || WIDTH == 256);
+  WGMMA_OF_WIDTH(32, 19, 20, 21, 22); WGMMA_OF_WIDTH(64, 35, 36, 37, 38);
+  WGMMA_OF_WIDTH(128, 67, 68, 69, 70); WGMMA_OF_WIDTH(256, 131, 132, 133, 134);
 #undef WGMMA_THREE
 #undef WGMMA_OF_WIDTH
 #undef WGMMA

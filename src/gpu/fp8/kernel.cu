@@ -3,15 +3,12 @@
 //
 // It has the wgmma kernel's schedule, ring, pairs and splits. A stage is one run of 128 inputs, with its scales. A tile
 // is up to 128 tokens by two halves of 128 weight rows, so a gated tile's results are a whole run of the next product,
-// and can leave as E4M3.
+// and can leave as E4M3. Without a gate a tile may have just one half, which gives a small layer more tiles.
 //
 // The tensor cores sum only one run of one half at a time. That is scaled and added to a float32 total, while the other
 // warpgroup has the tensor cores. Runs are added in order of k; where k is split, the splits are then added in order.
 #include "gpu/device/next_weights.cuh"
 #include "gpu/fp8/output.cuh"
-#include "gpu/wgmma/splits.cuh"
-
-constexpr int CONSUMER_WARPS = FFN_FP8_THREADS / WARP - 4;
 
 DEVICE void scale_and_add_biases(half_sums (&sums)[2], const ffn_fp8_factors *factors) {
   const float4 *pairs = (const float4 *)factors->columns + threadIdx.x % 4;
@@ -25,14 +22,14 @@ DEVICE void scale_and_add_biases(half_sums (&sums)[2], const ffn_fp8_factors *fa
 }
 
 // Adds one stage to the sums. Calls done() as soon as the tensor cores have read it.
-template <class Done>
+template <int HALVES, class Done>
 DEVICE void multiply_stage(half_sums (&sums)[2], const wgmma_memory &memory, int stage, int warp, int lane, Done done) {
   constexpr int DEPTH = 32, HALF_BYTES = FFN_FP8_HALF * LINE_BYTES;  // a descriptor counts chunks
   const ffn_fp8_factors *factors = factors_of(memory, stage);
   const uint64_t weights = wgmma_descriptor(memory.weights(stage));
   const uint64_t x = wgmma_descriptor(memory.x(stage) + warp / 4 * SQUARE_BYTES);
   UNROLL
-  for (int half = 0; half < 2; half++) {
+  for (int half = 0; half < HALVES; half++) {
     half_sums run;
     wgmma_begin();
     UNROLL
@@ -46,7 +43,7 @@ DEVICE void multiply_stage(half_sums (&sums)[2], const wgmma_memory &memory, int
     pin_registers(scales);
     wgmma_wait<0>();
     pin_registers(run);
-    if (half == 1) done();
+    if (half == HALVES - 1) done();
     UNROLL
     for (int i = 0; i < HALF_SUMS; i++)
       sums[half][i] = fmaf(run[i], scales[i / (HALF_SUMS / 2) * 2 + i / 2 % 2], sums[half][i]);
@@ -71,15 +68,15 @@ DEVICE void skip_runs(pipeline &ring, const wgmma_schedule<GROUPED> &tiles) {
 }
 
 // The last stage is held until its columns have been read.
-template <bool GROUPED>
+template <int HALVES, bool GROUPED>
 DEVICE void multiply_runs(half_sums (&sums)[2], const ffn_fp8_plan &plan, const wgmma_memory &memory, pipeline &ring,
                           const wgmma_schedule<GROUPED> &tiles, int warp) {
-  const int lane = __shfl_sync(~0U, threadIdx.x % WARP, threadIdx.x);  // or it is read anew in every step
+  const int lane = kept_in_register(threadIdx.x % WARP);
   ROLLED
   for (int steps_left = tiles.end_step - tiles.first_step - 1;; steps_left--, ring.advance()) {
     ring.wait_until_full();
     if (GROUPED) fence_before_async_use();  // gathered tokens came by ordinary copies
-    multiply_stage(sums, memory, ring.stage, warp, lane, [&] {
+    multiply_stage<HALVES>(sums, memory, ring.stage, warp, lane, [&] {
       if (steps_left > 0) release_run(ring, tiles, lane);
     });
     if (steps_left == 0) break;
@@ -100,20 +97,21 @@ DEVICE void consume_tiles(const ffn_product &p, const ffn_fp8_plan &plan, const 
   tiles.tokens = {};
   tiles.column = 0;
   for (bool rehearses = GROUPED && warp == 4; rehearses || tiles.next(); rehearses = false) {
+    wait_for_earlier_kernels();
     const int tokens = tiles.tokens.count - 16 * warp, own_token = threadIdx.x % 16;
     const uint32_t own_row = own_token < tokens ? (uint32_t)tiles.tokens.out_row(16 * warp + own_token) : 0;
     half_sums sums[2] = {};
-    if (__any_sync(~0U, warp / 4 * FFN_WGMMA_ROWS < tiles.tokens.count))  // so that the branch is known to be uniform
-      multiply_runs(sums, plan, memory, ring, tiles, warp);
-    else if (!rehearses)
+    const bool has_tokens = __any_sync(~0U, warp / 4 * FFN_WGMMA_ROWS < tiles.tokens.count);  // known to be uniform
+    if (has_tokens && !GROUPED && plan.halves == 1)
+      multiply_runs<1>(sums, plan, memory, ring, tiles, warp);
+    else if (has_tokens)
+      multiply_runs<2>(sums, plan, memory, ring, tiles, warp);
+    else if (!rehearses && warp < 4 * plan.tiles.warpgroups)
       skip_runs(ring, tiles);
-    if (!GROUPED && plan.tiles.splits > 1) {
-      float *rows = claim_ring_for_sums(memory) + 16 * warp * ffn_wgmma_sums_pitch(FFN_FP8_WIDTH);
-      if (tokens > 0) publish_halves(sums, rows);
-      return;
-    }
+    if constexpr (!GROUPED)
+      if (plan.tiles.splits > 1) return finish_splits(p, plan, memory, tiles, sums, warp);
     char *staging = (char *)factors_of(memory, plan.tiles.stages) + warp * FFN_FP8_STAGING;
-    if (tokens > 0 || rehearses) warp_output{p, staging, tokens, own_row}.finish(sums, tiles.column, plan.stores_lines);
+    if (tokens > 0 || rehearses) warp_output{p, staging, tokens, own_row}.finish(plan, sums, tiles.column);
   }
 }
 
@@ -148,7 +146,6 @@ static __global__ void __launch_bounds__(FFN_FP8_THREADS, 1)
   const wgmma_memory memory = {shared, plan.tiles};
   const pipeline ring = {shared_address(memory.barriers()), plan.tiles.stages};
   const int warp = warp_index();
-  const bool is_split = !GROUPED && plan.tiles.splits > 1;
   ring.init(WARP + 1 + (GROUPED ? FP8_GATHER_THREADS : 1), 4 * plan.tiles.warpgroups * (WARP + plan.tiles.pair - 1));
   fence_barrier_init();
   if (plan.tiles.pair > 1)
@@ -161,15 +158,10 @@ static __global__ void __launch_bounds__(FFN_FP8_THREADS, 1)
   if (warp < 4) {
     shrink_registers<56>();
     produce_tiles<GROUPED>(p, plan, memory, ring, warp);
-    if (is_split) sync_cluster();  // the consumers' first in finish_splits
   } else {
     grow_registers<224>();
-    wait_for_earlier_kernels();
-    if (warp - 4 < 4 * plan.tiles.warpgroups) consume_tiles<GROUPED>(p, plan, memory, ring, warp - 4);
-    __syncwarp();
-    if (is_split) finish_splits(p, memory, {p, plan.tiles, memory.table()}, warp - 4, CONSUMER_WARPS);
+    consume_tiles<GROUPED>(p, plan, memory, ring, warp - 4);
   }
-  if (is_split) sync_cluster_relaxed();  // no block leaves while another reads its sums
 }
 
 const void *ffn_fp8_kernel(bool grouped) { return (const void *)(grouped ? fp8_kernel<true> : fp8_kernel<false>); }

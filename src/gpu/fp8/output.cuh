@@ -3,6 +3,7 @@
 
 #include "gpu/device/fragments.cuh"
 #include "gpu/fp8/loads.cuh"
+#include "gpu/wgmma/splits.cuh"
 
 // A thread's share of a warp's 16 tokens by one half. Of every 8 columns it has two for one token, and the same two for
 // the token 8 later.
@@ -29,8 +30,8 @@ DEVICE void add_residual_and_store(const ffn_product &p, int64_t row, int64_t co
 
 // Calls finish(values, column) with the results of each half that has any.
 template <int COUNT, class Finish>
-DEVICE void activate_halves(const ffn_product &p, float (&first)[COUNT], float (&second)[COUNT], int column,
-                            Finish finish) {
+DEVICE void activate_halves(const ffn_product &p, const ffn_fp8_plan &plan, float (&first)[COUNT],
+                            float (&second)[COUNT], int column, Finish finish) {
   ROLLED
   for (int half = 0;; half++) {
     if (p.paired && is_swiglu(p.gate))
@@ -39,7 +40,7 @@ DEVICE void activate_halves(const ffn_product &p, float (&first)[COUNT], float (
       activate_half(p.gate, p.paired, first, second);
     finish(first, column);
     column += FFN_FP8_HALF;
-    if (p.paired || half == 1 || column >= (int)p.n) return;
+    if ((half + 1) * FFN_FP8_HALF == plan.tiles.tile_outputs || column >= (int)p.n) return;
     UNROLL
     for (int i = 0; i < COUNT; i++) first[i] = second[i];
   }
@@ -134,11 +135,11 @@ struct warp_output {
     }
   }
 
-  __device__ __forceinline__ void finish(half_sums (&sums)[2], int first_column, bool stores_lines) const {
-    activate_halves(p, sums[0], sums[1], first_column, [&](const half_sums &values, int column) INLINED {
+  __device__ __forceinline__ void finish(const ffn_fp8_plan &plan, half_sums (&sums)[2], int first_column) const {
+    activate_halves(p, plan, sums[0], sums[1], first_column, [&](const half_sums &values, int column) INLINED {
       if (p.narrow_out.codes)
         store_codes(values, column);
-      else if (!stores_lines)
+      else if (!plan.stores_lines)
         store_fours(values, column);
       else if (p.out_dtype == FFN_BFLOAT16)
         store_lines<FFN_BFLOAT16>(values, column);
@@ -148,37 +149,62 @@ struct warp_output {
   }
 };
 
-// With k split, each block leaves its sums in its ring, as in wgmma/splits.cuh. `rows` are the warp's.
-DEVICE void publish_halves(const half_sums (&sums)[2], float *rows) {
-  UNROLL
-  for (int octet = 0; octet < 2 * HALF_OCTETS; octet++)
-    stage_fragment(rows, ffn_wgmma_sums_pitch(FFN_FP8_WIDTH), 0, false, octet,
-                   &sums[octet / HALF_OCTETS][octet % HALF_OCTETS * 4]);
+// A lane's eight columns of a run of results.
+DEVICE void store_eight(const ffn_product &p, const ffn_fp8_plan &plan, int64_t row, int column,
+                        const float (&values)[8]) {
+  if (plan.stores_lines && column < (int)p.n) {
+    if (p.out_dtype == FFN_BFLOAT16) return store_run<FFN_BFLOAT16, 8>(p.out, row * p.out_stride + column, values);
+    return store_run<FFN_FLOAT16, 8>(p.out, row * p.out_stride + column, values);
+  }
+  add_residual_and_store(p, row, column, {{values[0], values[1], values[2], values[3]}});
+  add_residual_and_store(p, row, column + 4, {{values[4], values[5], values[6], values[7]}});
 }
 
-// Then the cluster's consumer warps take a token each, and so have whole runs. `tiles` has not been started.
-DEVICE void finish_splits(const ffn_product &p, const wgmma_memory &memory, wgmma_schedule<false> tiles, int warp,
-                          int warps) {
-  const int splits = memory.plan.splits, own_column = threadIdx.x % WARP * 4;
-  tiles.next();
-  sync_cluster();
+// Sixteen lanes take a token, and so have whole runs.
+DEVICE void finish_runs(const ffn_product &p, const ffn_fp8_plan &plan, const sum_rows &rows, int first_column,
+                        consumers team) {
+  constexpr int LANES = FFN_FP8_HALF / 8;
+  const int offset = team.own() % LANES * 8;
   ROLLED
-  for (int token = warp * splits + tiles.split; token < tiles.tokens.count; token += warps * splits) {
-    const uint32_t address = memory.x(0) + (token * ffn_wgmma_sums_pitch(FFN_FP8_WIDTH) + own_column) * sizeof(float);
-    four parts[2 * FFN_WGMMA_MAX_SPLITS] = {}, halves[2] = {};
+  for (int first = team.own() / WARP * (WARP / LANES); first < rows.tokens.count; first += team.threads / LANES) {
+    const int token = first + team.own() % WARP / LANES;
+    const bool exists = token < rows.tokens.count;
+    const int64_t row = rows.tokens.first + token;
+    float halves[2][8] = {};
     UNROLL
-    for (int i = 0; i < FFN_COUNT(parts); i++)
-      if (i / 2 < splits)
-        parts[i] =
-            load_four_from_block(address + i % 2 * FFN_FP8_HALF * sizeof(float), tiles.member + i / 2 * tiles.pair);
-    UNROLL
-    for (int i = 0; i < 4 * FFN_COUNT(parts); i++) halves[i / 4 % 2].at[i % 4] += parts[i / 4].at[i % 4];
-
-    const int64_t row = tiles.tokens.first + token;
-    activate_halves(p, halves[0].at, halves[1].at, tiles.column, [&](float(&values)[4], int column) INLINED {
-      if (!p.narrow_out.codes) return add_residual_and_store(p, row, column + own_column, halves[0]);
-      const auto column_of = [&](int i) { return own_column + i; };
-      store_share(p.narrow_out, row, column + own_column, narrow_results(p, values, (int)p.n - column, column_of));
+    for (int i = 0; i < 4; i++)
+      if (exists && i / 2 < plan.halves)
+        load_run<FFN_FLOAT32, 4>(rows.data, token * rows.pitch + i / 2 * FFN_FP8_HALF + offset + i % 2 * 4,
+                                 &halves[i / 2][i % 2 * 4]);
+    activate_halves(p, plan, halves[0], halves[1], first_column, [&](float(&values)[8], int column) INLINED {
+      if (p.narrow_out.codes) {
+        const auto share = narrow_results(p, values, (int)p.n - column, [&](int i) { return offset + i; });
+        if (exists) store_share(p.narrow_out, row, column + offset, share);
+      } else if (exists) {
+        store_eight(p, plan, row, column + offset, values);
+      }
     });
   }
+}
+
+// Called by every consumer warp. See wgmma/splits.cuh.
+DEVICE void finish_splits(const ffn_product &p, const ffn_fp8_plan &plan, const wgmma_memory &memory,
+                          const wgmma_schedule<false> &tiles, const half_sums (&sums)[2], int warp) {
+  constexpr consumers TEAM = {FFN_FP8_THREADS - WARPGROUP};
+  const int width = plan.halves * FFN_FP8_HALF;
+  const sum_rows rows = {(float *)memory.base, ffn_wgmma_sums_pitch(width, false), tiles.tokens};
+  const sum_rows share = share_of_split(rows, plan.tiles, tiles);
+  TEAM.sync();  // the ring is free
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    if (half == plan.halves || 16 * warp >= tiles.tokens.count) break;
+    UNROLL
+    for (int octet = 0; octet < HALF_OCTETS; octet++)
+      stage_fragment(rows.data + 16 * warp * rows.pitch, rows.pitch, 0, false, half * HALF_OCTETS + octet,
+                     &sums[half][4 * octet]);
+  }
+  add_splits(share, plan.tiles, tiles, TEAM);
+  TEAM.sync();
+  finish_runs(p, plan, share, tiles.column, TEAM);
+  wait_for_cluster();
 }

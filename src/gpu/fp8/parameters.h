@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
   ffn_wgmma_plan tiles;  // its staging is each stage's factors, and then the warps'
   ffn_fp8_scaling scaling[2];
+  int halves;         // of a tile
   bool has_columns;   // a bias, alpha, or scales by row
   bool stores_lines;  // out has a 16-bit type, and rows of whole aligned chunks; there is no residual
 } ffn_fp8_plan;

@@ -8,13 +8,20 @@
 #include "gpu/wgmma/maps.h"
 
 enum {
-  FEW_TOKENS = 32,  // up to these, kernels that keep x are bound by memory too, and need no launch to round it
+  FEW_TOKENS = 16,  // up to these, kernels that keep x are bound by memory too, and need no launch to round it
   BAND_TILES = 16,  // tiles of tokens that run together against the same weights
   MANY_ROWS = 8,    // of tiles, beyond which an idle half of the last pair matters little
   FEWEST_SPLIT_STEPS = 4,
   PAIRED_GROUP_TOKENS = 640,  // below these, a pair's units would waste too much of a group's last one
   NEXT_BYTES = 4 << 20,       // prefetched for the next product, if that has at least eight times as many weights
   CACHED_BYTES = 24 << 20,    // half of the L2 cache
+
+  // In cycles.
+  HALF_BY_ONE_WARPGROUP = 450,  // of a step
+  HALF_BY_TWO_WARPGROUPS = 560,
+  EPILOGUE_OF_A_HALF = 1200,
+  SPLIT = 2500,
+  SPLIT_FOR_64_SUMS = 24,
 };
 
 static bool has_a_scale_a_row(const ffn_weight_view *w) { return w->block_rows == 1 && w->groups == 1; }
@@ -83,45 +90,77 @@ static bool map_operands(const ffn_product *p, ffn_wgmma_plan *tiles) {
   return mapped;
 }
 
-// As many as give every tile a cluster at once.
-static int most_splits(const ffn_wgmma_chip *chip, const ffn_product *p, int pair, int64_t units, int steps) {
-  if (p->batch_invariant || p->groups.experts) return 1;
-  int splits = (int)ffn_min(FFN_WGMMA_MAX_CLUSTER / pair, steps / FEWEST_SPLIT_STEPS);
-  while (splits > 1 && units > chip->resident[splits * pair]) splits--;
-  return (int)ffn_max(splits, 1);
+typedef struct {
+  int tokens, halves, pair, splits;
+} shape;
+
+static int steps_of(const ffn_product *p) { return (int)ffn_ceil_div(p->k, FFN_E4M3_RUN); }
+
+static int outputs_of(const ffn_product *p, shape s) { return s.halves * FFN_FP8_HALF / ffn_weight_count(p); }
+
+static ffn_wgmma_grid grid_of(const ffn_product *p, shape s) {
+  const int64_t rows = ffn_ceil_div(ffn_tokens_to_expect(p), (int64_t)s.tokens * s.pair);
+  const int64_t columns = ffn_ceil_div(p->n, outputs_of(p, s));
+  return (ffn_wgmma_grid){s.tokens, (int)rows, (int)columns, (int)(rows * columns)};
 }
 
-// Pairs halve what the weights ask of the L2 cache. That is not worth many idle blocks, or fewer splits.
-static bool takes_pairs(const ffn_wgmma_chip *chip, const ffn_product *p, int64_t rows, int64_t columns, int steps) {
-  if (chip->resident[2] == 0) return false;
-  if (p->groups.experts) return ffn_tokens_to_expect(p) >= PAIRED_GROUP_TOKENS;
-  const int paired_splits = most_splits(chip, p, 2, ffn_ceil_div(rows, 2) * columns, steps);
-  return (rows % 2 == 0 || rows > MANY_ROWS) && paired_splits >= most_splits(chip, p, 1, rows * columns, steps);
+static bool can_run(const ffn_wgmma_chip *chip, const ffn_product *p, shape s) {
+  const int cluster = s.pair * s.splits;
+  if (cluster > FFN_WGMMA_MAX_CLUSTER || chip->resident[cluster] == 0) return false;
+  const bool one_wave = grid_of(p, s).units <= chip->resident[cluster];
+  return s.splits == 1 || (!p->batch_invariant && one_wave && s.splits * FEWEST_SPLIT_STEPS <= steps_of(p));
 }
 
-static void plan_shared_memory(const ffn_wgmma_chip *chip, ffn_wgmma_plan *tiles) {
+static int64_t cycles_of(const ffn_wgmma_chip *chip, const ffn_product *p, shape s) {
+  const int64_t waves = ffn_ceil_div(grid_of(p, s).units, chip->resident[s.pair * s.splits]);
+  const int64_t half = s.tokens == FFN_WGMMA_ROWS ? HALF_BY_ONE_WARPGROUP : HALF_BY_TWO_WARPGROUPS;
+  const int64_t tile = s.halves * (ffn_ceil_div(steps_of(p), s.splits) * half + EPILOGUE_OF_A_HALF);
+  const int64_t sums = ffn_min(p->m, s.tokens) * s.halves * FFN_FP8_HALF;
+  return waves * tile + (s.splits > 1 ? SPLIT + sums / 64 * SPLIT_FOR_64_SUMS : 0);
+}
+
+// Pairs halve what the weights ask of the L2 cache. That is not worth many idle blocks.
+static shape paired_if_possible(const ffn_wgmma_chip *chip, const ffn_product *p, shape s) {
+  const int64_t rows = ffn_ceil_div(ffn_tokens_to_expect(p), s.tokens);
+  const bool pays =
+      p->groups.experts ? ffn_tokens_to_expect(p) >= PAIRED_GROUP_TOKENS : rows % 2 == 0 || rows > MANY_ROWS;
+  const shape paired = {s.tokens, s.halves, 2, s.splits};
+  return pays && can_run(chip, p, paired) ? paired : s;
+}
+
+// Smaller tiles move more bytes for their work, so they are only for products of one wave.
+static shape choose_shape(const ffn_wgmma_chip *chip, const ffn_product *p) {
+  const shape largest = {p->m <= FFN_WGMMA_ROWS && !p->groups.experts ? FFN_WGMMA_ROWS : FFN_FP8_MAX_TOKENS, 2, 1, 1};
+  shape best = largest;
+  if (p->groups.experts || grid_of(p, largest).units > chip->resident[1]) return paired_if_possible(chip, p, best);
+  for (shape s = largest; s.tokens >= FFN_WGMMA_ROWS; s.tokens /= 2)
+    for (s.halves = 2; s.halves >= ffn_weight_count(p); s.halves--)
+      for (s.splits = 1; can_run(chip, p, s); s.splits++)
+        if (cycles_of(chip, p, s) < cycles_of(chip, p, best)) best = s;
+  return paired_if_possible(chip, p, best);
+}
+
+static void plan_shared_memory(const ffn_wgmma_chip *chip, shape s, ffn_wgmma_plan *tiles) {
   const int warps_bytes = 4 * tiles->warpgroups * FFN_FP8_STAGING, factors_bytes = sizeof(ffn_fp8_factors);
   const int room = chip->shared_bytes - warps_bytes - FFN_WGMMA_BARRIER_BYTES - (int)sizeof(ffn_group_table);
-  tiles->stage_bytes = (tiles->body.tile_tokens + FFN_FP8_WIDTH) * FFN_E4M3_RUN;
+  tiles->stage_bytes = (s.tokens + s.halves * FFN_FP8_HALF) * FFN_E4M3_RUN;
   tiles->stages = room / (tiles->stage_bytes + factors_bytes);
   tiles->staging_bytes = tiles->stages * factors_bytes + warps_bytes;
 }
 
-static ffn_wgmma_plan plan_tiles(const ffn_wgmma_chip *chip, const ffn_product *p) {
-  const int tokens = p->m <= FFN_WGMMA_ROWS && !p->groups.experts ? FFN_WGMMA_ROWS : FFN_FP8_MAX_TOKENS;
-  ffn_wgmma_plan tiles = {.tile_outputs = FFN_FP8_WIDTH / ffn_weight_count(p),
-                          .warpgroups = tokens / FFN_WGMMA_ROWS,
-                          .steps = (int)ffn_ceil_div(p->k, FFN_E4M3_RUN)};
-  const int64_t rows = ffn_ceil_div(ffn_tokens_to_expect(p), tokens), columns = ffn_ceil_div(p->n, tiles.tile_outputs);
-  tiles.pair = takes_pairs(chip, p, rows, columns, tiles.steps) ? 2 : 1;
-  const int64_t unit_rows = ffn_ceil_div(rows, tiles.pair);
-  tiles.body = (ffn_wgmma_grid){tokens, (int)unit_rows, (int)columns, (int)(unit_rows * columns)};
-  tiles.splits = most_splits(chip, p, tiles.pair, tiles.body.units, tiles.steps);
-  tiles.band = BAND_TILES / tiles.pair;
-  tiles.evicts_weights_first = unit_rows <= 2 && p->m * (p->k + p->n) <= CACHED_BYTES;
-  if (!p->groups.experts && rows == 1 && p->next.n * p->n >= 8 * NEXT_BYTES)
+static ffn_wgmma_plan plan_tiles(const ffn_wgmma_chip *chip, const ffn_product *p, shape s) {
+  ffn_wgmma_plan tiles = {.pair = s.pair,
+                          .tile_outputs = outputs_of(p, s),
+                          .warpgroups = s.tokens / FFN_WGMMA_ROWS,
+                          .steps = steps_of(p),
+                          .splits = s.splits,
+                          .body = grid_of(p, s),
+                          .band = BAND_TILES / s.pair};
+  tiles.evicts_weights_first = tiles.body.rows <= 2 && p->m * (p->k + p->n) <= CACHED_BYTES;
+  if (!p->groups.experts && p->m <= s.tokens && p->next.n * p->n >= 8 * NEXT_BYTES)
     tiles.next = ffn_plan_next_rows(p, NEXT_BYTES);
-  plan_shared_memory(chip, &tiles);
+  ffn_divide_steps(&tiles, 1);
+  plan_shared_memory(chip, s, &tiles);
   return tiles;
 }
 
@@ -134,8 +173,10 @@ static ffn_fp8_scaling scaling_of(const ffn_weight_view *w) {
 
 ffn_status ffn_run_fp8(const ffn_context *context, const char *name, const ffn_product *p) {
   const ffn_wgmma_chip chip = ffn_wgmma_chip_of(context);
-  ffn_fp8_plan plan = {.tiles = plan_tiles(&chip, p),
+  const shape s = choose_shape(&chip, p);
+  ffn_fp8_plan plan = {.tiles = plan_tiles(&chip, p, s),
                        .scaling = {scaling_of(&p->weight[0]), scaling_of(ffn_last_weight(p))},
+                       .halves = s.halves,
                        .stores_lines = p->out_dtype != FFN_FLOAT32 && p->n % FFN_CHUNK_ELEMENTS == 0 &&
                                        ffn_runs_aligned(p->out, p->out_stride) && !p->residual.data};
   plan.has_columns =

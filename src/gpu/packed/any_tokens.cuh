@@ -28,15 +28,15 @@ struct any_tokens_loop {
   }
 
   template <class Decoder>
-  DEVICE void take_turns(const warp_share &share, const lane_rows &own_rows, packed_stage stage,
+  DEVICE void take_turns(const Decoder &decoder, const warp_share &share, const lane_rows &own_rows, packed_stage stage,
                          float (&sums)[2][MOST_TOKENS / 2], shrinkage (&shrunk)[2]) {
     const ffn_staging &s = share.plan.staging;
     const staged_rows rows = own_rows.in_stage(s, stage);
     ROLLED
     for (uint32_t run = stage.first / FFN_RUN + share.place; run < stage.end / FFN_RUN; run += share.team_size) {
       const uint32_t column = run * FFN_RUN;
-      const decoded_half<1> weights[] = {Decoder::template decode<1>(s, rows, 0, column),
-                                         Decoder::template decode<1>(s, rows, 1, column)};
+      const decoded_half<1> weights[] = {decoder.template decode<1>(s, rows, 0, column),
+                                         decoder.template decode<1>(s, rows, 1, column)};
       for (int half = 0; half < 2; half++) shrunk[half].change(DTYPE, sums[half], weights[half].shrinking);
       if (share.tokens <= 16)
         multiply_run<2>(share, stage, column, weights, sums);
@@ -51,9 +51,8 @@ struct any_tokens_loop {
     const lane_rows own_rows(share.p, share.plan.staging, share.weights, share.first_row);
     shrinkage shrunk[2];
     with_scaling_decoder<DTYPE, FFN_IN_ANY_TOKENS>(share.plan.staging, [&](auto decoder) INLINED {
-      share.drain([&](packed_stage stage)
-                      INLINED { take_turns<decltype(decoder)>(share, own_rows, stage, sums, shrunk); });
-      decoder.restore_size(sums);
+      share.drain([&](packed_stage stage) INLINED { take_turns(decoder, share, own_rows, stage, sums, shrunk); });
+      if (decoder.SMALL) undo_smallness(DTYPE, sums);
     });
     for (int half = 0; half < 2; half++) shrunk[half].change(DTYPE, sums[half], {});
   }

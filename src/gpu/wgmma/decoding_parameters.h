@@ -4,14 +4,24 @@
 #include "gpu/decoding/staging.h"
 #include "gpu/wgmma/parameters.h"
 
-enum { FFN_DECODING_MAX_TOKENS = 128, FFN_DECODING_TOKEN_STEP = 64 };
-enum { FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS, FFN_LONG_TILE_WIDTH = 2 * FFN_WGMMA_ROWS };
+enum {
+  FFN_DECODING_MAX_TOKENS = 128,
+  FFN_DECODING_TOKEN_STEP = 64,
+  FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS,
+};
+
+FFN_CONSTEXPR int ffn_decoding_warpgroups(bool is_long) { return is_long ? 2 : 4; }
 
 typedef struct {
   ffn_staging staging;
-  int stages, stage_bytes;
-} ffn_weights_ring;
+  int stages, stage_bytes;  // of the weights
+  uint32_t segment;         // columns in one of those stages
+  int half_shift;           // a half of a tile has 2^half_shift rows
+  int phases;               // which divide the stages of x
+  int x_stage_chunks;
+  int round_tokens;  // whose sums are in shared memory together
+} ffn_decoding_plan;
 
-// These take an ffn_product, an ffn_wgmma_plan and an ffn_weights_ring.
+// These take an ffn_product, an ffn_wgmma_plan and an ffn_decoding_plan.
 FFN_EXTERN_C const void *ffn_decoding_kernel_float16(bool is_long);
 FFN_EXTERN_C const void *ffn_decoding_kernel_bfloat16(bool is_long);

@@ -17,7 +17,7 @@
 
 #include "gpu/device/next_weights.cuh"
 #include "gpu/wgmma/loads.cuh"
-#include "gpu/wgmma/splits.cuh"
+#include "gpu/wgmma/rows_output.cuh"
 
 // A stage is free once every consumer warp of both blocks of the pair has finished with it.
 template <class Schedule>
@@ -61,13 +61,11 @@ DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmm
 
 // Sets up the barriers, lets the next kernel start, and finds the groups. Called by every thread.
 template <bool GROUPED>
-DEVICE void prepare_block(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
-                          bool ring_has_weights) {
+DEVICE void prepare_block(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring) {
   if (threadIdx.x == 3 * WARP && !GROUPED)
     prefetch_tensor_map(p.m < plan.body.tile_tokens && !plan.layout.x_transposed ? &plan.x.last : &plan.x.whole);
-  if (threadIdx.x < ffn_weight_count(&p) && GROUPED && ring_has_weights)
-    prefetch_tensor_map(&plan.weight[threadIdx.x].whole);
-  ring.init(ring_has_weights + (GROUPED ? GATHER_THREADS : 1), 4 * plan.warpgroups * plan.pair);
+  if (threadIdx.x < ffn_weight_count(&p) && GROUPED) prefetch_tensor_map(&plan.weight[threadIdx.x].whole);
+  ring.init(1 + (GROUPED ? GATHER_THREADS : 1), 4 * plan.warpgroups * plan.pair);
   fence_barrier_init();
   if (plan.pair > 1)
     sync_cluster_relaxed();
@@ -77,34 +75,39 @@ DEVICE void prepare_block(const ffn_product &p, const ffn_wgmma_plan &plan, cons
   if (GROUPED) build_group_table(p, plan.pair * plan.body.tile_tokens, memory.table());
 }
 
+// The first warpgroup. Two warps load the weights and two x; with groups, one and three.
 template <bool GROUPED>
-DEVICE void load_native_weights(const ffn_product &p, const wgmma_memory &memory, pipeline ring,
-                                const wgmma_schedule<GROUPED> &tiles, int warp) {
-  const uint16_t sharers = memory.plan.pair == 2 ? 3 << tiles.pair_rank() : 0;
-  if (elect_one_lane())
-    load_boxes(memory, ring, tiles, warp == 0, sharers, [&](auto &tile) { return weight_boxes(p, memory, tile); });
-  __syncwarp();
-  if (!GROUPED && warp == 0) prefetch_next_weights(p, memory.plan.next, 1, [](uint32_t) { return 0; });
+DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
+                    int warp) {
+  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
+  if (warp < (GROUPED ? 1 : 2)) {
+    const uint16_t sharers = plan.pair == 2 ? 3 << tiles.pair_rank() : 0;
+    if (elect_one_lane())
+      load_boxes(memory, ring, tiles, warp == 0, sharers, [&](auto &tile) { return weight_boxes(p, memory, tile); });
+    __syncwarp();
+    if (!GROUPED && warp == 0) prefetch_next_weights(p, plan.next, 1, [](uint32_t) { return 0; });
+    return;
+  }
+  wait_for_earlier_kernels();
+  if constexpr (GROUPED)
+    gather_tokens(p, memory, ring, tiles, threadIdx.x - WARP);
+  else if (elect_one_lane())
+    load_boxes(memory, ring, tiles, warp == 2, 0, [&](auto &tile) { return x_boxes(memory, tile); });
 }
 
-// The first warpgroup. Two warps call load_weights(tiles) and two load x; with groups, one and three.
-constexpr __host__ __device__ int weight_warps(bool grouped) { return grouped ? 1 : 2; }
-
-template <bool GROUPED, class LoadWeights>
-DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
-                    int warp, LoadWeights load_weights) {
-  const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
-  const bool loads_weights = warp < weight_warps(GROUPED);
-  if (!loads_weights) wait_for_earlier_kernels();
-  if (loads_weights) {
-    load_weights(tiles);
-  } else if constexpr (GROUPED) {
-    gather_tokens(p, memory, ring, tiles, threadIdx.x - WARP);
-  } else if (elect_one_lane()) {
-    load_boxes(memory, ring, tiles, warp == 2, 0, [&](auto &tile) { return x_boxes(memory, tile); });
-  }
-  __syncwarp();
-  if (plan.splits > 1) sync_cluster();  // the consumers' first in add_splits
+// `tiles` has not been started.
+template <class Consumer>
+DEVICE void finish_splits(const ffn_product &p, const wgmma_memory &memory, wgmma_schedule<false> tiles) {
+  constexpr consumers TEAM = {Consumer::WARPGROUPS * WARPGROUP};
+  const ffn_wgmma_plan &plan = memory.plan;
+  const int width = Consumer::width(plan), pitch = ffn_wgmma_sums_pitch(width, Consumer::IS_TALL);
+  tiles.next();
+  const sum_rows share = share_of_split({(float *)memory.base, pitch, tiles.tokens}, plan, tiles);
+  prefetch_for_rows(p, plan, share.tokens, tiles.column, TEAM);
+  add_splits(share, plan, tiles, TEAM);
+  TEAM.sync();
+  finish_rows<Consumer::TYPE>(p, plan, share, tiles.column, width / 2 / FFN_CHUNK_ELEMENTS, TEAM);
+  wait_for_cluster();
 }
 
 // The other warpgroups. `warp` counts from their first.
@@ -116,7 +119,7 @@ DEVICE void consume(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
   if (warp < 4 * plan.warpgroups) Consumer::run(p, plan, memory, ring, tiles, warp);
   __syncwarp();
   if constexpr (!GROUPED)
-    if (plan.splits > 1) add_splits(p, memory, tiles, Consumer::width(plan), Consumer::WARPGROUPS * WARPGROUP);
+    if (plan.splits > 1) finish_splits<Consumer>(p, memory, {p, plan, memory.table()});
 }
 
 template <class Consumer, bool GROUPED>
@@ -126,16 +129,14 @@ static __global__ void __launch_bounds__((Consumer::WARPGROUPS + 1) * WARPGROUP,
   const wgmma_memory memory = {shared, plan};
   const pipeline ring = {shared_address(memory.barriers()), plan.stages};
   const int warp = warp_index();
-  prepare_block<GROUPED>(p, plan, memory, ring, true);
+  prepare_block<GROUPED>(p, plan, memory, ring);
 
   // Each role makes its own schedule. One made here would spill, and a reload waits in line with the weights.
   if (warp < 4) {
     shrink_registers<GROUPED ? 56 : Consumer::WARPGROUPS == 2 ? 40 : 32>();
-    produce<GROUPED>(p, plan, memory, ring, warp,
-                     [&](const auto &tiles) INLINED { load_native_weights(p, memory, ring, tiles, warp); });
+    produce<GROUPED>(p, plan, memory, ring, warp);
   } else {
     grow_registers<GROUPED ? 224 : Consumer::WARPGROUPS == 2 ? 232 : 160>();
     consume<Consumer, GROUPED>(p, plan, memory, ring, warp - 4);
   }
-  if (plan.splits > 1) sync_cluster_relaxed();  // no block leaves while another reads its sums
 }

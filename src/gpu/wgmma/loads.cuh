@@ -34,6 +34,9 @@ struct box_run {
   uint32_t target;  // in the first stage
 
   __device__ int box_rows() const { return transposed ? 64 : rows; }
+  __device__ const CUtensorMap *map_of(int part) const {
+    return transposed || rows == part_rows ? &maps[part].whole : &maps[part].last;
+  }
   __device__ int bytes() const { return parts * rows * LINE_BYTES; }
 };
 
@@ -76,12 +79,10 @@ DEVICE void issue(const box_run &run, int step, uint32_t stage_offset, uint32_t 
   for (int part = 0; part < run.parts; part++) {
     ROLLED
     for (int offset = 0; offset < run.rows; offset += run.box_rows(), box++) {
-      const CUtensorMap *map =
-          run.transposed || run.rows == run.part_rows ? &run.maps[part].whole : &run.maps[part].last;
       const int row = run.first_row + offset, input = step * FFN_TILE_DEPTH;
       const int3 corner = {run.transposed ? row : input, run.transposed ? input : row, run.expert};
       const uint32_t target = run.target + stage_offset + (part * run.part_rows + offset) * LINE_BYTES;
-      if (!sharers || box % 2) load_box(target, map, corner, full, sharers, run.evict_first);
+      if (!sharers || box % 2) load_box(target, run.map_of(part), corner, full, sharers, run.evict_first);
     }
   }
 }

@@ -12,8 +12,9 @@ enum {
   FFN_WGMMA_WIDTH_STEP = 32,
   FFN_WGMMA_MAX_WIDTH = 256,
   FFN_WGMMA_MAX_STAGES = 16,
+  FFN_WGMMA_MAX_WEIGHT_STAGES = 4,  // of quantised weights
   FFN_WGMMA_MAX_SPLITS = 8,
-  FFN_WGMMA_BARRIER_BYTES = 16 * FFN_WGMMA_MAX_STAGES,
+  FFN_WGMMA_BARRIER_BYTES = 16 * (FFN_WGMMA_MAX_STAGES + FFN_WGMMA_MAX_WEIGHT_STAGES),
   FFN_WGMMA_WIDE_STAGING = 4096,  // bytes through which a consumer warp's results leave
   FFN_WGMMA_TALL_STAGING = 2048,
 };
@@ -33,7 +34,8 @@ typedef struct {
   ffn_operand_maps x, tail_x, weight[2];
   CUtensorMap out;
   ffn_tile_layout layout;
-  bool stores_lines;    // the epilogue stays in registers; for wide tiles, `out` describes the output
+  bool has_whole_chunks;  // the output and any residual have the type of x, and aligned rows
+  bool stores_lines;  // so, without splits, the epilogue stays in registers; for wide tiles, `out` describes the output
   bool scales_or_adds;  // there is an alpha, a bias or a residual
   bool evicts_weights_first;
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
@@ -41,8 +43,8 @@ typedef struct {
   int warpgroups, steps, splits, stages;
   int lead;  // steps by which a warpgroup ends a tile before the next one does; fewer than the stages
   int stage_bytes, staging_bytes;
-  int step_mask;  // quantised weights have a ring of their own, whose stages are one more than this many steps
-  int weights_ring_bytes;
+  int split_starts[FFN_WGMMA_MAX_SPLITS + 1];  // in steps
+  int weights_ring_bytes;                      // quantised weights have a ring of their own
   ffn_wgmma_grid body, tail;  // the tail is the last columns, in tiles of fewer tokens; it may be empty
   int band;
   ffn_next_rows next;
@@ -52,8 +54,14 @@ typedef struct {
 FFN_CONSTEXPR int ffn_wgmma_max_warpgroups(int width) { return width <= 192 ? 3 : 2; }
 FFN_CONSTEXPR int ffn_wgmma_threads(int width) { return 128 * (ffn_wgmma_max_warpgroups(width) + 1); }
 
-// Floats for each token of a split's sums.
-FFN_INLINE int ffn_wgmma_sums_pitch(int width) { return width + 8; }
+// Floats for each token of a split's sums. The padding puts a warp's stores in different banks.
+FFN_CONSTEXPR int ffn_wgmma_sums_pitch(int width, bool tall) { return width + (tall ? 4 : 8); }
+
+// The splits start on multiples of so many steps.
+FFN_INLINE void ffn_divide_steps(ffn_wgmma_plan *plan, int multiple) {
+  for (int i = 0; i < plan->splits; i++) plan->split_starts[i] = plan->steps * i / plan->splits / multiple * multiple;
+  plan->split_starts[plan->splits] = plan->steps;
+}
 
 // Then a wide tile is stored as a whole, and otherwise half by half.
 FFN_INLINE bool ffn_wgmma_stores_sums(const ffn_product *p, const ffn_wgmma_plan *plan) {

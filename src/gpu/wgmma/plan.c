@@ -124,6 +124,7 @@ static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
 void ffn_begin_wgmma_plan(const ffn_product *p, const ffn_wgmma_shape *shape, ffn_wgmma_plan *plan) {
   const ffn_tile_layout layout = ffn_has_quantized_weight(p) ? (ffn_tile_layout){0} : ffn_tile_layout_of(p);
   *plan = (ffn_wgmma_plan){.layout = layout,
+                           .has_whole_chunks = can_store_lines(p, layout),
                            .stores_lines = shape->splits == 1 && can_store_lines(p, layout),
                            .scales_or_adds = p->alpha != 1 || ffn_has_addend(p),
                            .evicts_weights_first = evicts_weights_first(p, shape),
@@ -138,6 +139,7 @@ void ffn_begin_wgmma_plan(const ffn_product *p, const ffn_wgmma_shape *shape, ff
                            .body = grid_of(shape->tokens, shape->unit_rows, shape->unit_columns - shape->tail_columns),
                            .tail = grid_of(shape->tail_tokens, shape->tail_rows, shape->tail_columns),
                            .band = BAND_TILES / shape->pair};
+  ffn_divide_steps(plan, 1);
 }
 
 ffn_gpu_launch ffn_wgmma_launch_of(const char *name, const void *kernel, const ffn_product *p,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/device/groups.cuh"
+#include "gpu/device/ptx_sm90.cuh"
 #include "gpu/wgmma/parameters.h"
 
 // With OR_DENSE, the product itself says whether it has groups.
@@ -19,16 +20,13 @@ struct wgmma_schedule {
   __device__ wgmma_schedule(const ffn_product &p, const ffn_wgmma_plan &plan, const ffn_group_table &table)
       : p(p), plan(plan), table(table) {
     pair = plan.pair;
-    const int splits = grouped() ? 1 : plan.splits;
-    const uint32_t cluster = pair * splits;
-    member = blockIdx.x & (pair - 1);
-    split = splits == 1 ? 0 : blockIdx.x % cluster >> (pair - 1);
-    const auto start_of = [&](int i) { return i == splits ? plan.steps : plan.steps * i / splits & ~plan.step_mask; };
-    first_step = start_of(split);
-    end_step = start_of(split + 1);
-    unit = blockIdx.x / cluster;
+    member = rank_in_cluster() & (pair - 1);
+    split = grouped() ? 0 : rank_in_cluster() >> (pair - 1);
+    first_step = grouped() ? 0 : plan.split_starts[split];
+    end_step = grouped() ? plan.steps : plan.split_starts[split + 1];
+    unit = index_of_cluster();
     units = grouped() ? count_units(table) * plan.body.columns : plan.body.units + plan.tail.units;
-    clusters = grouped() ? blocks_for_even_rounds(units, gridDim.x / cluster) : gridDim.x / cluster;
+    clusters = grouped() ? blocks_for_even_rounds(units, count_clusters()) : count_clusters();
     if (unit >= clusters) units = 0;
   }
 

@@ -22,7 +22,7 @@ static bool complete(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_
   const int others =
       shape->staging_bytes + FFN_WGMMA_BARRIER_BYTES + (p->groups.experts ? (int)sizeof(ffn_group_table) : 0);
   shape->stages = (int)ffn_min((chip->shared_bytes - others) / shape->stage_bytes, FFN_WGMMA_MAX_STAGES);
-  const int sums_bytes = shape->tokens * ffn_wgmma_sums_pitch(shape->width) * (int)sizeof(float);
+  const int sums_bytes = shape->tokens * ffn_wgmma_sums_pitch(shape->width, shape->tall) * (int)sizeof(float);
   return shape->splits == 1 || sums_bytes <= shape->stages * shape->stage_bytes;
 }
 

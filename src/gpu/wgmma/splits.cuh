@@ -1,9 +1,26 @@
-// With k split, each block of the wgmma kernel leaves its sums in its own, now idle, ring, a row for each token. Then
-// it adds up a share of the tile from all the blocks, in order of split.
+// With k split, each block of a cluster leaves its sums in its own, now idle, ring, a row for each token. Then it adds
+// up a share of the tokens from all the blocks, in order of split. The producers have exited, or will, so the cluster's
+// barriers do not count them.
 #pragma once
 
-#include "gpu/device/epilogue.cuh"
 #include "gpu/wgmma/loads.cuh"
+
+// The threads after the producers'.
+struct consumers {
+  int threads;
+
+  DEVICE int own() { return threadIdx.x - WARPGROUP; }
+  __device__ void sync() const { sync_some_threads(threads); }
+};
+
+// Sums in shared memory. A row has the tile's first half and then its second.
+struct sum_rows {
+  float *data;
+  int pitch;
+  row_span tokens;
+
+  __device__ int fours() const { return tokens.count * pitch / 4; }
+};
 
 // Where the sums go, once every warpgroup has finished with the ring.
 DEVICE float *claim_ring_for_sums(const wgmma_memory &memory) {
@@ -11,34 +28,42 @@ DEVICE float *claim_ring_for_sums(const wgmma_memory &memory) {
   return (float *)memory.base;
 }
 
-// Called by all the `threads` after the producers'. `tiles` has not been started.
-//
-// Every sum that is loaded goes into a store. So the loads have ended on return, and the barrier that lets the other
-// blocks leave needs no fence.
-DEVICE void add_splits(const ffn_product &p, const wgmma_memory &memory, wgmma_schedule<false> tiles, uint32_t width,
-                       int threads) {
-  sync_cluster();
-  tiles.next();
-  const uint32_t fours = width / 2 / 4, splits = memory.plan.splits, items = tiles.tokens.count * fours;
+// Replaces the rows, padding and all, by copy_of(0) + copy_of(1) + ..., of which they are one.
+template <class CopyOf>
+DEVICE void add_copies(const sum_rows &rows, int copies, consumers team, CopyOf copy_of) {
+  constexpr int PLACES = 2, COPIES = 4;  // whose loads are under way together
   ROLLED
-  for (uint32_t item = items * tiles.split / splits + threadIdx.x - WARPGROUP;
-       item < items * (tiles.split + 1) / splits; item += threads) {
-    const int token = item / fours, column = item % fours * 4;
-    const uint32_t address = memory.x(0) + (token * ffn_wgmma_sums_pitch(width) + column) * sizeof(float);
-    const int64_t room = p.n - tiles.column - column;
-    const auto wanted = [&](int i) { return i / 2 < splits && room > (i % 2 && !p.paired ? width / 2 : 0); };
-    four parts[FFN_WGMMA_MAX_SPLITS][2], total[2] = {};
-    UNROLL
-    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++)
-      if (wanted(i))
-        parts[i / 2][i % 2] =
-            load_four_from_block(address + i % 2 * fours * sizeof(four), tiles.member + i / 2 * tiles.pair);
-    UNROLL
-    for (int i = 0; i < 2 * FFN_WGMMA_MAX_SPLITS; i++) {
+  for (int first = team.own(); first < rows.fours(); first += PLACES * team.threads) {
+    const int places[PLACES] = {first, first + team.threads};
+    four totals[PLACES] = {};
+    ROLLED
+    for (int done = 0; done < copies; done += COPIES) {
+      four parts[COPIES * PLACES] = {};
       UNROLL
-      for (int j = 0; j < 4; j++)
-        if (wanted(i)) total[i % 2].at[j] += parts[i / 2][i % 2].at[j];
+      for (int i = 0; i < COPIES * PLACES; i++) {
+        const four *copy = (const four *)copy_of(min(done + i / PLACES, copies - 1));
+        if (done + i / PLACES < copies && places[i % PLACES] < rows.fours()) parts[i] = copy[places[i % PLACES]];
+      }
+      UNROLL
+      for (int i = 0; i < 4 * COPIES * PLACES; i++) totals[i / 4 % PLACES].at[i % 4] += parts[i / 4].at[i % 4];
     }
-    finish_halves(p, tiles.tokens, token, tiles.column + column, width / 2, total[0], total[1]);
+    UNROLL
+    for (int i = 0; i < PLACES; i++)
+      if (places[i] < rows.fours()) ((four *)rows.data)[places[i]] = totals[i];
   }
+}
+
+template <class Schedule>
+DEVICE sum_rows share_of_split(sum_rows rows, const ffn_wgmma_plan &plan, const Schedule &tiles) {
+  const int tokens = units_in(rows.tokens.count, plan.splits);
+  return {rows.data + tiles.split * tokens * rows.pitch, rows.pitch, part_of(rows.tokens, tiles.split, tokens)};
+}
+
+// Completes this block's share. The block must then wait_for_cluster before it exits, as others may still read from it.
+template <class Schedule>
+DEVICE void add_splits(const sum_rows &share, const ffn_wgmma_plan &plan, const Schedule &tiles, consumers team) {
+  share_with_cluster();
+  add_copies(share, plan.splits, team,
+             [&](int split) { return pointer_in_block(share.data, tiles.member + split * tiles.pair); });
+  arrive_at_cluster();  // every sum that was loaded has been stored, so this needs no fence
 }

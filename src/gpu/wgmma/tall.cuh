@@ -10,6 +10,8 @@
 template <ffn_dtype DTYPE, bool WEIGHT_TRANSPOSED>
 struct tall_consumer {
   static constexpr int WARPGROUPS = 2;
+  static constexpr ffn_dtype TYPE = DTYPE;
+  static constexpr bool IS_TALL = true;
 
   DEVICE int width(const ffn_wgmma_plan &plan) { return 2 * plan.warpgroups * FFN_WGMMA_ROWS; }
 

@@ -33,7 +33,7 @@ DEVICE void finish_octets(const ffn_product &p, bool interleaved, const float (&
 template <int COUNT>
 DEVICE void publish_octets(bool interleaved, const float (&sums)[2][COUNT], int tokens, int row, int half_width,
                            float *rows) {
-  const int lane = threadIdx.x % WARP, pitch = ffn_wgmma_sums_pitch(2 * half_width);
+  const int lane = threadIdx.x % WARP, pitch = ffn_wgmma_sums_pitch(2 * half_width, true);
   row += lane / 4;
   float *target = rows + lane % 4 * 2 * pitch + (interleaved ? row % 2 * half_width + row / 2 : row);
   const int next_half = interleaved ? half_width / 2 : half_width, next_rows = interleaved ? 4 : 8;
@@ -47,8 +47,8 @@ DEVICE void publish_octets(bool interleaved, const float (&sums)[2][COUNT], int 
 }
 
 // One for each consumer warp. Call begin_tile before a tile's main loop, and finish_tile after it. In between it holds
-// one register, or three with groups. In a LONG tile the warpgroups have the same rows, and MOST tokens each.
-template <ffn_dtype DTYPE, int MOST, class Schedule, bool LONG = false>
+// one register, or three with groups.
+template <ffn_dtype DTYPE, int MOST, class Schedule>
 class tall_output {
   static constexpr int ROUND = 32;    // tokens that are stored together
   using half_sums = float[MOST / 2];  // of every 8 tokens: two for one row, and the same two for the row 8 later
@@ -64,26 +64,27 @@ class tall_output {
     UNROLL
     for (int i = 0; tiles.grouped() && i < 2; i++) {
       const int token = 128 * i + lane / 4 * 16 + warp % 4 * 4 + lane % 4;
-      rows[i] = token < tokens().count ? (int)tokens().out_row(token) : 0;
+      rows[i] = token < tiles.tokens.count ? (int)tiles.tokens.out_row(token) : 0;
     }
     if (!plan.scales_or_adds || !plan.stores_lines) return;
     if (p.bias[0].data || p.bias[1].data)
-      bias = request_bias(p, bias_of_half(p, half), tokens().expert, first_column(half) + warp % 4 * 16 + lane % 16);
+      bias =
+          request_bias(p, bias_of_half(p, half), tiles.tokens.expert, first_column(half) + warp % 4 * 16 + lane % 16);
     if (!p.residual.data || first_column(half) >= (int)p.n) return;
     ROLLED
-    for (int token = warp % 4 * 16 + lane % 16; token < tokens().count; token += 64)
-      prefetch_line(residual_column(p, first_column(half)).template at<char>((int)tokens().first + token));
+    for (int token = warp % 4 * 16 + lane % 16; token < tiles.tokens.count; token += 64)
+      prefetch_line(residual_column(p, first_column(half)).template at<char>((int)tiles.tokens.first + token));
   }
 
   // With splits, a block has no further tile.
   __device__ __forceinline__ void finish_tile(half_sums (&sums)[2]) {
     if (!tiles.grouped() && plan.splits > 1)
-      publish_octets(plan.layout.interleaved, sums, tokens().count, first_row(), half_width(),
-                     claim_ring_for_sums(memory) + first_token() * ffn_wgmma_sums_pitch(2 * half_width()));
+      publish_octets(plan.layout.interleaved, sums, tiles.tokens.count, first_row(), half_width(),
+                     claim_ring_for_sums(memory));
     else if (plan.stores_lines)
-      finish_in_registers<DTYPE>(p, plan, *this, sums[0], sums[1], (tokens().count + 7) / 8 * 4);
+      finish_in_registers<DTYPE>(p, plan, *this, sums[0], sums[1], (tiles.tokens.count + 7) / 8 * 4);
     else
-      finish_octets(p, plan.layout.interleaved, sums, tokens(), tiles.column, first_row(), half_width(),
+      finish_octets(p, plan.layout.interleaved, sums, tiles.tokens, tiles.column, first_row(), half_width(),
                     (float *)(memory.staging() + warp * FFN_WGMMA_TALL_STAGING));
   }
 
@@ -106,12 +107,12 @@ class tall_output {
                                      residual_column(p, min(column + 8, (int)p.n - 2))};
     UNROLL
     for (int first = 0; first < MOST; first += ROUND) {
-      if (first >= tokens().count) break;
+      if (first >= tiles.tokens.count) break;
       uint32_t pairs[ROUND / 4];
       UNROLL
       for (int i = 0; i < ROUND / 4; i++) {
-        const int token = min(first + i / 2 * 8 + lane / 4, tokens().count - 1);
-        pairs[i] = *columns[i % 2].at<uint32_t>((int)tokens().first + token);
+        const int token = min(first + i / 2 * 8 + lane / 4, tiles.tokens.count - 1);
+        pairs[i] = *columns[i % 2].at<uint32_t>((int)tiles.tokens.first + token);
       }
       UNROLL
       for (int i = 0; i < ROUND / 4; i++)
@@ -127,12 +128,12 @@ class tall_output {
     const uint32_t from = staging + swizzled_chunk(thread / 8, thread % 8);
     const int column = first_column(half) + thread % 8 * FFN_CHUNK_ELEMENTS;
     const matrix_column out = {p.out, p.out_stride, column};
-    const int room = column < (int)p.n ? tokens().count - thread / 8 : 0;
+    const int room = column < (int)p.n ? tiles.tokens.count - thread / 8 : 0;
     const auto buffer_of = [](int token) { return token % (2 * ROUND) * LINE_BYTES; };
     sync_own_warpgroup();  // the last call may have ended in the first buffer
     UNROLL
     for (int first = 0; first < MOST; first += ROUND) {
-      if (first >= tokens().count) break;
+      if (first >= tiles.tokens.count) break;
       UNROLL
       for (int token = first; token < first + ROUND; token += 16)
         store_matrices<true>(to + buffer_of(token), narrow_square<DTYPE>(&values[token / 2]));
@@ -155,17 +156,15 @@ class tall_output {
   uint32_t bias = 0;  // the lanes have the warp's rows of the first half, and then of the second
   int rows[2];        // of out. A warp stores 4 of every 16 tokens, and its lanes have those in order.
 
-  __device__ row_span tokens() const { return LONG ? part_of(tiles.tokens, warp / 4, MOST) : tiles.tokens; }
-  __device__ int first_token() const { return LONG ? warp / 4 * MOST : 0; }
-  __device__ int first_row() const { return 16 * (LONG ? warp % 4 : warp); }
-  __device__ int half_width() const { return (LONG ? 1 : plan.warpgroups) * FFN_WGMMA_ROWS; }
+  __device__ int first_row() const { return 16 * warp; }
+  __device__ int half_width() const { return plan.warpgroups * FFN_WGMMA_ROWS; }
   __device__ int first_column(int half) const {
-    return (int)first_row_of_half(p, half, tiles.column, half_width()) + (LONG ? 0 : warp / 4 * FFN_WGMMA_ROWS);
+    return (int)first_row_of_half(p, half, tiles.column, half_width()) + warp / 4 * FFN_WGMMA_ROWS;
   }
 
   // For the one of 16 tokens that this thread stores.
   __device__ int out_row(int first) const {
-    if (!tiles.grouped()) return (int)tokens().first + first + threadIdx.x % WARPGROUP / 8;
+    if (!tiles.grouped()) return (int)tiles.tokens.first + first + threadIdx.x % WARPGROUP / 8;
     return __shfl_sync(~0U, rows[first / 128], first % 128 / 4 + threadIdx.x % WARP / 8);
   }
 };

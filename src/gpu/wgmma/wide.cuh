@@ -8,6 +8,8 @@
 template <ffn_dtype DTYPE, int WIDTH>
 struct wide_consumer {
   static constexpr int WARPGROUPS = ffn_wgmma_max_warpgroups(WIDTH);
+  static constexpr ffn_dtype TYPE = DTYPE;
+  static constexpr bool IS_TALL = false;
   using schedule = wgmma_schedule<false>;
 
   DEVICE int width(const ffn_wgmma_plan &) { return WIDTH; }

@@ -40,7 +40,7 @@ template <int WIDTH>
 DEVICE void publish_split(bool interleaved, const float (&sums)[WIDTH / 2], float *rows) {
   UNROLL
   for (int octet = 0; octet < WIDTH / 8; octet++)
-    stage_fragment(rows, ffn_wgmma_sums_pitch(WIDTH), WIDTH / 2, interleaved, octet, &sums[4 * octet]);
+    stage_fragment(rows, ffn_wgmma_sums_pitch(WIDTH, false), WIDTH / 2, interleaved, octet, &sums[4 * octet]);
 }
 
 // One for each consumer warp. Call begin_tile before a tile's main loop, finish_tile after it, and close at the end.
@@ -74,7 +74,7 @@ class wide_output {
   // With splits, a block has no further tile.
   __device__ __forceinline__ void finish_tile(const float (&sums)[WIDTH / 2]) {
     if (plan.splits > 1) {
-      float *rows = claim_ring_for_sums(memory) + first_token() * ffn_wgmma_sums_pitch(WIDTH);
+      float *rows = claim_ring_for_sums(memory) + first_token() * ffn_wgmma_sums_pitch(WIDTH, false);
       if (first_token() < tiles.tokens.count) publish_split<WIDTH>(plan.layout.interleaved, sums, rows);
       return;
     }

@@ -1,0 +1,67 @@
+// What becomes of the sums of the kernel for quantised weights. They meet in shared memory: the two halves, any phases,
+// and any splits.
+#pragma once
+
+#include "gpu/wgmma/decoding_parameters.h"
+#include "gpu/wgmma/rows_output.cuh"
+
+// The 16 weight rows of a consumer warp. Those of all the warps, laid end to end, go through the tile once for each
+// phase.
+struct warp_rows {
+  int phase, in_tile, half, in_half;
+
+  __device__ warp_rows(const ffn_decoding_plan &own, int warp)
+      : phase(16 * warp >> own.half_shift + 1),
+        in_tile(16 * warp & (2 << own.half_shift) - 1),
+        half(in_tile >> own.half_shift),
+        in_half(in_tile & (1 << own.half_shift) - 1) {}
+};
+
+// Writes the first quarter of a warp's sums, times the factors of the lane's two weight rows. The others move up, since
+// registers cannot be indexed.
+template <int COUNT>
+DEVICE void publish_quarter(float (&sums)[COUNT], float2 factors, float *rows, int pitch) {
+  const int lane = threadIdx.x % WARP;
+  float *target = rows + lane % 4 * 2 * pitch + lane / 4;
+  UNROLL
+  for (int i = 0; i < COUNT / 4; i++)
+    target[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = sums[i] * (i / 2 % 2 ? factors.y : factors.x);
+  UNROLL
+  for (int i = COUNT / 4; i < COUNT; i++) sums[i - COUNT / 4] = sums[i];
+  forget_registers(*(float(*)[COUNT / 4]) & sums[COUNT - COUNT / 4]);
+}
+
+// A block with only one tile has its rings for the sums. Otherwise they pass through the staging, a quarter of the most
+// tokens in each round.
+template <ffn_dtype DTYPE, int COUNT, class Schedule>
+DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
+                                const Schedule &tiles, warp_rows place, consumers team, float (&sums)[COUNT],
+                                float2 factors) {
+  const ffn_wgmma_plan &plan = memory.plan;
+  const int pitch = ffn_wgmma_sums_pitch(2 << own.half_shift, true), plane = own.round_tokens * pitch;
+  float *const data = (float *)(plan.staging_bytes ? memory.staging() : memory.base);
+  ROLLED
+  for (int round = 0; round * own.round_tokens < tiles.tokens.count; round++) {
+    sum_rows rows = {data, pitch, part_of(tiles.tokens, round, own.round_tokens)};
+    team.sync();  // the room is free
+    int token = 0;
+    ROLLED
+    do {
+      publish_quarter(sums, factors, data + place.phase * plane + token * pitch + place.in_tile, pitch);
+      token += COUNT / 2;
+    } while (token < rows.tokens.count);
+    if (own.phases > 1 || plan.splits > 1) {
+      if (own.phases > 1) {
+        team.sync();
+        add_copies(rows, own.phases, team, [&](int phase) { return data + phase * plane; });
+      }
+      if (plan.splits > 1) {
+        rows = share_of_split(rows, plan, tiles);
+        add_splits(rows, plan, tiles, team);
+      }
+      forget_registers(sums);  // this is the only round
+    }
+    team.sync();
+    finish_rows<DTYPE>(p, plan, rows, tiles.column, 1U << own.half_shift - 3, team);
+  }
+}
