@@ -120,6 +120,26 @@ TEST(formats, long_tiles_with_every_epilogue, ON_GPU | NATIVE) {
   }
 }
 
+// These have narrow tiles, with phases and splits of k that end unevenly.
+TEST(formats, small_layers_with_every_epilogue, ON_GPU | NATIVE) {
+  uint64_t state = 1;
+  test_budget = 5e5;
+  for (int i = 0; i < (test_quick ? 24 : 120); i++) {
+    const weight_spec weight = {.format = (ffn_dtype)PICK(&state, FFN_INT4, FFN_NVFP4, FFN_Q8_0, FFN_FP8),
+                                .has_tensor_scale = true};
+    const operation op = (operation)PICK(&state, OP_LINEAR, OP_GATED_LINEAR);
+    const int64_t m = PICK(&state, 17, 33, 64, 100, 128, 200), n = PICK(&state, 8, 72, 1001, 2048, 4104);
+    problem_spec spec = exact_spec(op, weight, m, n, PICK(&state, 64, 192, 1280, 4352));
+    spec.dtype = (ffn_dtype)PICK(&state, FFN_BFLOAT16, FFN_FLOAT16);
+    spec.out_dtype = (ffn_dtype)PICK(&state, 0, 0, FFN_FLOAT32);
+    spec.integers = false;
+    spec.addend_dtype = (ffn_dtype)PICK(&state, 0, spec.dtype, FFN_FLOAT32);
+    spec.has_residual = PICK(&state, false, true);
+    if (weight.format == FFN_FP8 && i % 4) spec.x_rounding = X_MAY_BE_E4M3;
+    test_on_tensor_cores(spec);
+  }
+}
+
 // As in gpt-oss: alternate rows of one weight, biases, a clamped gate, and rows of 90 scales.
 TEST(formats, decoded_experts_of_uneven_sizes, ON_GPU | NATIVE) {
   test_budget = 1e6;

@@ -39,9 +39,14 @@ DEVICE void stage_weights(const ffn_product &p, const wgmma_memory &memory, cons
   const ffn_staging &s = own.staging;
   const int jobs = tiles.grouped() || warp > 0 ? 2 * s.part_count : 0;
   pipeline ring = weights_pipeline(memory, own);
+  bool is_early = true;
   while (tiles.next()) {
     const weight_tile tile = weights_of(own, tiles);
     for_each_segment(memory, own, ring, tiles, [&](segment columns) INLINED {
+      if (is_early && ring.stage == 1) {  // the first stage would otherwise wait for memory to bring all the others
+        barrier_wait(ring.barriers, 0);
+        is_early = false;
+      }
       ring.wait_until_empty();
       if (warp == 0 && elect_one_lane())
         stage_boxes(p, s, tile, columns, ring.full(), memory.plan.evicts_weights_first);

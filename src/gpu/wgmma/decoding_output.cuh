@@ -17,18 +17,25 @@ struct warp_rows {
         in_half(in_tile & (1 << own.half_shift) - 1) {}
 };
 
-// Writes the first quarter of a warp's sums, times the factors of the lane's two weight rows. The others move up, since
-// registers cannot be indexed.
+// Writes a warp's sums of `count` tokens from `first` on, in whole quarters, times the factors of the lane's two weight
+// rows.
 template <int COUNT>
-DEVICE void publish_quarter(float (&sums)[COUNT], float2 factors, float *rows, int pitch) {
+DEVICE void publish_tokens(const float (&sums)[COUNT], float2 factors, int first, int count, float *rows, int pitch) {
+  constexpr int QUARTER = COUNT / 2;  // in tokens
   const int lane = threadIdx.x % WARP;
-  float *target = rows + lane % 4 * 2 * pitch + lane / 4;
+  uint32_t target = shared_address(rows + lane % 4 * 2 * pitch + lane / 4);
   UNROLL
-  for (int i = 0; i < COUNT / 4; i++)
-    target[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = sums[i] * (i / 2 % 2 ? factors.y : factors.x);
-  UNROLL
-  for (int i = COUNT / 4; i < COUNT; i++) sums[i - COUNT / 4] = sums[i];
-  forget_registers(*(float(*)[COUNT / 4]) & sums[COUNT - COUNT / 4]);
+  for (int quarter = 0; quarter < 4 * QUARTER; quarter += QUARTER) {
+    if ((uint32_t)(quarter - first) >= count) continue;
+    UNROLL
+    for (int token = quarter; token < quarter + QUARTER; token += 8) {
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        in_shared<float>(target + (i % 2 * pitch + i / 2 * 8) * sizeof(float)) =
+            sums[token / 2 + i] * (i / 2 ? factors.y : factors.x);
+      target = computed_once(target + 8 * pitch * (int)sizeof(float));
+    }
+  }
 }
 
 // A block with only one tile has its rings for the sums. Otherwise they pass through the staging, a quarter of the most
@@ -44,13 +51,10 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
   for (int round = 0; round * own.round_tokens < tiles.tokens.count; round++) {
     sum_rows rows = {data, pitch, part_of(tiles.tokens, round, own.round_tokens)};
     team.sync();  // the room is free
-    int token = 0;
-    ROLLED
-    do {
-      publish_quarter(sums, factors, data + place.phase * plane + token * pitch + place.in_tile, pitch);
-      token += COUNT / 2;
-    } while (token < rows.tokens.count);
+    publish_tokens(sums, factors, round * own.round_tokens, rows.tokens.count,
+                   data + place.phase * plane + place.in_tile, pitch);
     if (own.phases > 1 || plan.splits > 1) {
+      forget_registers(sums);  // this is the only round
       if (own.phases > 1) {
         team.sync();
         add_copies(rows, own.phases, team, [&](int phase) { return data + phase * plane; });
@@ -59,9 +63,9 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
         rows = share_of_split(rows, plan, tiles);
         add_splits(rows, plan, tiles, team);
       }
-      forget_registers(sums);  // this is the only round
     }
     team.sync();
     finish_rows<DTYPE>(p, plan, rows, tiles.column, 1U << own.half_shift - 3, team);
+    __syncwarp();  // or the compiler takes the next tile for divergent, and spills
   }
 }

@@ -36,10 +36,11 @@ struct chunk_output {
     for (int i = 0; i < 4; i++) add_residual_pair<DTYPE>(p, (&pairs.x)[i], &values[2 * i]);
   }
 
-  __device__ __forceinline__ void store(const eight &values, int half) const {
-    const matrix_column out = {p.out, p.out_stride, column_of(half)};
-    if (column_of(half) < (int)p.n) *out.at<uint4>(row) = narrow_square<DTYPE>(values);
+  __device__ __forceinline__ void store_at(const eight &values, int at) const {
+    if (at < (int)p.n) *matrix_column(p.out, p.out_stride, at).at<uint4>(row) = narrow_square<DTYPE>(values);
   }
+
+  __device__ __forceinline__ void store(const eight &values, int half) const { store_at(values, column_of(half)); }
 };
 
 // Asks for what finish_rows would otherwise wait for. `column` is the tile's first.
@@ -57,33 +58,59 @@ DEVICE void prefetch_for_rows(const ffn_product &p, const ffn_wgmma_plan &plan, 
     prefetch_addend(p.residual, tokens.first + token, column + offset);
 }
 
-// A half has so many `chunks` of the output.
-template <ffn_dtype DTYPE>
-DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const sum_rows &rows, int column,
-                        uint32_t chunks, consumers team) {
-  const uint32_t half_width = chunks * FFN_CHUNK_ELEMENTS;
-  const int first_token = team.own() / chunks, own_chunk = team.own() % chunks;
-  const int tokens_at_once = team.threads / chunks;
+// Calls visit(token, column, its two fours in each half) for the thread's share of the rows. A half has so many
+// `chunks` of the output.
+template <class Visit>
+DEVICE void for_each_chunk(const sum_rows &rows, int column, uint32_t chunks, consumers team, Visit visit) {
+  const int first_token = team.own() / chunks, tokens_at_once = team.threads / chunks;
+  const int offset = team.own() % chunks * FFN_CHUNK_ELEMENTS;
   if (first_token >= tokens_at_once) return;
   ROLLED
   for (int token = first_token; token < rows.tokens.count; token += tokens_at_once) {
-    const int offset = known_from_here(own_chunk) * FFN_CHUNK_ELEMENTS;  // or the addresses of every option would spill
     const four *own = (const four *)(rows.data + token * rows.pitch + offset);
-    if (!plan.has_whole_chunks) {
-      ROLLED
-      for (int i = 0; i < 2; i++)
-        finish_halves(p, rows.tokens, token, column + offset + 4 * i, half_width, own[i], own[half_width / 4 + i]);
-      continue;
-    }
-    float sums[2][FFN_CHUNK_ELEMENTS];
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-      const four loaded = own[i / 2 * half_width / 4 + i % 2];
-      UNROLL
-      for (int j = 0; j < 4; j++) sums[i / 2][i % 2 * 4 + j] = loaded.at[j];
-    }
-    chunk_output<DTYPE> output = {p, rows.tokens.expert, (int)rows.tokens.out_row(token), column + offset,
-                                  (int)half_width};
-    finish_in_registers<DTYPE>(p, plan, output, sums[0], sums[1], FFN_CHUNK_ELEMENTS);
+    visit(token, column + offset, own, own + 2 * chunks);
+  }
+}
+
+// Every warp pays for each option that it tests, so the two usual ways have loops of their own.
+template <ffn_dtype DTYPE>
+DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const sum_rows &rows, int first_column,
+                        uint32_t chunks, consumers team) {
+  using eight = float[FFN_CHUNK_ELEMENTS];
+  const int half_width = chunks * FFN_CHUNK_ELEMENTS;
+  const auto in_whole_chunks = [&](auto finish) INLINED {
+    for_each_chunk(
+        rows, first_column, chunks, team, [&](int token, int column, const four *first, const four *second) INLINED {
+          eight sums[2];
+          UNROLL
+          for (int i = 0; i < 4; i++)
+            load_run<FFN_FLOAT32, 4>(i < 2 ? first : second, i % 2 * 4, &sums[i / 2][i % 2 * 4]);
+          finish(chunk_output<DTYPE>{p, rows.tokens.expert, (int)rows.tokens.out_row(token), column, half_width},
+                 sums[0], sums[1]);
+        });
+  };
+  // Addresses that were worked out before the loop, for every option, would spill.
+  if (!plan.has_whole_chunks) {
+    for_each_chunk(
+        rows, first_column, chunks, team, [&](int token, int column, const four *first, const four *second) INLINED {
+          ROLLED
+          for (int i = 0; i < 2; i++)
+            finish_halves(p, rows.tokens, token, (int)known_from_here(column + 4 * i), half_width, first[i], second[i]);
+        });
+  } else if (ffn_wgmma_stores_sums(&p, &plan)) {
+    in_whole_chunks([&](const chunk_output<DTYPE> &output, eight &first, eight &second) {
+      output.store_at(first, output.column);
+      output.store_at(second, output.column + half_width);
+    });
+  } else if (p.paired && is_swiglu(p.gate) && !plan.scales_or_adds) {
+    in_whole_chunks([&](const chunk_output<DTYPE> &output, eight &gate, eight &up) {
+      apply_swiglu(gate, up);
+      output.store_at(gate, output.column);
+    });
+  } else {
+    in_whole_chunks([&](chunk_output<DTYPE> output, eight &first, eight &second) INLINED {
+      output.column = known_from_here(output.column);
+      finish_in_registers<DTYPE>(p, plan, output, first, second, FFN_CHUNK_ELEMENTS);
+    });
   }
 }

@@ -31,25 +31,33 @@ DEVICE float *claim_ring_for_sums(const wgmma_memory &memory) {
 // Replaces the rows, padding and all, by copy_of(0) + copy_of(1) + ..., of which they are one.
 template <class CopyOf>
 DEVICE void add_copies(const sum_rows &rows, int copies, consumers team, CopyOf copy_of) {
-  constexpr int PLACES = 2, COPIES = 4;  // whose loads are under way together
+  constexpr int PLACES = 2;  // whose loads are under way together
+  const int end = rows.fours();
   ROLLED
-  for (int first = team.own(); first < rows.fours(); first += PLACES * team.threads) {
+  for (int first = team.own(); first < end; first += PLACES * team.threads) {
     const int places[PLACES] = {first, first + team.threads};
-    four totals[PLACES] = {};
+    four totals[PLACES];
+    const auto load = [&](int copy, four(&parts)[PLACES]) {
+      const four *from = (const four *)copy_of(copy);
+      UNROLL
+      for (int i = 0; i < PLACES; i++) parts[i] = i == 0 || places[i] < end ? from[places[i]] : four{};
+    };
+    load(0, totals);
     ROLLED
-    for (int done = 0; done < copies; done += COPIES) {
-      four parts[COPIES * PLACES] = {};
-      UNROLL
-      for (int i = 0; i < COPIES * PLACES; i++) {
-        const four *copy = (const four *)copy_of(min(done + i / PLACES, copies - 1));
-        if (done + i / PLACES < copies && places[i % PLACES] < rows.fours()) parts[i] = copy[places[i % PLACES]];
-      }
-      UNROLL
-      for (int i = 0; i < 4 * COPIES * PLACES; i++) totals[i / 4 % PLACES].at[i % 4] += parts[i / 4].at[i % 4];
+    for (int copy = 1; copy < copies; copy += 2) {
+      four parts[2][PLACES];
+      load(copy, parts[0]);
+      const auto add = [&](const four(&more)[PLACES]) {
+        UNROLL
+        for (int i = 0; i < 4 * PLACES; i++) totals[i / 4].at[i % 4] += more[i / 4].at[i % 4];
+      };
+      if (copy + 1 < copies) load(copy + 1, parts[1]);
+      add(parts[0]);
+      if (copy + 1 < copies) add(parts[1]);
     }
     UNROLL
     for (int i = 0; i < PLACES; i++)
-      if (places[i] < rows.fours()) ((four *)rows.data)[places[i]] = totals[i];
+      if (i == 0 || places[i] < end) ((four *)rows.data)[places[i]] = totals[i];
   }
 }
 
