@@ -92,7 +92,7 @@ struct nibble_reader {
 
   nibble_reader() = default;
   __device__ explicit nibble_reader(ffn_dtype dtype) : selector(kept_in_register(0x1111 * (threadIdx.x % 4))) {
-    const uint32_t zero = selector >> 16;  // ptxas does see through the shuffle of a constant
+    const uint32_t zero = selector >> 16;  // which is not known to be the same in every lane
     powers = kept_in_register((largest_power_pair(dtype) & 0xffff | largest_power_pair(dtype, 4) << 16) + zero);
   }
 

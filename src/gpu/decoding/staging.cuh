@@ -57,51 +57,61 @@ struct segment {
   uint32_t address, first, end;
 };
 
-// Called by each of 2^shift warps, with its number. Starts to copy one part of one half.
-DEVICE void stage_part(const ffn_product &p, const ffn_staging &s, weight_tile tile, segment columns, int half,
-                       int which, int warp = 0, int shift = 0) {
-  const ffn_part &part = s.parts[which];
-  const uint32_t lane = threadIdx.x % WARP, row_in_warp = quotient(lane, part.by_lanes);
-  const int count = tile.rows(p, half), step = part.rows_at_once << shift,
-            own_row = warp * part.rows_at_once + row_in_warp;
-  if (own_row >= count || row_in_warp >= part.rows_at_once) return;
+// Copies one part of one half. Made by each of 2^shift warps, with its number.
+class part_copier {
+ public:
+  __device__ __forceinline__ part_copier(const ffn_product &p, const ffn_staging &s, weight_tile tile, int half,
+                                         int which, int warp = 0, int shift = 0)
+      : part(s.parts[which]), rows(p, s, tile, half, which), step(part.rows_at_once << shift) {
+    const uint32_t lane = threadIdx.x % WARP, row_in_warp = quotient(lane, part.by_lanes);
+    const int count = tile.rows(p, half), own_row = warp * part.rows_at_once + row_in_warp;
+    safe_from = start_of_chunk(rows.line(0)) < rows.source.begin ? FFN_CHUNK_BYTES : 0;
+    safe_until = (int)ffn_min(rows.source.end - rows.line(count - 1) - FFN_CHUNK_BYTES, INT32_MAX);
+    rows_left = row_in_warp < part.rows_at_once ? count - own_row : 0;
+    rows.first = rows.stored_row(own_row);
+    rows.step *= step;
+    window = part.halves[half] + own_row * part.pitch;
+    own_chunk = (lane - row_in_warp * part.lanes) * FFN_CHUNK_BYTES;
+  }
 
-  const uint32_t skipped = bytes_before(part, columns.first);
-  const uint32_t bytes = bytes_before(part, columns.end - 1) + part.unit_bytes - skipped + part.slack;
-  part_rows rows(p, s, tile, half, which);
-  rows.origin += skipped;
-  const bool is_inside =
-      part.in_whole_chunks || (start_of_chunk(rows.line(0)) >= rows.source.begin &&
-                               start_of_chunk(rows.line(count - 1)) + (bytes + 15) / 16 * 16 <= rows.source.end);
-  rows.first = rows.stored_row(own_row);
-  rows.step *= step;
-
-  const uint32_t window = columns.address + part.halves[half] + own_row * part.pitch, pitch = step * part.pitch;
-  ROLLED
-  for (uint32_t at = (lane - row_in_warp * part.lanes) * FFN_CHUNK_BYTES; at < bytes; at += WARP * FFN_CHUNK_BYTES) {
-    part_rows chunks = rows;
-    chunks.origin = computed_once(rows.origin + at);
-    uint32_t target = window + at / FFN_LINE_BYTES * part.line_pitch + at % FFN_LINE_BYTES;
-    const auto copy_next = [&](auto copy) {
-      copy(target ^ target / 8 & part.swizzle, start_of_chunk(chunks.line(0)));
-      chunks.first = computed_once(chunks.first + chunks.step);
-      target = computed_once(target + pitch);
-    };
-    int row = own_row;
-    if (is_inside) {
-      ROLLED
-      for (; row + 3 * step < count; row += 4 * step) {
-        UNROLL
-        for (int i = 0; i < 4; i++) copy_next(stream_async);
+  // Only starts to.
+  __device__ __forceinline__ void copy(segment columns) const {
+    const uint32_t skipped = bytes_before(part, columns.first), pitch = step * part.pitch;
+    const uint32_t bytes = bytes_before(part, columns.end - 1) + part.unit_bytes - skipped + part.slack;
+    const bool is_inside = part.in_whole_chunks || ((int)skipped >= safe_from && (int)(skipped + bytes) <= safe_until);
+    ROLLED
+    for (uint32_t at = own_chunk; at < bytes; at += WARP * FFN_CHUNK_BYTES) {
+      part_rows chunks = rows;
+      chunks.origin = computed_once(rows.origin + skipped + at);
+      uint32_t target = columns.address + window + at / FFN_LINE_BYTES * part.line_pitch + at % FFN_LINE_BYTES;
+      const auto copy_next = [&](auto copy) {
+        copy(target ^ target / 8 & part.swizzle, start_of_chunk(chunks.line(0)));
+        chunks.first = computed_once(chunks.first + chunks.step);
+        target = computed_once(target + pitch);
+      };
+      int left = rows_left;
+      if (is_inside) {
+        ROLLED
+        for (; left > 3 * step; left -= 4 * step) {
+          UNROLL
+          for (int i = 0; i < 4; i++) copy_next(stream_async);
+        }
+        ROLLED
+        for (; left > 0; left -= step) copy_next(stream_async);
       }
       ROLLED
-      for (; row < count; row += step) copy_next(stream_async);
+      for (; left > 0; left -= step)
+        copy_next([&](uint32_t to, const char *chunk) { copy_within(rows.source, to, chunk); });
     }
-    ROLLED
-    for (; row < count; row += step)
-      copy_next([&](uint32_t to, const char *chunk) { copy_within(rows.source, to, chunk); });
   }
-}
+
+ private:
+  const ffn_part &part;
+  part_rows rows;  // the lane's own
+  int step, rows_left;
+  uint32_t window, own_chunk;
+  int safe_from, safe_until;  // the bytes of a line whose chunks lie within the array
+};
 
 // Called by one thread, before it arrives at the barrier. Asks the copy engine for the codes of both halves.
 DEVICE void stage_boxes(const ffn_product &p, const ffn_staging &s, weight_tile tile, segment columns, uint32_t full,

@@ -8,13 +8,15 @@ enum {
   FFN_HELD_TOKENS = 16,
   FFN_MOST_HELD_ELEMENTS = 32 << 10,  // every block normalises them all, so beyond these a launch is faster
   FFN_HOLDING_WARPS = 8,
-  FFN_HELD_SUMS_BYTES = 256,  // two sums for each token and part, before the rows
+  FFN_HELD_SUMS_BYTES = 128,  // two sums for each token and part
+  FFN_HELD_HEAD_BYTES = 256,  // those, a barrier, and eight elements on which to rehearse
   FFN_FEWEST_BYTES_BESIDE_HELD_X = 72 << 10,
 };
 
 // In bytes, from the start of shared memory.
 typedef struct {
-  int sums, rows, pitch, gain, bias, end;
+  int sums, barrier, rows, pitch, gain, bias, end;
+  bool by_copy_engine;
 } ffn_held_x;
 
 static inline int ffn_held_vector_bytes(const ffn_product *p, const ffn_addend *vector) {
@@ -22,10 +24,11 @@ static inline int ffn_held_vector_bytes(const ffn_product *p, const ffn_addend *
 }
 
 // Rows are padded by so many bytes. Without a norm it is empty.
-static inline ffn_held_x ffn_plan_held_x(const ffn_product *p, int offset, int padding) {
-  ffn_held_x held = {offset, offset, 0, offset, offset, offset};
+static inline ffn_held_x ffn_plan_held_x(const ffn_product *p, int offset, int padding, bool by_copy_engine) {
+  ffn_held_x held = {offset, offset, offset, 0, offset, offset, offset, by_copy_engine};
   if (!p->norm.is_present) return held;
-  held.rows = offset + FFN_HELD_SUMS_BYTES;
+  held.barrier = offset + FFN_HELD_SUMS_BYTES;
+  held.rows = (int)ffn_round_up(offset + FFN_HELD_HEAD_BYTES, 128);
   held.pitch = (int)ffn_round_up(p->k * ffn_dtype_bytes(p->x_dtype), 128) + padding;
   held.gain = held.rows + (int)p->m * held.pitch;
   held.bias = held.gain + ffn_held_vector_bytes(p, &p->norm.gain);
@@ -41,5 +44,5 @@ static inline bool ffn_is_in_chunks(const ffn_addend *vector) {
 static inline bool ffn_can_hold_x(const ffn_product *p, int shared_bytes) {
   if (p->groups.experts || p->m > FFN_HELD_TOKENS || p->k > FFN_MOST_HELD_ELEMENTS / p->m) return false;
   if (!ffn_is_in_chunks(&p->norm.gain) || !ffn_is_in_chunks(&p->norm.bias)) return false;
-  return ffn_plan_held_x(p, 0, 0).end + FFN_FEWEST_BYTES_BESIDE_HELD_X <= shared_bytes;
+  return ffn_plan_held_x(p, 0, 0, false).end + FFN_FEWEST_BYTES_BESIDE_HELD_X <= shared_bytes;
 }

@@ -19,7 +19,7 @@ struct planes {
       const float2 taken = widen_pair(FFN_BFLOAT16, at[plane - 1][pair]);
       low -= taken.x;
       high -= taken.y;
-      at[plane][pair] = narrow_pair(FFN_BFLOAT16, low, high);
+      at[plane][pair] = computed_once(narrow_pair(FFN_BFLOAT16, low, high));  // or it is taken apart and put together
     }
   }
 
@@ -33,24 +33,35 @@ struct planes {
   }
 };
 
-// As multiply_16x8. Tensor cores truncate, so they get only these 16 products, and an ordinary addition does the rest.
-template <ffn_dtype A, ffn_dtype B>
-DEVICE void multiply_planes(float (&sums)[4], const planes<A, 4> &a, const planes<B, 2> &b) {
-  float terms[4] = {};
+// As multiply_16x8, for each a with each b. Tensor cores truncate, so they get only these 16 products, and an ordinary
+// addition does the rest. A tensor core must wait for its last result, so the products take turns.
+template <ffn_dtype A, ffn_dtype B, int AS, int BS, class SumsOf>
+DEVICE void multiply_planes(const planes<A, 4> (&a)[AS], const planes<B, 2> (&b)[BS], SumsOf sums_of) {
+  float terms[AS * BS][4] = {};
   UNROLL
   for (int depth = 2; depth >= 0; depth--) {
     // An infinity leaves NaN in its later planes, but the first planes alone then give the right result.
     UNROLL
-    for (int i = 0; depth == 0 && i < 4; i++) terms[i] = fmaxf(terms[i], -FLT_MAX);
+    for (int i = 0; depth == 0 && i < 4 * AS * BS; i++) terms[i / 4][i % 4] = fmaxf(terms[i / 4][i % 4], -FLT_MAX);
     UNROLL
-    for (int i = 0; i <= depth; i++) {
-      if (i >= a.COUNT || depth - i >= b.COUNT) continue;
-      multiply_16x8<FFN_BFLOAT16>(terms, {a.at[i][0], a.at[i][1], a.at[i][2], a.at[i][3]}, b.at[depth - i][0],
-                                  b.at[depth - i][1]);
+    for (int plane = 0; plane <= depth; plane++) {
+      if (plane >= a[0].COUNT || depth - plane >= b[0].COUNT) continue;
+      UNROLL
+      for (int i = 0; i < AS * BS; i++) {
+        const uint32_t *left = a[i % AS].at[plane], *right = b[i / AS].at[depth - plane];
+        multiply_16x8<FFN_BFLOAT16>(terms[i], {left[0], left[1], left[2], left[3]}, right[0], right[1]);
+      }
     }
   }
   UNROLL
-  for (int i = 0; i < 4; i++) sums[i] += terms[i];
+  for (int i = 0; i < 4 * AS * BS; i++) sums_of(i / 4 % AS, i / 4 / AS)[i % 4] += terms[i / 4][i % 4];
+}
+
+template <ffn_dtype A, ffn_dtype B>
+DEVICE void multiply_planes(float (&sums)[4], const planes<A, 4> &a, const planes<B, 2> &b) {
+  const planes<A, 4> as[] = {a};
+  const planes<B, 2> bs[] = {b};
+  multiply_planes(as, bs, [&](int, int) { return sums; });
 }
 
 // Calls visit(constant<the type of x>, constant<that of the weights>) for a product that ffn_suits_planes.

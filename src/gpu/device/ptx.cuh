@@ -84,9 +84,10 @@ DEVICE uint32_t computed_once(uint32_t value) {
   return value;
 }
 
-// The same, even where registers are short: ptxas cannot see through a shuffle. Called by a whole warp.
+// The same, even where registers are short, since ptxas cannot see through a shuffle of values that differ. Called by a
+// whole warp.
 DEVICE uint32_t kept_in_register(uint32_t value) { return __shfl_sync(~0U, value, threadIdx.x); }
-DEVICE uint32_t kept_for_warp(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+DEVICE uint32_t kept_for_warp(uint32_t value) { return __shfl_sync(~0U, value + threadIdx.x % WARP, 0); }
 
 // As __byte_perm, which spends an instruction on masking a selector that is not constant.
 DEVICE uint32_t select_bytes(uint32_t word, uint32_t selector) {

@@ -35,19 +35,18 @@ DEVICE void multiply_planes_of(warp_sums &sums, const warp_views &views, uint32_
   UNROLL
   for (int i = 0; i < 8; i++) views[i / 4].split_into(weights[i / 4], i % 4, stage, i % 2, input + i / 2 % 2);
   UNROLL
-  for (int octet = 0; octet < OCTETS; octet++) {
-    planes<X, 2> x;
+  for (int octet = 0; octet < OCTETS; octet += 2) {
+    planes<X, 2> x[2];
     UNROLL
-    for (int i = 0; i < 2; i++) views[FFN_X_PANEL].split_into(x, i, stage, octet, input + i);
-    UNROLL
-    for (int half = 0; half < 2; half++) multiply_planes(sums[half][octet], weights[half], x);
+    for (int i = 0; i < 4; i++) views[FFN_X_PANEL].split_into(x[i / 2], i % 2, stage, octet + i / 2, input + i % 2);
+    multiply_planes(weights, x, [&](int half, int later) { return sums[half][octet + later]; });
   }
 }
 
-// The total of a warp's earlier runs, which keeps a long float32 sum within its bound. No registers are left for it.
+// The total of a warp's earlier runs, which keeps a long float32 sum within its bound.
 struct earlier_runs {
   static constexpr int COUNT = sizeof(warp_sums) / sizeof(float);
-  volatile float (&totals)[COUNT];
+  float totals[COUNT];
   bool exist = false;
 
   __device__ __forceinline__ void add_to(warp_sums &sums) const {
@@ -180,7 +179,7 @@ DEVICE void add_warps_and_finish(const ffn_product &p, const ffn_general_plan &p
 }
 
 template <ffn_dtype DTYPE>
-static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, 2)
+static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, ffn_general_resident_blocks(DTYPE == FFN_FLOAT32))
     general(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_general_plan plan) {
   extern __shared__ __align__(16) char shared[];
   __shared__ int32_t gathered[FFN_GENERAL_MOST_TOKENS];
@@ -206,8 +205,7 @@ static __global__ void __launch_bounds__(FFN_GENERAL_THREADS, 2)
   // A turn copies one stage, and multiplies the one that was copied LAG turns before.
   constexpr int LAG = FFN_GENERAL_STAGES - 1;
   warp_sums sums = {};
-  volatile float totals[earlier_runs::COUNT];
-  earlier_runs earlier = {totals};
+  earlier_runs earlier;
   ROLLED
   for (int turn = 0, copied = begin; copied - LAG * plan.depth < end; turn++, copied += plan.depth) {
     wait_for_copies<LAG - 1>();

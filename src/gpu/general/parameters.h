@@ -48,6 +48,9 @@ typedef struct {
   void *split_sums;  // [splits][m][tiles][fours of a half][2][4] floats
 } ffn_general_plan;
 
+// On a multiprocessor. Planes need the registers, and stages of more than one step.
+FFN_CONSTEXPR int ffn_general_resident_blocks(bool in_planes) { return in_planes ? 1 : 2; }
+
 FFN_INLINE int ffn_general_half_width(const ffn_general_plan *plan) { return FFN_GENERAL_WARP_ROWS * plan->row_warps; }
 
 // `dtype` is that of both operands if it has 16 bits, and else float32.

@@ -11,6 +11,7 @@ enum {
   WIDEST_TILE = 2 * MOST_ROW_WARPS * FFN_GENERAL_WARP_ROWS,
   MOST_SPLITS = 64,
   SHORTEST_SPLIT = 128,
+  MOST_DEPTH = 512,  // so that a line has fewer chunks than a block has threads
   MOST_SPLIT_BYTES = 20 << 20,
   SPLITS_THREADS = 64,
   PRODUCTS_OF_PLANES = 6,
@@ -28,6 +29,8 @@ static const double BLOCK_BYTES = 32, CHIP_BYTES = 2500;
 
 static int64_t weight_rows(const ffn_product *p) { return p->n * ffn_weight_count(p); }
 static ffn_dtype weight_dtype(const ffn_product *p) { return ffn_native_dtype(p->weight[0].format); }
+
+static int resident_blocks(const ffn_product *p) { return ffn_general_resident_blocks(ffn_suits_planes(p)); }
 
 static bool has_lines(int64_t row_stride, int64_t column_stride) {
   return row_stride >= 0 && column_stride >= 0 && (row_stride == 1 || column_stride == 1);
@@ -121,7 +124,8 @@ static bool plan_stages(const ffn_product *p, ffn_general_plan *plan, int shared
   lay_out_stage(plan, 2 * turn);
   const int room = shared_bytes / FFN_GENERAL_STAGES - one_turn, each_further = plan->stage_bytes - one_turn;
   if (room < 0) return false;
-  int turns = (int)ffn_min(1 + room / each_further, ffn_ceil_div(plan->split_inputs, turn));
+  const int64_t depth = ffn_min(plan->split_inputs, MOST_DEPTH);
+  int turns = (int)ffn_min(1 + room / each_further, ffn_ceil_div(depth, turn));
   const bool has_runs = ffn_suits_planes(p) && plan->split_inputs > (int64_t)FFN_GENERAL_RUN_STEPS * turn;
   while (has_runs && FFN_GENERAL_RUN_STEPS % turns) turns--;  // a run ends with a stage
   lay_out_stage(plan, turn * turns);
@@ -167,7 +171,7 @@ static double cycles_of(const ffn_product *p, const ffn_general_plan *plan, int 
   const double multiplying = steps * passes * (STEP_CYCLES + plan->warp_tokens * TOKEN_CYCLES);
   const double stage = STAGE_CYCLES + fmax(multiplying, plan->stage_bytes / BLOCK_BYTES);
   const double rounds = (double)ffn_ceil_div(count_blocks(p, plan), multiprocessors);
-  const double overlap = rounds > 1 ? 0.8 : 1;  // of two blocks on a multiprocessor
+  const double overlap = rounds > 1 && resident_blocks(p) > 1 ? 0.8 : 1;  // of two blocks on a multiprocessor
   const double cycles = rounds * overlap * (stages * stage + TILE_CYCLES);
   if (plan->splits == 1) return cycles;
   return cycles + SPLIT_CYCLES +
@@ -207,9 +211,11 @@ static int parked_bytes(const ffn_general_plan *plan) {
 }
 
 static ffn_general_plan choose_plan(const ffn_context *context, const ffn_product *p) {
-  const int half = ffn_gpu_half_of_shared_bytes(context) - FFN_GENERAL_STATIC_BYTES;
+  const int all =
+      resident_blocks(p) > 1 ? ffn_gpu_half_of_shared_bytes(context) : ffn_gpu_facts_of(context)->shared_bytes;
+  const int room = all - FFN_GENERAL_STATIC_BYTES;
   ffn_general_plan plan = {.warp_tokens = FFN_GENERAL_MANY_TOKENS};
-  search s = {p, ffn_gpu_multiprocessors(context), (int)ffn_max(half, parked_bytes(&plan)), .fewest_cycles = INFINITY};
+  search s = {p, ffn_gpu_multiprocessors(context), (int)ffn_max(room, parked_bytes(&plan)), .fewest_cycles = INFINITY};
   describe_operands(p, &plan);
   for (plan.warp_tokens = FFN_GENERAL_FEW_TOKENS; plan.warp_tokens <= FFN_GENERAL_MANY_TOKENS; plan.warp_tokens *= 4)
     for (plan.token_warps = 1; plan.token_warps <= 2; plan.token_warps++)

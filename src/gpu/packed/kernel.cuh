@@ -23,6 +23,7 @@ static __global__ void __launch_bounds__(FFN_PACKED_THREADS, 1)
   if (plan.prefetches_head && threadIdx.x < CONSUMER_THREADS)
     prefetch_head(p, plan, shared_address(shared) + plan.unread_offset);
   ring.init(FFN_PACKED_PRODUCERS * WARP, CONSUMER_THREADS);
+  if (p.norm.is_present) init_held_barrier(plan.held, shared);
 #if __CUDA_ARCH__ >= 900
   fence_barrier_init();
   if (threadIdx.x < 2 && plan.staging.box_bytes) prefetch_tensor_map(&plan.staging.boxes[threadIdx.x]);
@@ -33,7 +34,7 @@ static __global__ void __launch_bounds__(FFN_PACKED_THREADS, 1)
   const int warp = warp_index(), producer = warp - FFN_PACKED_CONSUMERS;
   let_next_kernel_start(p.constant_weights);
   if constexpr (Loop::HELD_DTYPE != 0)
-    if (producer < 0 && p.norm.is_present) x_holder(p, plan.held, shared, Loop::HELD_DTYPE).run();
+    if (producer < 0 && p.norm.is_present) hold_x(p, plan.held, shared, Loop::HELD_DTYPE);
   if (producer < 0)
     consume<Loop>(p, plan, tiles, ring, stages, (float *)(shared + FFN_PACKED_BARRIER_BYTES), warp);
   else

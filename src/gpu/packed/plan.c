@@ -22,7 +22,7 @@ typedef struct {
   ffn_decoder decoder;
   int tokens, teams, shared_bytes;
   int64_t blocks;
-  bool prefetches_head;
+  bool hopper, prefetches_head;
 } shape;
 
 bool ffn_few_tokens_accepts(const ffn_product *p) {
@@ -84,7 +84,7 @@ static bool plan_ring(const ffn_product *p, shape s, ffn_packed_plan *plan) {
   const int partial_bytes = (int)ffn_min(s.tokens, 8) * FFN_PACKED_PARTIAL_PITCH * (int)sizeof(float);
   const int groups_bytes = p->groups.experts ? (int)sizeof(ffn_listed_groups) : 0;
   plan->groups_offset = FFN_PACKED_BARRIER_BYTES + partial_bytes;
-  plan->held = ffn_plan_held_x(p, plan->groups_offset + groups_bytes, x_padding(p, s));
+  plan->held = ffn_plan_held_x(p, plan->groups_offset + groups_bytes, x_padding(p, s), s.hopper);
   plan->unread_offset = plan->held.end;
   plan->ring_offset =
       (int)ffn_round_up(plan->unread_offset + (s.prefetches_head ? FFN_PACKED_UNREAD_BYTES : 0), FFN_SWIZZLE_PERIOD);
@@ -149,8 +149,8 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
              .tokens = room_for_tokens(p, most_tokens),
              .shared_bytes = ffn_gpu_facts_of(context)->shared_bytes,
              .blocks = ffn_gpu_multiprocessors(context)};
-  const bool hopper = context->max_tier == FFN_TIER_SM90;
-  s.prefetches_head = hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
+  s.hopper = context->max_tier == FFN_TIER_SM90;
+  s.prefetches_head = s.hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
   s.teams = choose_teams(p, s);
   while (!s.teams && s.tokens > 8 && !p->norm.is_present) {  // a held x is one tile
     s.tokens /= 2;
@@ -161,12 +161,12 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
   plan_ring(p, s, &plan);
 
   const int64_t tiles = ffn_token_tiles(p, s.tokens) * plan.tiles;
-  if (hopper) plan_overlap(p, s, tiles, &plan);
+  if (s.hopper) plan_overlap(p, s, tiles, &plan);
   plan.evicts_weights_first = plan.token_tiles == 1;
   plan.prefetches_head = s.prefetches_head && plan.token_tiles == 1;
   plan.has_addend = ffn_has_addend(p);
   const ffn_stage_size size = {plan.half_width, plan.segment};
-  const ffn_status status = ffn_plan_staging(p, s.decoder, size, hopper && ffn_has_boxes(p), &plan.staging);
+  const ffn_status status = ffn_plan_staging(p, s.decoder, size, s.hopper && ffn_has_boxes(p), &plan.staging);
   if (status) return status;
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = kernel_for(p, s),

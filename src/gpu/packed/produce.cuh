@@ -24,7 +24,7 @@ DEVICE void copy_chunks(const ffn_product &p, const ffn_packed_plan &plan, weigh
                         packed_stage stage, int producer) {
   ROLLED
   for (int part = 0; part < plan.staging.part_count; part++)
-    stage_part(p, plan.staging, tile, stage, producer % 2, part, producer / 2, 1);
+    part_copier(p, plan.staging, tile, producer % 2, part, producer / 2, 1).copy(stage);
 
   // A warp takes one long row at a time, or four short ones.
   const int lane = threadIdx.x % WARP, bytes = FFN_OPERAND_BYTES * (stage.end - stage.first);
@@ -64,7 +64,7 @@ DEVICE void use_copy_engine(const ffn_product &p, const ffn_packed_plan &plan, w
   } else {
     ROLLED
     for (int part = FFN_SCALES; part < plan.staging.part_count; part++)
-      stage_part(p, plan.staging, tile, stage, producer, part);
+      part_copier(p, plan.staging, tile, producer, part).copy(stage);
   }
 #endif
 }
@@ -82,7 +82,7 @@ DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const til
       // The copy engine works in order, so x would wait for all the codes that were asked for before it.
       if (producer == CODES_PRODUCER && ring.stage == plan.early_stages && early) {
         wait_for_earlier_kernels();
-        barrier_wait(ring.barriers, 0);
+        barrier_wait(ring.barriers + (p.norm.is_present ? plan.held.barrier : 0), 0);
         early = false;
       }
       ring.wait_until_empty();

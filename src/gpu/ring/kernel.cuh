@@ -23,6 +23,7 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   const uint32_t stages = shared_address(shared + plan.ring_offset);
   const bool holds_x = !GROUPED && p.norm.is_present;
   ring.init(Loader::ARRIVALS_PER_WARP * (holds_x ? 1 : 2) * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
+  if (holds_x) init_held_barrier(plan.held, shared);
   Loader::publish_barriers();
   const ring_schedule<GROUPED> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
 
@@ -30,7 +31,7 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   const bool loads_x = producer >= FFN_RING_LOADERS;
   if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
   let_next_kernel_start(p.constant_weights);
-  if (producer < 0 && holds_x) x_holder(p, plan.held, shared, DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE).run();
+  if (producer < 0 && holds_x) hold_x(p, plan.held, shared, DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE);
   if (producer < 0 || loads_x) wait_for_earlier_kernels();
   if (producer < 0)
     consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, shared, holds_x, warp);

@@ -45,7 +45,8 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
                         .x_bytes = (int)ffn_dtype_bytes(p->x_dtype)};
   plan.groups_offset =
       FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
-  plan.held = ffn_plan_held_x(p, plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), ROW_PADDING);
+  plan.held =
+      ffn_plan_held_x(p, plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), ROW_PADDING, hopper);
   plan.ring_offset = (int)ffn_round_up(plan.held.end, 128);
 
   const int ring_bytes = shared_bytes - plan.ring_offset, staged_tokens = p->norm.is_present ? 0 : plan.tokens;

@@ -30,7 +30,7 @@ struct decoding_consumer {
   const ffn_decoding_plan &own;
   warp_rows place;
   pipeline ring, x_ring;
-  wgmma_schedule<!LONG, !LONG> tiles;
+  listed_tiles<!LONG> tiles;
   uint32_t first_x = kept_for_warp((uint32_t)wgmma_descriptor(memory.x(0)));
 
   // Beside the sums of 128 tokens, four warpgroups have registers for only half of a step's weights. They ask for the
@@ -91,6 +91,8 @@ struct decoding_consumer {
   __device__ __forceinline__ void run() {
     constexpr consumers TEAM = {ffn_decoding_warpgroups(LONG) * WARPGROUP};
     x_ring.stage = place.phase;
+    x_ring.barriers = kept_for_warp(x_ring.barriers);
+    ring.barriers = kept_for_warp(ring.barriers);
     while (tiles.next()) {
       const lane_rows own_rows(p, own.staging, weights_of(own, tiles), place.in_half, place.half);
       wait_for_earlier_kernels();
@@ -101,6 +103,7 @@ struct decoding_consumer {
         multiply_tokens(decoder, own_rows, sums, shrunk);
         factor = decoder.FACTOR_OF_SUMS;
       });
+      tiles.read_tile();
       factor *= tensor_scale_of(p, tiles.tokens.expert, place.half);
       const float2 factors = {factor * inverse_of_power(shrunk.of_row[0]), factor * inverse_of_power(shrunk.of_row[1])};
       finish_decoded_tile<DTYPE>(p, memory, own, tiles, place, TEAM, sums, factors);
@@ -126,17 +129,15 @@ static __global__ void __launch_bounds__((ffn_decoding_warpgroups(LONG) + 1) * W
   ring.init(weight_warps(grouped) * WARP, consumer_warps);
   x_ring.init(grouped ? GATHER_THREADS : 1, 2 << own.half_shift >> 4);  // the warps of one phase
   fence_barrier_init();
-  __syncthreads();
   let_next_kernel_start(p.constant_weights && (!grouped || p.groups.settled));
-  if (grouped) build_group_table(p, plan.body.tile_tokens, memory.table());
+  listed_tiles<!LONG>::make_list(p, memory);
+  __syncthreads();
 
-  // Each role makes its own schedule, or all would share the spills of one.
-  using consumer = decoding_consumer<DTYPE, LONG>;
   if (warp < 4) {
     shrink_registers<64>();
-    produce_for_decoding(p, memory, own, x_ring, decltype(consumer::tiles)(p, plan, memory.table()), warp);
+    produce_for_decoding(p, memory, own, x_ring, listed_tiles<!LONG>(p, memory), warp);
   } else {
     grow_registers<LONG ? 216 : 104>();
-    consumer{p, memory, own, {own, warp - 4}, ring, x_ring, {p, plan, memory.table()}}.run();
+    decoding_consumer<DTYPE, LONG>{p, memory, own, {own, warp - 4}, ring, x_ring, {p, memory}}.run();
   }
 }

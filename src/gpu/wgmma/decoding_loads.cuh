@@ -5,8 +5,7 @@
 #pragma once
 
 #include "gpu/decoding/staging.cuh"
-#include "gpu/wgmma/decoding_parameters.h"
-#include "gpu/wgmma/loads.cuh"
+#include "gpu/wgmma/listed_tiles.cuh"
 
 // Its barriers follow those of x's ring.
 DEVICE pipeline weights_pipeline(const wgmma_memory &memory, const ffn_decoding_plan &own) {
@@ -29,30 +28,33 @@ DEVICE void for_each_segment(const wgmma_memory &memory, const ffn_decoding_plan
                   min(first + own.segment, end)});
 }
 
-// The other producers load x.
-DEVICE int weight_warps(bool grouped) { return grouped ? 1 : 3; }
+// The first two warps bring the scales and zero points of a half each. The third asks for the codes, and the last for
+// x. With groups those two gather x, and the first asks for the codes.
+constexpr int SCALES_WARPS = 2, GATHER_THREADS = 2 * WARP;
 
-// The first warp asks for the codes. The others, if there are any, bring the scales and zero points of a half each.
+DEVICE int weight_warps(bool grouped) { return SCALES_WARPS + !grouped; }
+
 template <class Schedule>
 DEVICE void stage_weights(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
                           Schedule tiles, int warp) {
   const ffn_staging &s = own.staging;
-  const int jobs = tiles.grouped() || warp > 0 ? 2 * s.part_count : 0;
+  const int parts = warp < SCALES_WARPS ? s.part_count : 0, half = warp % 2;
+  const bool asks_for_codes = warp == (tiles.grouped() ? 0 : SCALES_WARPS);
   pipeline ring = weights_pipeline(memory, own);
   bool is_early = true;
   while (tiles.next()) {
     const weight_tile tile = weights_of(own, tiles);
+    const part_copier scales(p, s, tile, half, FFN_SCALES), zeros(p, s, tile, half, FFN_ZEROS);
     for_each_segment(memory, own, ring, tiles, [&](segment columns) INLINED {
       if (is_early && ring.stage == 1) {  // the first stage would otherwise wait for memory to bring all the others
         barrier_wait(ring.barriers, 0);
         is_early = false;
       }
       ring.wait_until_empty();
-      if (warp == 0 && elect_one_lane())
+      if (asks_for_codes && elect_one_lane())
         stage_boxes(p, s, tile, columns, ring.full(), memory.plan.evicts_weights_first);
-      ROLLED
-      for (int job = 2 * FFN_SCALES + warp / 2; job < jobs; job += tiles.grouped() ? 1 : 2)
-        stage_part(p, s, tile, columns, job % 2, job / 2);
+      if (parts > FFN_SCALES) scales.copy(columns);
+      if (parts > FFN_ZEROS) zeros.copy(columns);
       barrier_arrive_after_copies(ring.full());
     });
   }
@@ -60,16 +62,19 @@ DEVICE void stage_weights(const ffn_product &p, const wgmma_memory &memory, cons
   wait_for_copies<0>();  // a thread must outlive its copies
 }
 
-// Called by one thread. The decoders need nearly every cycle of its scheduler, so it does no more than it must.
-DEVICE void load_dense_x(const wgmma_memory &memory, pipeline ring, wgmma_schedule<false> tiles) {
+// The decoders need nearly every cycle of its scheduler, so this warp does no more than it must.
+template <class Schedule>
+DEVICE void load_dense_x(const wgmma_memory &memory, pipeline ring, Schedule tiles) {
+  const ffn_wgmma_plan &plan = memory.plan;
   while (tiles.next()) {
-    const box_run run = x_boxes(memory, tiles);
+    const CUtensorMap *map = tiles.tokens.count == plan.body.tile_tokens ? &plan.x.whole : &plan.x.last;
     wait_for_earlier_kernels();
     ROLLED
     for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance()) {
       ring.wait_until_empty();
-      barrier_arrive_expecting(ring.full(), run.bytes());
-      load_box(memory.x(ring.stage), run.map_of(0), {step * FFN_TILE_DEPTH, run.first_row, 0}, ring.full(), 0, false);
+      if (!elect_one_lane()) continue;
+      barrier_arrive_expecting(ring.full(), tiles.tokens.count * LINE_BYTES);
+      load_box(memory.x(ring.stage), map, {step * FFN_TILE_DEPTH, (int)tiles.tokens.first, 0}, ring.full(), 0, false);
     }
   }
 }
@@ -81,8 +86,8 @@ DEVICE void produce_for_decoding(const ffn_product &p, const wgmma_memory &memor
     stage_weights(p, memory, own, tiles, warp);
   } else if (tiles.grouped()) {
     wait_for_earlier_kernels();
-    gather_tokens(p, memory, x_ring, {p, memory.plan, memory.table()}, threadIdx.x - WARP);
-  } else if (elect_one_lane()) {
-    load_dense_x(memory, x_ring, {p, memory.plan, memory.table()});
+    gather_tokens<GATHER_THREADS, FFN_DECODING_MAX_TOKENS>(p, memory, x_ring, tiles, threadIdx.x - SCALES_WARPS * WARP);
+  } else {
+    load_dense_x(memory, x_ring, tiles);
   }
 }

@@ -46,7 +46,7 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
                                 float2 factors) {
   const ffn_wgmma_plan &plan = memory.plan;
   const int pitch = ffn_wgmma_sums_pitch(2 << own.half_shift, true), plane = own.round_tokens * pitch;
-  float *const data = (float *)(plan.staging_bytes ? memory.staging() : memory.base);
+  float *const data = (float *)(own.has_one_tile ? memory.base : memory.staging());
   ROLLED
   for (int round = 0; round * own.round_tokens < tiles.tokens.count; round++) {
     sum_rows rows = {data, pitch, part_of(tiles.tokens, round, own.round_tokens)};
@@ -54,7 +54,6 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
     publish_tokens(sums, factors, round * own.round_tokens, rows.tokens.count,
                    data + place.phase * plane + place.in_tile, pitch);
     if (own.phases > 1 || plan.splits > 1) {
-      forget_registers(sums);  // this is the only round
       if (own.phases > 1) {
         team.sync();
         add_copies(rows, own.phases, team, [&](int phase) { return data + phase * plane; });
@@ -63,9 +62,10 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
         rows = share_of_split(rows, plan, tiles);
         add_splits(rows, plan, tiles, team);
       }
+      change_each(sums, [](float) { return 0.0F; });  // this is the only round, so their registers are free
     }
     team.sync();
     finish_rows<DTYPE>(p, plan, rows, tiles.column, 1U << own.half_shift - 3, team);
-    __syncwarp();  // or the compiler takes the next tile for divergent, and spills
+    __syncwarp();  // or the compiler takes the next tile for divergent
   }
 }

@@ -8,6 +8,8 @@ enum {
   FFN_DECODING_MAX_TOKENS = 128,
   FFN_DECODING_TOKEN_STEP = 64,
   FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS,
+  FFN_MOST_LISTED_TILES = 63,  // of a block
+  FFN_TILE_LIST_BYTES = (FFN_MOST_LISTED_TILES + 1) * 4 * sizeof(int),
 };
 
 FFN_CONSTEXPR int ffn_decoding_warpgroups(bool is_long) { return is_long ? 2 : 4; }
@@ -19,7 +21,8 @@ typedef struct {
   int half_shift;           // a half of a tile has 2^half_shift rows
   int phases;               // which divide the stages of x
   int x_stage_chunks;
-  int round_tokens;  // whose sums are in shared memory together
+  int round_tokens;   // whose sums are in shared memory together
+  bool has_one_tile;  // for each block, whose sums then need no staging
 } ffn_decoding_plan;
 
 // These take an ffn_product, an ffn_wgmma_plan and an ffn_decoding_plan.

@@ -73,9 +73,9 @@ static int room_for(int64_t tokens) {
 }
 
 static ffn_wgmma_shape choose_shape(const ffn_wgmma_chip *chip, const ffn_product *p) {
-  // Real routing is uneven, so a group's tile has room for twice the tokens expected.
+  // Real routing is uneven, so a group's tile has some room to spare. More would leave the weights too few stages.
   if (p->groups.experts)
-    return shape_of(p, room_for(ffn_min(2 * ffn_tokens_to_expect(p), p->groups.most_rows)), FFN_WGMMA_MAX_WIDTH, 1);
+    return shape_of(p, room_for(ffn_min(ffn_tokens_to_expect(p) * 5 / 4, p->groups.most_rows)), FFN_WGMMA_MAX_WIDTH, 1);
   const int most = p->m > FFN_DECODING_MAX_TOKENS ? FFN_LONG_TILE_TOKENS : room_for(p->m);
   ffn_wgmma_shape best = shape_of(p, most, whole_width(most), 1);
   int64_t fewest = INT64_MAX;
@@ -98,10 +98,11 @@ static ffn_wgmma_shape choose_shape(const ffn_wgmma_chip *chip, const ffn_produc
 // The weights get what the sums and x do not need.
 static void divide_memory(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_wgmma_shape *shape,
                           ffn_decoding_plan *own) {
-  const bool has_one_tile = !p->groups.experts && waves_of(chip, shape) == 1;
-  own->round_tokens = has_one_tile ? shape->tokens : (int)ffn_max(shape->tokens, FFN_DECODING_MAX_TOKENS) / 4;
-  if (!has_one_tile)
+  own->has_one_tile = !p->groups.experts && waves_of(chip, shape) == 1;
+  own->round_tokens = own->has_one_tile ? shape->tokens : (int)ffn_max(shape->tokens, FFN_DECODING_MAX_TOKENS) / 4;
+  if (!own->has_one_tile)
     shape->staging_bytes = own->round_tokens * ffn_wgmma_sums_pitch(shape->width, true) * (int)sizeof(float);
+  shape->staging_bytes += FFN_TILE_LIST_BYTES;
   const int table_bytes = p->groups.experts ? (int)sizeof(ffn_group_table) : 0;
   const int room = chip->shared_bytes - shape->staging_bytes - FFN_WGMMA_BARRIER_BYTES - table_bytes;
   const int for_x = (int)ffn_min((int64_t)GOOD_X_STAGES * own->phases * shape->stage_bytes, MOST_X_BYTES);
@@ -138,5 +139,7 @@ ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const 
                                                          : ffn_decoding_kernel_float16)(is_long(shape.tokens));
   ffn_gpu_launch launch = ffn_wgmma_launch_of(name, kernel, product, &chip, &shape);
   launch.threads = 128 * (shape.warpgroups + 1);
+  const int64_t tiles = ffn_token_tiles(product, shape.tokens) * shape.unit_columns;
+  launch.blocks *= ffn_ceil_div(tiles, launch.blocks * FFN_MOST_LISTED_TILES);  // whole waves
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan, &own});
 }

@@ -19,6 +19,8 @@
 #include "gpu/wgmma/loads.cuh"
 #include "gpu/wgmma/rows_output.cuh"
 
+constexpr int GATHER_THREADS = 3 * WARP;
+
 // A stage is free once every consumer warp of both blocks of the pair has finished with it.
 template <class Schedule>
 DEVICE void release_stage(uint32_t empty, const Schedule &tiles) {
@@ -90,7 +92,7 @@ DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
   }
   wait_for_earlier_kernels();
   if constexpr (GROUPED)
-    gather_tokens(p, memory, ring, tiles, threadIdx.x - WARP);
+    gather_tokens<GATHER_THREADS, FFN_WGMMA_MAX_GROUP_TOKENS>(p, memory, ring, tiles, threadIdx.x - WARP);
   else if (elect_one_lane())
     load_boxes(memory, ring, tiles, warp == 2, 0, [&](auto &tile) { return x_boxes(memory, tile); });
 }

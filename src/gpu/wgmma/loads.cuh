@@ -7,7 +7,6 @@
 #include "gpu/wgmma/schedule.cuh"
 
 constexpr int SQUARE_BYTES = 64 * LINE_BYTES;
-constexpr int GATHER_THREADS = 3 * WARP;
 
 // Shared memory is the ring, each stage x and then weights; any ring of quantised weights; the warps' staging; the
 // barriers; and the group table.
@@ -113,9 +112,9 @@ DEVICE void load_boxes(const wgmma_memory &memory, pipeline ring, wgmma_schedule
 
 // A group's tokens lie anywhere, and the copy engine cannot gather. So threads copy 16 bytes each, eight to a row, and
 // swizzle them as the engine would.
-DEVICE void gather_tokens(const ffn_product &p, const wgmma_memory &memory, pipeline ring, wgmma_schedule<true> tiles,
-                          int thread) {
-  constexpr int ROUND = GATHER_THREADS / 8, ROUNDS = (FFN_WGMMA_MAX_GROUP_TOKENS + ROUND - 1) / ROUND;
+template <int THREADS, int MOST_TOKENS, class Schedule>
+DEVICE void gather_tokens(const ffn_product &p, const wgmma_memory &memory, pipeline ring, Schedule tiles, int thread) {
+  constexpr int ROUND = THREADS / 8, ROUNDS = (MOST_TOKENS + ROUND - 1) / ROUND;
   static_assert(2 * ROUND % 8 == 0, "the swizzle repeats every second round");
   const int own_token = thread / 8, own_input = thread % 8 * 8;
   const auto target = [&](int token) { return swizzled_chunk(token, thread % 8); };

@@ -6,8 +6,7 @@
 #include "gpu/device/ptx_sm90.cuh"
 #include "gpu/wgmma/parameters.h"
 
-// With OR_DENSE, the product itself says whether it has groups.
-template <bool GROUPED, bool OR_DENSE = false>
+template <bool GROUPED>
 struct wgmma_schedule {
   int pair;           // blocks that share their weights: 1 or 2
   int member, split;  // this block's place in its pair, and its pair's in the cluster
@@ -21,12 +20,12 @@ struct wgmma_schedule {
       : p(p), plan(plan), table(table) {
     pair = plan.pair;
     member = rank_in_cluster() & (pair - 1);
-    split = grouped() ? 0 : rank_in_cluster() >> (pair - 1);
-    first_step = grouped() ? 0 : plan.split_starts[split];
-    end_step = grouped() ? plan.steps : plan.split_starts[split + 1];
+    split = GROUPED ? 0 : rank_in_cluster() >> (pair - 1);
+    first_step = GROUPED ? 0 : plan.split_starts[split];
+    end_step = GROUPED ? plan.steps : plan.split_starts[split + 1];
     unit = index_of_cluster();
-    units = grouped() ? count_units(table) * plan.body.columns : plan.body.units + plan.tail.units;
-    clusters = grouped() ? blocks_for_even_rounds(units, count_clusters()) : count_clusters();
+    units = GROUPED ? count_units(table) * plan.body.columns : plan.body.units + plan.tail.units;
+    clusters = GROUPED ? blocks_for_even_rounds(units, count_clusters()) : count_clusters();
     if (unit >= clusters) units = 0;
   }
 
@@ -34,7 +33,7 @@ struct wgmma_schedule {
   __device__ bool next() {
     if (unit >= units) return false;
     tile_position tile;
-    if (grouped()) {  // a group is cut into equal tiles
+    if (GROUPED) {  // a group is cut into equal tiles
       const group_tile found =
           find_group_tile(p, table, pair * plan.body.tile_tokens, plan.body.columns, plan.band, unit);
       tile = found.position;
@@ -51,8 +50,6 @@ struct wgmma_schedule {
     unit += clusters;
     return true;
   }
-
-  __device__ bool grouped() const { return GROUPED && (!OR_DENSE || p.groups.experts); }
 
   // The rank, in the cluster, of the first block of this block's pair.
   __device__ int pair_rank() const { return split * pair; }

@@ -48,21 +48,22 @@ DEVICE void publish_octets(bool interleaved, const float (&sums)[2][COUNT], int 
 
 // One for each consumer warp. Call begin_tile before a tile's main loop, and finish_tile after it. In between it holds
 // one register, or three with groups.
-template <ffn_dtype DTYPE, int MOST, class Schedule>
+template <ffn_dtype DTYPE, int MOST, bool GROUPED>
 class tall_output {
   static constexpr int ROUND = 32;    // tokens that are stored together
   using half_sums = float[MOST / 2];  // of every 8 tokens: two for one row, and the same two for the row 8 later
   static_assert(MOST % ROUND == 0);
 
  public:
-  __device__ tall_output(const ffn_product &p, const wgmma_memory &memory, const Schedule &tiles, int warp)
+  __device__ tall_output(const ffn_product &p, const wgmma_memory &memory, const wgmma_schedule<GROUPED> &tiles,
+                         int warp)
       : p(p), plan(memory.plan), memory(memory), tiles(tiles), warp(warp) {}
 
   // Asks for a group's rows and for what the epilogue adds, to arrive during the main loop.
   __device__ __forceinline__ void begin_tile() {
     const int lane = threadIdx.x % WARP, half = lane / 16;
     UNROLL
-    for (int i = 0; tiles.grouped() && i < 2; i++) {
+    for (int i = 0; GROUPED && i < 2; i++) {
       const int token = 128 * i + lane / 4 * 16 + warp % 4 * 4 + lane % 4;
       rows[i] = token < tiles.tokens.count ? (int)tiles.tokens.out_row(token) : 0;
     }
@@ -78,7 +79,7 @@ class tall_output {
 
   // With splits, a block has no further tile.
   __device__ __forceinline__ void finish_tile(half_sums (&sums)[2]) {
-    if (!tiles.grouped() && plan.splits > 1)
+    if (!GROUPED && plan.splits > 1)
       publish_octets(plan.layout.interleaved, sums, tiles.tokens.count, first_row(), half_width(),
                      claim_ring_for_sums(memory));
     else if (plan.stores_lines)
@@ -101,7 +102,7 @@ class tall_output {
 
   // Outside the output, it reads the last token or columns instead. The plan gives groups no residual here.
   __device__ __forceinline__ void add_residual(half_sums &values, int half) const {
-    if (tiles.grouped()) return;
+    if (GROUPED) return;
     const int lane = threadIdx.x % WARP, column = first_column(half) + warp % 4 * 16 + lane % 4 * 2;
     const matrix_column columns[] = {residual_column(p, min(column, (int)p.n - 2)),
                                      residual_column(p, min(column + 8, (int)p.n - 2))};
@@ -151,7 +152,7 @@ class tall_output {
   const ffn_product &p;
   const ffn_wgmma_plan &plan;
   const wgmma_memory &memory;
-  const Schedule &tiles;
+  const wgmma_schedule<GROUPED> &tiles;
   const int warp;
   uint32_t bias = 0;  // the lanes have the warp's rows of the first half, and then of the second
   int rows[2];        // of out. A warp stores 4 of every 16 tokens, and its lanes have those in order.
@@ -164,7 +165,7 @@ class tall_output {
 
   // For the one of 16 tokens that this thread stores.
   __device__ int out_row(int first) const {
-    if (!tiles.grouped()) return (int)tiles.tokens.first + first + threadIdx.x % WARPGROUP / 8;
+    if (!GROUPED) return (int)tiles.tokens.first + first + threadIdx.x % WARPGROUP / 8;
     return __shfl_sync(~0U, rows[first / 128], first % 128 / 4 + threadIdx.x % WARP / 8);
   }
 };

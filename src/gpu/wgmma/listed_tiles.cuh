@@ -1,0 +1,73 @@
+// The tiles of a block, found side by side at its start. Where twenty warps would each find every tile for themselves,
+// that takes as long as a quarter of a short tile's products.
+#pragma once
+
+#include "gpu/wgmma/decoding_parameters.h"
+#include "gpu/wgmma/loads.cuh"
+
+// As a wgmma_schedule without pairs. Where MAY_HAVE_GROUPS, the product says whether it has.
+template <bool MAY_HAVE_GROUPS>
+struct listed_tiles {
+  static constexpr int pair = 1, member = 0;
+  int split, first_step, end_step;
+  row_span tokens;  // of the current tile
+  int column;
+
+  // Called by every thread, before a barrier. A group's tiles are full but for the last, which then costs little.
+  DEVICE void make_list(const ffn_product &p, const wgmma_memory &memory) {
+    const ffn_wgmma_plan &plan = memory.plan;
+    const ffn_wgmma_grid &grid = plan.body;
+    const bool grouped = MAY_HAVE_GROUPS && p.groups.experts;
+    if (grouped) build_group_table(p, grid.tile_tokens, memory.table());
+    if (warp_index() * WARP > FFN_MOST_LISTED_TILES) return;
+    const uint32_t units = grouped ? count_units(memory.table()) * grid.columns : grid.units;
+    const uint32_t clusters = grouped ? blocks_for_even_rounds(units, count_clusters()) : count_clusters();
+    const uint64_t unit = index_of_cluster() + (uint64_t)threadIdx.x * clusters;
+    int4 &listed = list_in(memory)[threadIdx.x];
+    if (index_of_cluster() >= clusters || unit >= units) {
+      listed = {};
+      return;
+    }
+    group_tile found = {{0, (int)p.m}};
+    if (grouped)
+      found = find_group_tile(p, memory.table(), grid.tile_tokens, grid.columns, plan.band, (uint32_t)unit);
+    else
+      found.position = tile_at((uint32_t)unit, grid.rows, grid.columns, plan.band);
+    const row_span part = part_of(found.group, found.position.row, grid.tile_tokens);
+    listed = {(int)part.first, part.count, part.expert, (int)found.position.column * plan.tile_outputs};
+  }
+
+  __device__ listed_tiles(const ffn_product &p, const wgmma_memory &memory)
+      : split(rank_in_cluster()),
+        first_step(memory.plan.split_starts[split]),
+        end_step(memory.plan.split_starts[split + 1]),
+        p(p),
+        memory(memory) {}
+
+  // Called by a whole warp.
+  __device__ bool next() {
+    done++;
+    read_tile();
+    return tokens.count > 0;
+  }
+
+  // Reading it again spares the registers that would hold it meanwhile. The count passes through a shuffle, so that
+  // ptxas knows it to be the same in every lane. Otherwise the main loops would get no uniform registers, and spill.
+  __device__ void read_tile() {
+    const int4 &tile = list_in(memory)[done - 1];
+    const int count = __shfl_sync(~0U, (&tile.x)[threadIdx.x % 4], 1);
+    tokens = {tile.x, count, MAY_HAVE_GROUPS ? tile.z : 0};
+    if (grouped()) tokens.order = order_of(p, memory.table());
+    column = tile.w;
+  }
+
+  __device__ bool grouped() const { return MAY_HAVE_GROUPS && p.groups.experts; }
+
+ private:
+  const ffn_product &p;
+  const wgmma_memory &memory;
+  int done = 0;
+
+  // It ends with an empty tile, and lies just before the barriers.
+  DEVICE int4 *list_in(const wgmma_memory &memory) { return (int4 *)(memory.barriers() - FFN_TILE_LIST_BYTES); }
+};
