@@ -174,7 +174,7 @@ static const char *check_mixture(view v) {
   return fault;
 }
 
-static void normalize_x(const view *v) {
+static void normalize_x(const view *v, bool defers_factor) {
   const problem *p = v->p;
   const problem_spec *s = &p->spec;
   double *gains = allocate_or_die(2 * (size_t)s->k * sizeof *gains), *biases = gains + s->k;
@@ -187,6 +187,7 @@ static void normalize_x(const view *v) {
       .centres = s->norm >= NORM_LAYER,
       .step_dtype = s->rounding == FFN_ROUND_STEPWISE && s->norm == NORM_RMS ? s->dtype : FFN_FLOAT32,
       .dtype = s->dtype,
+      .defers_factor = defers_factor,
       .epsilon = s->norm == NORM_OFFSET ? UNUSUAL_EPSILON : 1e-6F,
       .gains = gains,
       .biases = biases};
@@ -207,11 +208,11 @@ static interval value_in(const view *v, int64_t column) {
 }
 
 // Checks every `step`th column of a token, from `first`, and the last.
-static const char *check_token(view v, int64_t first, int64_t step) {
+static const char *check_token(view v, int64_t first, int64_t step, bool defers_factor) {
   const problem_spec *s = &v.p->spec;
   const int64_t columns = v.p->tensors[OUT].columns;
   for (int64_t i = 0; i < s->k; i++) v.x[i] = exactly(value_at(v.p, X, v.token, i));
-  if (s->norm) normalize_x(&v);
+  if (s->norm) normalize_x(&v, defers_factor);
   if (problem_mixes(s)) return check_mixture(v);
   if (s->op == OP_GROUPED_LINEAR && (v.expert = routing_expert(v.p, v.token, 0)) < 0) return NULL;
   prepare_x(&v);
@@ -233,8 +234,12 @@ const char *check_products(const problem *p, double budget) {
   const int64_t column_step = whole_rows ? 1 : (int64_t)(excess / (double)token_step) | 1;
   view v = view_new(p);
   const char *fault = NULL;
-  for (v.token = s->m - 1; v.token >= 0 && !fault; v.token -= token_step)
-    fault = check_token(v, v.token / token_step % column_step, column_step);
+  const bool may_defer_factor = s->norm == NORM_RMS && s->dtype == FFN_BFLOAT16 && s->rounding == FFN_ROUND_ONCE;
+  for (v.token = s->m - 1; v.token >= 0 && !fault; v.token -= token_step) {
+    const int64_t first = v.token / token_step % column_step;
+    fault = check_token(v, first, column_step, false);
+    if (fault && may_defer_factor) fault = check_token(v, first, column_step, true);
+  }
   view_free(&v);
   return fault;
 }

@@ -163,6 +163,11 @@ void reference_norm(const norm_definition *norm, interval *x, int64_t length) {
   for (int64_t i = 0; i < length; i++) variance += (x[i].low - mean) * (x[i].low - mean) / count;
   const double factor = 1 / sqrt(variance + norm->epsilon);
   for (int64_t i = 0; i < length; i++) {
+    if (norm->defers_factor) {
+      const interval gained = interval_rounded(norm->dtype, exactly(x[i].low * norm->gains[i]));
+      x[i] = exact_product(gained, interval_widened(exactly(factor), relative_error * factor));
+      continue;
+    }
     const double exact = (x[i].low - mean) * factor;
     const interval scaled = interval_widened(exactly(exact), relative_error * fabs(exact) + mean_error * factor);
     const interval gained = exact_product(interval_rounded(norm->step_dtype, scaled), exactly(norm->gains[i]));

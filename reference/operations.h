@@ -41,6 +41,7 @@ interval reference_add(interval value, double addend);
 typedef struct {
   bool centres;
   ffn_dtype step_dtype, dtype;  // that it is rounded to before the gains, and at the end
+  bool defers_factor;           // then x times the gain is what is rounded; for an RMS norm with no bias
   double epsilon;
   const double *gains, *biases;  // the first include any offset
 } norm_definition;

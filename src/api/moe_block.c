@@ -45,7 +45,8 @@ static void list_shared_expert(const block_call *block, const ffn_input *input, 
 
 static void list_steps(const ffn_stepped_call *whole, int64_t first_token, int64_t tokens, ffn_steps *list) {
   const block_call *block = (const block_call *)whole;
-  const ffn_input input = ffn_steps_input(list, &whole->product, first_token, tokens);
+  ffn_input input = ffn_steps_input(list, &whole->product, first_token, tokens);
+  input.has_several_readers = true;
   ffn_mixing mixing = block->experts.mixing;
   list_choices(block, &input, tokens, list, &mixing);
   if (block->has_shared_expert) list_shared_expert(block, &input, tokens, list, &mixing);

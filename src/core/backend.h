@@ -30,7 +30,7 @@ typedef struct {
   void (*release)(const ffn_context *context, void *memory);
 
   // Optional, both or neither. Without them, every product applies its norm itself. With them, only one for which the
-  // second is true does, and writes its normalized_x.
+  // second is true does, and writes any normalized_x.
   ffn_status (*normalize)(const ffn_context *context, const ffn_normalizing *normalizing);
   bool (*applies_norm)(const ffn_context *context, const ffn_product *product);
 

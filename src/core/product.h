@@ -41,7 +41,7 @@ typedef struct {
   } next;
 
   ffn_norm_view norm;
-  void *normalized_x;  // where later products expect it, in tidy rows; see ffn_backend's applies_norm
+  void *normalized_x;  // where any later products expect it, in tidy rows; see ffn_backend's applies_norm
 } ffn_product;
 
 // How many of its k products a float32 sum may add one after another, before it is added to a total and starts again.

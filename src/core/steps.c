@@ -105,7 +105,7 @@ static ffn_product *add_product(ffn_steps *list, const ffn_product *product) {
 }
 
 ffn_input ffn_steps_input(ffn_steps *list, const ffn_product *p, int64_t first_token, int64_t tokens) {
-  ffn_input input = {p->x, p->norm};
+  ffn_input input = {.x = p->x, .norm = p->norm};
   if (first_token && p->x.data) input.x.data = ffn_element(p->x.data, p->x_dtype, first_token * p->x.row_stride);
   if (!p->norm.is_present || !list->backend->normalize) return input;
 
@@ -117,12 +117,12 @@ ffn_input ffn_steps_input(ffn_steps *list, const ffn_product *p, int64_t first_t
 }
 
 // The first product that reads a normalised x makes it if it can, and else a step does.
-static void settle_norm(ffn_steps *list, ffn_product *p) {
+static void settle_norm(ffn_steps *list, const ffn_input *input, ffn_product *p) {
   const ffn_normalizing *job = &list->owed_norm;
   ffn_product with_norm = *p;
   with_norm.x = job->from;
   with_norm.norm = job->norm;
-  with_norm.normalized_x = job->to;
+  with_norm.normalized_x = input->has_several_readers ? job->to : NULL;
   list->owes_norm = false;
   if (list->runs && !is_empty(p) && list->backend->applies_norm(list->context, &with_norm))
     *p = with_norm;
@@ -135,7 +135,7 @@ ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, con
   part.m = rows;
   part.x = input->x;
   part.norm = input->norm;
-  if (list->owes_norm) settle_norm(list, &part);
+  if (list->owes_norm) settle_norm(list, input, &part);
   narrow_x(list, &part, NULL);
   // A product that applies the norm takes x as it lies, and no room was counted for a copy of that.
   if (!part.norm.is_present && needs_tidy_x(list, &part)) tidy_x(list, &part);

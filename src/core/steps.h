@@ -62,6 +62,7 @@ ffn_groups ffn_steps_group(ffn_steps *list, ffn_choices choices, int64_t tokens,
 typedef struct {
   ffn_operand x;
   ffn_norm_view norm;
+  bool has_several_readers;
 } ffn_input;
 
 // The given tokens of a product's x. If the back end has a step for norms, x is normalised once for all who read it.

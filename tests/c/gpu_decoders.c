@@ -131,7 +131,7 @@ TEST(formats, small_layers_with_every_epilogue, ON_GPU | NATIVE) {
     const int64_t m = PICK(&state, 17, 33, 64, 100, 128, 200), n = PICK(&state, 8, 72, 1001, 2048, 4104);
     problem_spec spec = exact_spec(op, weight, m, n, PICK(&state, 64, 192, 1280, 4352));
     spec.dtype = (ffn_dtype)PICK(&state, FFN_BFLOAT16, FFN_FLOAT16);
-    spec.out_dtype = (ffn_dtype)PICK(&state, 0, 0, FFN_FLOAT32);
+    spec.out_dtype = op == OP_LINEAR ? (ffn_dtype)PICK(&state, 0, FFN_FLOAT32) : 0;
     spec.integers = false;
     spec.addend_dtype = (ffn_dtype)PICK(&state, 0, spec.dtype, FFN_FLOAT32);
     spec.has_residual = PICK(&state, false, true);

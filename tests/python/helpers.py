@@ -28,9 +28,10 @@ def integers(*shape, device="cpu", dtype=torch.float32):
     return torch.randint(-1, 2, shape, device=device, dtype=dtype)
 
 
-def assert_rounded(actual, exact, roundings=1):
+def assert_rounded(actual, exact, roundings=1, rounded_to=None):
     """Each element is within so many roundings of a float64 result, on the scale of its own size plus the mean."""
-    unit = 2e-6 if actual.dtype == torch.float32 else torch.finfo(actual.dtype).eps / 2
+    dtype = rounded_to or actual.dtype
+    unit = 2e-6 if dtype == torch.float32 else torch.finfo(dtype).eps / 2
     assert actual.shape == exact.shape
     assert ((actual.double() - exact).abs() <= roundings * unit * (exact.abs() + exact.abs().mean())).all()
 

@@ -15,6 +15,7 @@ def norms(x):
     gain, bias = torch.randn(2, x.shape[-1], device=x.device).to(x.dtype)
     wide, shape = x.double(), x.shape[-1:]
     yield ffnkit.Norm(gain), F.rms_norm(wide, shape, gain.double(), 1e-6)
+    yield ffnkit.Norm(gain, offset=1), F.rms_norm(wide, shape, gain.double() + 1, 1e-6)
     yield ffnkit.Norm(gain.float(), offset=1, eps=0.5), F.rms_norm(wide, shape, gain.double() + 1, 0.5)
     yield ffnkit.Norm(gain, kind="layer", bias=bias), F.layer_norm(wide, shape, gain.double(), bias.double(), 1e-6)
     yield ffnkit.Norm(None, kind="layer", eps=0), F.layer_norm(wide, shape, eps=0)
@@ -23,7 +24,9 @@ def norms(x):
 def test_a_norm_alone(device, dtype):
     x = (torch.randn(2, 3, 200, device=device) + 1).to(dtype)
     for norm, exact in norms(x):
-        assert_rounded(ffnkit.linear(x, torch.eye(200, device=device, dtype=dtype), norm=norm), exact)
+        # A float32 result shows the one rounding, whether the norm's factor comes before it or after the sums.
+        result = ffnkit.linear(x, torch.eye(200, device=device, dtype=dtype), norm=norm, out_dtype="float32")
+        assert_rounded(result, exact, rounded_to=dtype)
 
 
 @torch.no_grad()
@@ -67,7 +70,12 @@ def block(device, dtype, tokens=(2, 3)):
     x, *shared = layer(device, dtype, tokens, intermediate=32)
     gate, up, down = map(torch.stack, zip(*(layer(device, dtype)[1:] for _ in range(6)), strict=True))
     router, shared_gate = (torch.randn(rows, 64, device=device).div(8).to(dtype) for rows in (6, 1))
-    around = {"norm": next(norms(x))[0], "residual": x, "shared": tuple(shared), "shared_gate": shared_gate}
+    around = {
+        "norm": ffnkit.Norm(torch.randn(64, device=device)),
+        "residual": x,
+        "shared": tuple(shared),
+        "shared_gate": shared_gate,
+    }
     biases = {name: torch.randn(6, device=device) / 8 for name in ("router_bias", "bias")}
     routing = {"scoring": "sigmoid", "renormalize": True, "groups": 3, "top_groups": 2, "scale": 2.5}
     return (x, router, gate, up, down, 2), around | biases | routing

@@ -68,20 +68,19 @@ DEVICE void keep_a_copy(const ffn_product &p, const ffn_held_x &held, const char
 
 // Called by the block's first HOLDING_THREADS, before the earlier kernels have ended. `dtype` is that of x, where it is
 // known at compile time.
-//
-// The norm's code would come from memory piece by piece, each behind the weights. So while x is on its way, the block
-// rehearses on eight stale elements.
 DEVICE void hold_x(const ffn_product &p, const ffn_held_x &held, char *shared, ffn_dtype dtype) {
   ask_for_rows(p, held, shared, dtype);
-  char *const stale = shared + held.barrier + FFN_CHUNK_BYTES;
-  held_rows rows = {p.norm, dtype, stale, stale, stale, 0, 1, 8};
-  ROLLED
-  for (int rehearses = computed_once(1U);; rehearses--) {
-    rows.normalize((float *)(shared + held.sums));
-    if (!rehearses) break;
-    rows.data = shared + held.rows, rows.gain = shared + held.gain, rows.bias = shared + held.bias;
-    rows.pitch = held.pitch, rows.tokens = (int)p.m, rows.k = (int)p.k;
-    wait_for_rows(held, shared);
-  }
-  keep_a_copy(p, held, shared, dtype);
+  const held_rows rows = {p.norm,   dtype,   shared + held.rows, shared + held.gain, shared + held.bias, held.pitch,
+                          (int)p.m, (int)p.k};
+  float *sums = (float *)(shared + held.sums);
+  wait_for_rows(held, shared);
+  if (dtype == FFN_BFLOAT16 && held.defers_factor) return rows.apply_gain(sums, (float *)(shared + held.factors));
+  rows.normalize(sums);
+  if (p.normalized_x) keep_a_copy(p, held, shared, dtype);
+}
+
+// What is left for a token's sums to be multiplied by.
+DEVICE float deferred_factor(const ffn_held_x &held, int token) {
+  extern __shared__ float all_shared[];
+  return held.defers_factor ? all_shared[held.factors / sizeof(float) + token] : 1;
 }

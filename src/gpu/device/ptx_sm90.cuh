@@ -13,6 +13,11 @@ DEVICE bool elect_one_lane() {
 // Orders this thread's ordinary use of shared memory before later use by the copy engine or wgmma.
 DEVICE void fence_before_async_use() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for asynchronous copies by other threads, once a barrier has shown them to have ended. It costs nothing.
+DEVICE void fence_after_others_copies() {
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
 DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {

@@ -75,7 +75,7 @@ DEVICE void multiply_runs(half_sums (&sums)[2], const ffn_fp8_plan &plan, const 
   ROLLED
   for (int steps_left = tiles.end_step - tiles.first_step - 1;; steps_left--, ring.advance()) {
     ring.wait_until_full();
-    if (GROUPED) fence_before_async_use();  // gathered tokens came by ordinary copies
+    if (GROUPED) fence_after_others_copies();  // gathered tokens came by ordinary copies
     multiply_stage<HALVES>(sums, memory, ring.stage, warp, lane, [&] {
       if (steps_left > 0) release_run(ring, tiles, lane);
     });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/decoding/decoders.cuh"
+#include "gpu/device/held_x.cuh"
 #include "gpu/packed/tile.cuh"
 
 constexpr int CONSUMER_THREADS = FFN_PACKED_CONSUMERS * WARP;
@@ -52,7 +53,9 @@ DEVICE void finish_own_output(const ffn_product &p, const ffn_packed_plan &plan,
     if (warp < 1 << plan.team_shift) sum += sums[2 * warp * HALF];
     if (warp < 1 << plan.team_shift && p.paired) up += sums[(2 * warp + 1) * HALF];
   }
-  finish_one(p, tile.tokens, 8 * octet + own.token, tile.weights.first_row(p, own.half) + own.column, sum, up);
+  const int token = 8 * octet + own.token;
+  const float factor = deferred_factor(plan.held, token);
+  finish_one(p, tile.tokens, token, tile.weights.first_row(p, own.half) + own.column, sum * factor, up * factor);
 }
 
 // Otherwise a thread takes the same four columns of both halves, for one token.
@@ -70,8 +73,9 @@ DEVICE void finish_own_fours(const ffn_product &p, const ffn_packed_plan &plan, 
     UNROLL
     for (int i = 0; i < 8; i++) total[i / 4].at[i % 4] += sums[(2 * warp + i / 4) * HALF].at[i % 4];
   }
-  finish_halves(p, tile.tokens, 8 * octet + token, tile.weights.column + column, tile.weights.half_width, total[0],
-                total[1]);
+  const float factor = deferred_factor(plan.held, 8 * octet + token);
+  finish_halves(p, tile.tokens, 8 * octet + token, tile.weights.column + column, tile.weights.half_width,
+                scale(total[0], factor), scale(total[1], factor));
 }
 
 template <int COUNT>

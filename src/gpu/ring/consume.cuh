@@ -3,6 +3,7 @@
 
 #include "gpu/device/eight_inputs.cuh"
 #include "gpu/device/epilogue.cuh"
+#include "gpu/device/held_x.cuh"
 #include "gpu/device/pipeline.cuh"
 #include "gpu/ring/schedule.cuh"
 
@@ -113,7 +114,8 @@ DEVICE void for_each_own_output(const ring_tile &tile, Visit visit) {
     visit(token, output);
 }
 
-DEVICE void add_warps_and_finish(const ffn_product &p, const ring_tile &tile, const float *partial) {
+DEVICE void add_warps_and_finish(const ffn_product &p, const ffn_ring_plan &plan, const ring_tile &tile,
+                                 const float *partial) {
   const int tokens = tile.tokens.count;
   for_each_own_output(tile, [&](int token, int output) INLINED {
     float sum = 0, up = 0;
@@ -123,7 +125,8 @@ DEVICE void add_warps_and_finish(const ffn_product &p, const ring_tile &tile, co
       sum += row[0];
       if (p.paired) up += row[FFN_RING_HALF];
     }
-    finish_one(p, tile.tokens, token, tile.column + output, sum, up);
+    const float factor = deferred_factor(plan.held, token);
+    finish_one(p, tile.tokens, token, tile.column + output, sum * factor, up * factor);
   });
 }
 
@@ -158,6 +161,6 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
     if (round > 0) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
     park_sums(sums, tile.tokens.count, partial, warp);
     sync_some_threads(CONSUMER_THREADS);
-    add_warps_and_finish(p, tile, partial);
+    add_warps_and_finish(p, plan, tile, partial);
   }
 }

@@ -48,7 +48,7 @@ struct decoding_consumer {
       if (first == 0) {
         shrunk.change(DTYPE, sums, weights.shrinking);
         x_ring.wait_until_full();
-        if (tiles.grouped()) fence_before_async_use();  // gathered tokens came by ordinary copies
+        fence_after_others_copies();  // any gathered tokens came by ordinary copies
       }
       wgmma_begin();
       UNROLL

@@ -46,7 +46,7 @@ DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmm
     const uint64_t weights = wgmma_descriptor(memory.weights(ring.stage) + weight_offset);
     if (step == turn_step) wait_for_turn(warpgroup);
     ring.wait_until_full();
-    if (GROUPED) fence_before_async_use();  // gathered tokens came by ordinary copies
+    if (GROUPED) fence_after_others_copies();  // gathered tokens came by ordinary copies
     wgmma_begin();
     UNROLL
     for (int i = 0; i < FFN_TILE_DEPTH / 16; i++)
