@@ -12,11 +12,11 @@ enum {
   LONG_BAND_TILES = 4,       // whose x stays in the cache
 
   // In cycles. In a turn, each warpgroup takes one step.
-  TURN = 600,
-  TURN_FOR_A_TOKEN = 4,
-  LONG_TURN = 1100,
+  TURN = 550,
+  TURN_FOR_A_TOKEN = 6,
+  LONG_TURN = 1130,
   EPILOGUE_FOR_A_TOKEN = 16,
-  SPLIT = 1200,
+  SPLIT = 2500,
   SPLIT_FOR_64_SUMS = 16,
 };
 
