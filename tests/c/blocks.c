@@ -150,13 +150,13 @@ TEST(blocks, with_few_tokens_a_norm_adds_no_launch, ON_GPU) {
   EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_avoided("portable_normalize"));
 }
 
-// Its factor is applied to the sums, which is cheap enough for as much x as fits shared memory.
-TEST(blocks, a_plain_bfloat16_norm_adds_no_launch_to_16_long_tokens, ON_HOPPER) {
+// Each way in which warps share the tokens, and each way out of a tile.
+TEST(blocks, a_norm_whose_factor_follows_the_sums, ON_GPU) {
   test_budget = 3e5;
   FOR_EACH (ffn_dtype, format, 0, FFN_INT4, FFN_FP8, FFN_Q6_K)
-    FOR_EACH (int64_t, m, 2, 4, 7, 16)
+    FOR_EACH (int64_t, m, 1, 2, 4, 7, 16)
       FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR) {
-        problem_spec spec = quantized_spec(op, format, m, m == 7 ? 40 : 4500, m == 16 ? 4096 : 2304);
+        problem_spec spec = quantized_spec(op, format, m, m == 7 ? 40 : 4500, m == 16 ? 2048 : 2304);
         spec.dtype = spec.addend_dtype = FFN_BFLOAT16;
         spec.rounding = FFN_ROUND_ONCE;
         spec.norm = NORM_RMS;
@@ -164,7 +164,7 @@ TEST(blocks, a_plain_bfloat16_norm_adds_no_launch_to_16_long_tokens, ON_HOPPER) 
         if (test_next_case() && EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
         problem_free(&p);
       }
-  EXPECT(test_avoided("portable_normalize"));
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_avoided("portable_normalize"));
 }
 
 TEST(blocks, a_norm_of_tokens_in_reverse_keeps_to_its_workspace, ON_BOTH) {

@@ -6,7 +6,7 @@
 
 enum {
   FFN_HELD_TOKENS = 16,
-  FFN_MOST_HELD_ELEMENTS = 32 << 10,  // that every block normalises in full; beyond these a launch is faster
+  FFN_MOST_HELD_ELEMENTS = 32 << 10,  // more would leave the ring so little room that a launch is faster
   FFN_HOLDING_WARPS = 8,
   FFN_FEWEST_BYTES_BESIDE_HELD_X = 72 << 10,
 };
@@ -51,8 +51,7 @@ static inline bool ffn_is_in_chunks(const ffn_addend *vector) {
 
 // For a product with a norm that such a kernel accepts, so that the rows of x are whole chunks.
 static inline bool ffn_can_hold_x(const ffn_product *p, int shared_bytes) {
-  if (p->groups.experts || p->m > FFN_HELD_TOKENS || p->k > shared_bytes) return false;
-  if (p->m * p->k > FFN_MOST_HELD_ELEMENTS && !ffn_can_defer_factor(p)) return false;
+  if (p->groups.experts || p->m > FFN_HELD_TOKENS || p->k > FFN_MOST_HELD_ELEMENTS / p->m) return false;
   if (!ffn_is_in_chunks(&p->norm.gain) || !ffn_is_in_chunks(&p->norm.bias)) return false;
   return ffn_plan_held_x(p, 0, 0, false).end + FFN_FEWEST_BYTES_BESIDE_HELD_X <= shared_bytes;
 }

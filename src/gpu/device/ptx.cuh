@@ -50,7 +50,7 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
                : "memory");
 }
 
-// ---- Asynchronous copies of 16 bytes ----
+// ---- Asynchronous copies, of 16 bytes unless named otherwise ----
 
 DEVICE const char *start_of_chunk(const char *p) { return (const char *)((uintptr_t)p & -(uintptr_t)16); }
 
@@ -63,6 +63,10 @@ DEVICE void copy_async(uint32_t target, const void *source, int bytes) {
 // For memory that is read once, in order.
 DEVICE void stream_async(uint32_t target, const void *source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+DEVICE void copy_word_async(uint32_t target, const void *source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 DEVICE void copy_or_zero_async(uint32_t target, const void *source, bool exists) {

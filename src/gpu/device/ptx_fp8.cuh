@@ -10,10 +10,6 @@ DEVICE uint16_t to_e4m3_pair(float low, float high) {
   return pair;
 }
 
-DEVICE void copy_word_async(uint32_t target, const void *source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
-}
-
 // sums[64 × 128] = a[64 × 32] · b[128 × 32]ᵀ, plus the old sums if `accumulate`; laid out as in wgmma(). The sums keep
 // only 14 bits of the largest term, so they must soon be added to float32 totals.
 DEVICE void wgmma_e4m3(float (&sums)[64], uint64_t a, uint64_t b, int accumulate) {

@@ -28,7 +28,7 @@ struct decoding_consumer {
   const ffn_product &p;
   const wgmma_memory &memory;
   const ffn_decoding_plan &own;
-  warp_rows place;
+  int phase;
   pipeline ring, x_ring;
   listed_tiles<!LONG> tiles;
   uint32_t first_x = kept_for_warp((uint32_t)wgmma_descriptor(memory.x(0)));
@@ -71,7 +71,7 @@ struct decoding_consumer {
       const uint32_t end = columns.end / FFN_TILE_DEPTH;
       ring.wait_until_full();
       ROLLED
-      for (uint32_t step = columns.first / FFN_TILE_DEPTH + place.phase; step < end; step += own.phases)
+      for (uint32_t step = columns.first / FFN_TILE_DEPTH + phase; step < end; step += own.phases)
         multiply_step<TOKENS>(decoder, rows, step, sums, shrunk);
       release_by_warp(ring);
     });
@@ -90,12 +90,14 @@ struct decoding_consumer {
 
   __device__ __forceinline__ void run() {
     constexpr consumers TEAM = {ffn_decoding_warpgroups(LONG) * WARPGROUP};
-    x_ring.stage = place.phase;
+    x_ring.stage = phase;
     x_ring.barriers = kept_for_warp(x_ring.barriers);
     ring.barriers = kept_for_warp(ring.barriers);
     while (tiles.next()) {
+      const warp_rows place(own, TEAM.own() / WARP);
       const lane_rows own_rows(p, own.staging, weights_of(own, tiles), place.in_half, place.half);
       wait_for_earlier_kernels();
+      tiles.ask_for_rows(TEAM.own());
       prefetch_for_rows(p, memory.plan, tiles.tokens, tiles.column, TEAM);
       float sums[MOST / 2] = {}, factor;
       shrinkage shrunk;
@@ -104,9 +106,10 @@ struct decoding_consumer {
         factor = decoder.FACTOR_OF_SUMS;
       });
       tiles.read_tile();
-      factor *= tensor_scale_of(p, tiles.tokens.expert, place.half);
+      wait_for_copies<0>();
+      factor *= tensor_scale_of(p, tiles.tokens.expert, warp_rows(own, TEAM.own() / WARP).half);
       const float2 factors = {factor * inverse_of_power(shrunk.of_row[0]), factor * inverse_of_power(shrunk.of_row[1])};
-      finish_decoded_tile<DTYPE>(p, memory, own, tiles, place, TEAM, sums, factors);
+      finish_decoded_tile<DTYPE>(p, memory, own, tiles, TEAM, sums, factors);
     }
     if (memory.plan.splits > 1) wait_for_cluster();
   }
@@ -138,6 +141,6 @@ static __global__ void __launch_bounds__((ffn_decoding_warpgroups(LONG) + 1) * W
     produce_for_decoding(p, memory, own, x_ring, listed_tiles<!LONG>(p, memory), warp);
   } else {
     grow_registers<LONG ? 216 : 104>();
-    decoding_consumer<DTYPE, LONG>{p, memory, own, {own, warp - 4}, ring, x_ring, {p, memory}}.run();
+    decoding_consumer<DTYPE, LONG>{p, memory, own, warp_rows(own, warp - 4).phase, ring, x_ring, {p, memory}}.run();
   }
 }

@@ -17,16 +17,15 @@ struct warp_rows {
         in_half(in_tile & (1 << own.half_shift) - 1) {}
 };
 
-// Writes a warp's sums of `count` tokens from `first` on, in whole quarters, times the factors of the lane's two weight
-// rows.
+// Writes a warp's sums of the first `count` tokens, in whole quarters, times the factors of the lane's two weight rows.
 template <int COUNT>
-DEVICE void publish_tokens(const float (&sums)[COUNT], float2 factors, int first, int count, float *rows, int pitch) {
+DEVICE void publish_tokens(const float (&sums)[COUNT], float2 factors, int count, float *rows, int pitch) {
   constexpr int QUARTER = COUNT / 2;  // in tokens
   const int lane = threadIdx.x % WARP;
   uint32_t target = shared_address(rows + lane % 4 * 2 * pitch + lane / 4);
   UNROLL
   for (int quarter = 0; quarter < 4 * QUARTER; quarter += QUARTER) {
-    if ((uint32_t)(quarter - first) >= count) continue;
+    if (quarter >= count) break;
     UNROLL
     for (int token = quarter; token < quarter + QUARTER; token += 8) {
       UNROLL
@@ -40,29 +39,35 @@ DEVICE void publish_tokens(const float (&sums)[COUNT], float2 factors, int first
 
 // A block with only one tile has its rings for the sums. Otherwise they pass through the staging, a quarter of the most
 // tokens in each round.
+//
+// A value that was spilled would come back only after the weights that are under way. So each round reads the tile
+// anew, and the sums that are left move up.
 template <ffn_dtype DTYPE, int COUNT, class Schedule>
 DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
-                                const Schedule &tiles, warp_rows place, consumers team, float (&sums)[COUNT],
-                                float2 factors) {
+                                Schedule &tiles, consumers team, float (&sums)[COUNT], float2 factors) {
+  constexpr int PLACES = 2 * COUNT / FFN_DECODING_MAX_TOKENS;  // long tiles have half the threads
   const ffn_wgmma_plan &plan = memory.plan;
   const int pitch = ffn_wgmma_sums_pitch(2 << own.half_shift, true), plane = own.round_tokens * pitch;
+  const int count = tiles.tokens.count;
   float *const data = (float *)(own.has_one_tile ? memory.base : memory.staging());
   ROLLED
-  for (int round = 0; round * own.round_tokens < tiles.tokens.count; round++) {
-    sum_rows rows = {data, pitch, part_of(tiles.tokens, round, own.round_tokens)};
+  for (int first = 0; first < count; first += own.round_tokens) {
+    const int tokens = min(count - first, own.round_tokens);
+    const warp_rows place(own, team.own() / WARP);
     team.sync();  // the room is free
-    publish_tokens(sums, factors, round * own.round_tokens, rows.tokens.count,
-                   data + place.phase * plane + place.in_tile, pitch);
-    if (own.phases > 1 || plan.splits > 1) {
-      if (own.phases > 1) {
-        team.sync();
-        add_copies(rows, own.phases, team, [&](int phase) { return data + phase * plane; });
-      }
-      if (plan.splits > 1) {
-        rows = share_of_split(rows, plan, tiles);
-        add_splits(rows, plan, tiles, team);
-      }
-      change_each(sums, [](float) { return 0.0F; });  // this is the only round, so their registers are free
+    publish_tokens(sums, factors, tokens, data + place.phase * plane + place.in_tile, pitch);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) sums[i] = i + COUNT / 4 < COUNT ? sums[i + COUNT / 4] : 0;
+
+    tiles.read_tile_for_output();
+    sum_rows rows = {data, pitch, {tiles.tokens.first + first, tokens, tiles.tokens.expert, tiles.tokens.order}};
+    if (own.phases > 1) {
+      team.sync();
+      add_copies<PLACES>(rows, own.phases, team, [&](int phase) { return data + phase * plane; });
+    }
+    if (plan.splits > 1) {
+      rows = share_of_split(rows, plan, tiles);
+      add_splits<PLACES>(rows, plan, tiles, team);
     }
     team.sync();
     finish_rows<DTYPE>(p, plan, rows, tiles.column, 1U << own.half_shift - 3, team);

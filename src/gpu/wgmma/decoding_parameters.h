@@ -9,7 +9,7 @@ enum {
   FFN_DECODING_TOKEN_STEP = 64,
   FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS,
   FFN_MOST_LISTED_TILES = 63,  // of a block
-  FFN_TILE_LIST_BYTES = (FFN_MOST_LISTED_TILES + 1) * 4 * sizeof(int),
+  FFN_TILE_LIST_BYTES = ((FFN_MOST_LISTED_TILES + 1) * 4 + 2 * FFN_DECODING_MAX_TOKENS) * sizeof(int),
 };
 
 FFN_CONSTEXPR int ffn_decoding_warpgroups(bool is_long) { return is_long ? 2 : 4; }

@@ -61,6 +61,20 @@ struct listed_tiles {
     column = tile.w;
   }
 
+  // While weights stream in, a load takes microseconds. So each of the tile's first consumers copies one of its rows of
+  // the output ahead, into alternate buffers. They must wait for their copies, and then meet, before they read them.
+  __device__ void ask_for_rows(int thread) const {
+    if (grouped() && p.groups.order && thread < tokens.count)
+      copy_word_async(shared_address(own_rows() + thread), p.groups.order + tokens.first + thread);
+    commit_copies();
+  }
+
+  // As read_tile, with those rows.
+  __device__ void read_tile_for_output() {
+    read_tile();
+    if (grouped() && p.groups.order) tokens = {0, tokens.count, tokens.expert, own_rows()};
+  }
+
   __device__ bool grouped() const { return MAY_HAVE_GROUPS && p.groups.experts; }
 
  private:
@@ -68,6 +82,10 @@ struct listed_tiles {
   const wgmma_memory &memory;
   int done = 0;
 
-  // It ends with an empty tile, and lies just before the barriers.
+  __device__ int32_t *own_rows() const {
+    return (int32_t *)(list_in(memory) + FFN_MOST_LISTED_TILES + 1) + done % 2 * FFN_DECODING_MAX_TOKENS;
+  }
+
+  // It ends with an empty tile. It and the rows lie just before the barriers.
   DEVICE int4 *list_in(const wgmma_memory &memory) { return (int4 *)(memory.barriers() - FFN_TILE_LIST_BYTES); }
 };

@@ -47,8 +47,6 @@ struct chunk_output {
 DEVICE void prefetch_for_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const row_span &tokens, int column,
                               consumers team) {
   constexpr int PIECE = 32, PIECES = FFN_WGMMA_MAX_WIDTH / PIECE;  // no longer than a cache line
-  if (tokens.order && __isGlobal(tokens.order) && team.own() < tokens.count)
-    prefetch_nearby(tokens.order + tokens.first + team.own());
   const int offset = team.own() % PIECES * PIECE;
   if (!plan.scales_or_adds || offset >= plan.tile_outputs || column + offset >= (int)p.n) return;
   prefetch_addend(p.bias[0], tokens.expert, column + offset);

@@ -9,7 +9,9 @@
 struct consumers {
   int threads;
 
-  DEVICE int own() { return threadIdx.x - WARPGROUP; }
+  DEVICE int own() {
+    return known_from_here(threadIdx.x) - WARPGROUP;
+  }  // what follows from it is cheaper to redo than to keep
   __device__ void sync() const { sync_some_threads(threads); }
 };
 
@@ -28,19 +30,19 @@ DEVICE float *claim_ring_for_sums(const wgmma_memory &memory) {
   return (float *)memory.base;
 }
 
-// Replaces the rows, padding and all, by copy_of(0) + copy_of(1) + ..., of which they are one.
-template <class CopyOf>
+// Replaces the rows, padding and all, by copy_of(0) + copy_of(1) + ..., of which they are one. A thread has the loads
+// of so many PLACES under way together.
+template <int PLACES, class CopyOf>
 DEVICE void add_copies(const sum_rows &rows, int copies, consumers team, CopyOf copy_of) {
-  constexpr int PLACES = 2;  // whose loads are under way together
   const int end = rows.fours();
   ROLLED
   for (int first = team.own(); first < end; first += PLACES * team.threads) {
-    const int places[PLACES] = {first, first + team.threads};
+    const auto place = [&](int i) { return first + i * team.threads; };
     four totals[PLACES];
     const auto load = [&](int copy, four(&parts)[PLACES]) {
       const four *from = (const four *)copy_of(copy);
       UNROLL
-      for (int i = 0; i < PLACES; i++) parts[i] = i == 0 || places[i] < end ? from[places[i]] : four{};
+      for (int i = 0; i < PLACES; i++) parts[i] = i == 0 || place(i) < end ? from[place(i)] : four{};
     };
     load(0, totals);
     ROLLED
@@ -57,7 +59,7 @@ DEVICE void add_copies(const sum_rows &rows, int copies, consumers team, CopyOf 
     }
     UNROLL
     for (int i = 0; i < PLACES; i++)
-      if (i == 0 || places[i] < end) ((four *)rows.data)[places[i]] = totals[i];
+      if (i == 0 || place(i) < end) ((four *)rows.data)[place(i)] = totals[i];
   }
 }
 
@@ -68,10 +70,10 @@ DEVICE sum_rows share_of_split(sum_rows rows, const ffn_wgmma_plan &plan, const 
 }
 
 // Completes this block's share. The block must then wait_for_cluster before it exits, as others may still read from it.
-template <class Schedule>
+template <int PLACES = 2, class Schedule>
 DEVICE void add_splits(const sum_rows &share, const ffn_wgmma_plan &plan, const Schedule &tiles, consumers team) {
   share_with_cluster();
-  add_copies(share, plan.splits, team,
-             [&](int split) { return pointer_in_block(share.data, tiles.member + split * tiles.pair); });
+  add_copies<PLACES>(share, plan.splits, team,
+                     [&](int split) { return pointer_in_block(share.data, tiles.member + split * tiles.pair); });
   arrive_at_cluster();  // every sum that was loaded has been stored, so this needs no fence
 }
