@@ -37,7 +37,10 @@ TEST(blocks, norms_of_every_form_and_length, ON_BOTH) {
           problem_spec spec = {.op = OP_LINEAR, .dtype = dtype, .m = m, .n = 9, .k = k, .norm = norm};
           spec.rounding = turn % 5 == 0;
           spec.misalignment = spec.padding = turn % 11 == 0;
-          spec.positive = norm >= NORM_LAYER && turn % 13 < 4;  // which gives a layer norm a mean to take out
+          // This gives a layer norm a mean to take out. With a bias, the products would then have mostly one sign, for
+          // which tensor cores keep no bound.
+          const bool on_tensor_cores = test_context.max_tier >= FFN_TIER_SM80;
+          spec.positive = norm >= NORM_LAYER && turn % 13 < 4 && (norm != NORM_LAYER || !on_tensor_cores);
           spec.out_dtype = FFN_FLOAT32;
           test_problem(spec);
         }

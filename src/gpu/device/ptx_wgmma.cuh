@@ -26,6 +26,8 @@ DEVICE void wait_for_turn(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(FIRST_TURN_BARRIER + warpgroup - 1), "n"(2 * WARPGROUP) : "memory");
 }
 
+DEVICE void sync_all_consumers(int threads) { asm volatile("bar.sync 8, %0;" ::"r"(threads) : "memory"); }
+
 DEVICE void sync_own_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / WARPGROUP), "n"(WARPGROUP) : "memory");
 }

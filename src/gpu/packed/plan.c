@@ -131,6 +131,7 @@ static void plan_overlap(const ffn_product *p, shape s, int64_t tiles, ffn_packe
 // Up to one octet, or a power of two. Real routing is uneven, so groups get more room than they are expected to need.
 static int room_for_tokens(const ffn_product *p, int most) {
   const int64_t expected = ffn_tokens_to_expect(p);
+  if (p->norm.is_present) return (int)p->m;  // no other rows are held
   if (expected <= 8) return (int)(p->groups.experts ? ffn_min(ffn_max(p->groups.most_rows, 1), 8) : expected);
   int room = 16;
   while (room < most && room < expected) room *= 2;

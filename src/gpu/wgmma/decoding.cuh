@@ -15,12 +15,6 @@
 #include "gpu/wgmma/decoding_loads.cuh"
 #include "gpu/wgmma/decoding_output.cuh"
 
-// Called by a warp that has finished with a stage.
-DEVICE void release_by_warp(const pipeline &ring) {
-  __syncwarp();
-  if (elect_one_lane()) barrier_arrive(ring.empty());
-}
-
 template <ffn_dtype DTYPE, bool LONG>
 struct decoding_consumer {
   static constexpr int MOST = LONG ? FFN_LONG_TILE_TOKENS : FFN_DECODING_MAX_TOKENS, RUNS = FFN_TILE_DEPTH / FFN_RUN;
@@ -73,7 +67,7 @@ struct decoding_consumer {
       ROLLED
       for (uint32_t step = columns.first / FFN_TILE_DEPTH + phase; step < end; step += own.phases)
         multiply_step<TOKENS>(decoder, rows, step, sums, shrunk);
-      release_by_warp(ring);
+      barrier_arrive(ring.empty());  // every lane has read from it
     });
   }
 
@@ -124,12 +118,12 @@ static __global__ void __launch_bounds__((ffn_decoding_warpgroups(LONG) + 1) * W
   extern __shared__ __align__(1024) char shared[];  // the swizzle's period
   const wgmma_memory memory = {shared, plan};
   const pipeline x_ring = {shared_address(memory.barriers()), plan.stages}, ring = weights_pipeline(memory, own);
-  const int warp = warp_index(), consumer_warps = 4 * ffn_decoding_warpgroups(LONG);
+  const int warp = warp_index();
   const bool grouped = !LONG && p.groups.experts;
   if (threadIdx.x < 2) prefetch_tensor_map(&own.staging.boxes[threadIdx.x]);
   if (threadIdx.x == 3 * WARP && !grouped)
     prefetch_tensor_map(p.m < plan.body.tile_tokens ? &plan.x.last : &plan.x.whole);
-  ring.init(weight_warps(grouped) * WARP, consumer_warps);
+  ring.init(weight_warps(grouped) * WARP, ffn_decoding_warpgroups(LONG) * WARPGROUP);
   x_ring.init(grouped ? GATHER_THREADS : 1, 2 << own.half_shift >> 4);  // the warps of one phase
   fence_barrier_init();
   let_next_kernel_start(p.constant_weights && (!grouped || p.groups.settled));

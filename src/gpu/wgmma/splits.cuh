@@ -12,7 +12,7 @@ struct consumers {
   DEVICE int own() {
     return known_from_here(threadIdx.x) - WARPGROUP;
   }  // what follows from it is cheaper to redo than to keep
-  __device__ void sync() const { sync_some_threads(threads); }
+  __device__ void sync() const { sync_all_consumers(threads); }
 };
 
 // Sums in shared memory. A row has the tile's first half and then its second.
