@@ -37,8 +37,14 @@ DEVICE void publish_tokens(const float (&sums)[COUNT], float2 factors, int count
   }
 }
 
-// A block with only one tile has its rings for the sums. Otherwise they pass through the staging, a quarter of the most
-// tokens in each round.
+template <int COUNT>
+DEVICE void drop_a_quarter(float (&sums)[COUNT]) {
+  UNROLL
+  for (int i = 0; i < COUNT; i++) sums[i] = i + COUNT / 4 < COUNT ? sums[i + COUNT / 4] : 0;
+}
+
+// A block with only one tile has its rings for the sums. Otherwise they pass through the staging, a quarter or a half
+// of the most tokens in each round.
 //
 // A value that was spilled would come back only after the weights that are under way. So each round reads the tile
 // anew, and the sums that are left move up.
@@ -56,8 +62,8 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
     const warp_rows place(own, team.own() / WARP);
     team.sync();  // the room is free
     publish_tokens(sums, factors, tokens, data + place.phase * plane + place.in_tile, pitch);
-    UNROLL
-    for (int i = 0; i < COUNT; i++) sums[i] = i + COUNT / 4 < COUNT ? sums[i + COUNT / 4] : 0;
+    drop_a_quarter(sums);
+    if (tokens > COUNT / 2 && first + tokens < count) drop_a_quarter(sums);
 
     tiles.read_tile_for_output();
     sum_rows rows = {data, pitch, {tiles.tokens.first + first, tokens, tiles.tokens.expert, tiles.tokens.order}};

@@ -9,7 +9,8 @@ enum {
   FEWEST_WEIGHT_STAGES = 2,
   GOOD_X_STAGES = 4,         // for each phase, which hide the cache's latency
   MOST_X_BYTES = 128 << 10,  // that are kept from the weights for those
-  LONG_BAND_TILES = 4,       // whose x stays in the cache
+  SMALL_THINGS_BYTES = FFN_TILE_LIST_BYTES + FFN_WGMMA_BARRIER_BYTES + sizeof(ffn_group_table),
+  LONG_BAND_TILES = 4,  // whose x stays in the cache
 
   // In cycles. In a turn, each warpgroup takes one step.
   TURN = 550,
@@ -95,13 +96,23 @@ static ffn_wgmma_shape choose_shape(const ffn_wgmma_chip *chip, const ffn_produc
   return best;
 }
 
+static int sums_bytes(const ffn_wgmma_shape *shape, int tokens) {
+  return tokens * ffn_wgmma_sums_pitch(shape->width, true) * (int)sizeof(float);
+}
+
+// Fewer rounds are faster, if they leave the rings enough room.
+static int tokens_of_a_round(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *shape, const ffn_decoding_plan *own) {
+  const int half = (int)ffn_max(shape->tokens, FFN_DECODING_MAX_TOKENS) / 2;
+  const int rings = GOOD_X_STAGES * shape->stage_bytes + FEWEST_WEIGHT_STAGES * own->stage_bytes;
+  return sums_bytes(shape, half) + rings + SMALL_THINGS_BYTES <= chip->shared_bytes ? half : half / 2;
+}
+
 // The weights get what the sums and x do not need.
 static void divide_memory(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_wgmma_shape *shape,
                           ffn_decoding_plan *own) {
   own->has_one_tile = !p->groups.experts && waves_of(chip, shape) == 1;
-  own->round_tokens = own->has_one_tile ? shape->tokens : (int)ffn_max(shape->tokens, FFN_DECODING_MAX_TOKENS) / 4;
-  if (!own->has_one_tile)
-    shape->staging_bytes = own->round_tokens * ffn_wgmma_sums_pitch(shape->width, true) * (int)sizeof(float);
+  own->round_tokens = own->has_one_tile ? shape->tokens : tokens_of_a_round(chip, shape, own);
+  if (!own->has_one_tile) shape->staging_bytes = sums_bytes(shape, own->round_tokens);
   shape->staging_bytes += FFN_TILE_LIST_BYTES;
   const int table_bytes = p->groups.experts ? (int)sizeof(ffn_group_table) : 0;
   const int room = chip->shared_bytes - shape->staging_bytes - FFN_WGMMA_BARRIER_BYTES - table_bytes;
