@@ -13,7 +13,7 @@ enum {
   // Of weights, for one multiprocessor.
   TILE_BYTES = 16 << 10,  // which it could load while a tile starts and ends
   LONG_KERNEL_BYTES = 400 << 10,
-  NEXT_BYTES = 64 << 10,
+  NEXT_BYTES = 32 << 10,
 };
 
 // The choices from which a plan follows.
@@ -36,6 +36,8 @@ bool ffn_any_tokens_accepts(const ffn_product *p) { return ffn_choose_decoder(p,
 static int64_t row_bytes(const ffn_product *p, int64_t columns) {
   return ffn_format_bytes(p->weight[0].format, columns);
 }
+
+static bool has_narrow_codes(const ffn_product *p) { return row_bytes(p, 256) < 256; }
 
 static int staged_tokens(const ffn_product *p, shape s) { return p->norm.is_present ? 0 : s.tokens; }
 
@@ -106,7 +108,7 @@ static bool plan_ring(const ffn_product *p, shape s, ffn_packed_plan *plan) {
 // unless they are whole rows.
 static int choose_teams(const ffn_product *p, shape s) {
   const bool any_will_do = row_bytes(p, p->k) <= SHORT_ROW_BYTES || s.tokens > FFN_FEW_TOKENS;
-  const int most = any_will_do ? FFN_PACKED_CONSUMERS : row_bytes(p, 256) < 256 ? 4 : 2;
+  const int most = any_will_do ? FFN_PACKED_CONSUMERS : has_narrow_codes(p) && s.tokens > 8 ? 4 : 2;
   int best = 0;
   int64_t lowest = INT64_MAX;
   for (s.teams = FFN_PACKED_CONSUMERS; s.teams > 0; s.teams /= 2) {
@@ -125,6 +127,7 @@ static int choose_teams(const ffn_product *p, shape s) {
 static void plan_overlap(const ffn_product *p, shape s, int64_t tiles, ffn_packed_plan *plan) {
   const int64_t block_stages = ffn_ceil_div(tiles, s.blocks) * ffn_ceil_div(p->k, plan->segment);
   plan->early_stages = block_stages <= plan->stages ? 1 : 2;
+  if (!has_narrow_codes(p)) plan->early_stages++;  // bytes are bound by memory, which gains more from this than x loses
   if (ffn_weight_bytes(p) >= s.blocks * LONG_KERNEL_BYTES) plan->next = ffn_plan_next_rows(p, s.blocks * NEXT_BYTES);
 }
 
