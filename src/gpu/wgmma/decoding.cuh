@@ -85,6 +85,7 @@ struct decoding_consumer {
   __device__ __forceinline__ void run() {
     constexpr consumers TEAM = {ffn_decoding_warpgroups(LONG) * WARPGROUP};
     x_ring.stage = phase;
+    // The main loops would otherwise work these out again in every step.
     x_ring.barriers = kept_for_warp(x_ring.barriers);
     ring.barriers = kept_for_warp(ring.barriers);
     while (tiles.next()) {

@@ -1,5 +1,5 @@
-// The tiles of a block, found side by side at its start. Where twenty warps would each find every tile for themselves,
-// that takes as long as a quarter of a short tile's products.
+// The tiles of a block, found side by side at its start. Otherwise each of twenty warps would find every tile for
+// itself, between the products.
 #pragma once
 
 #include "gpu/wgmma/decoding_parameters.h"
@@ -24,7 +24,8 @@ struct listed_tiles {
     const uint32_t clusters = grouped ? blocks_for_even_rounds(units, count_clusters()) : count_clusters();
     const uint64_t unit = index_of_cluster() + (uint64_t)threadIdx.x * clusters;
     int4 &listed = list_in(memory)[threadIdx.x];
-    if (index_of_cluster() >= clusters || unit >= units) {
+    // Only groups that overlap can have more tiles than the launch has room for.
+    if (index_of_cluster() >= clusters || unit >= units || threadIdx.x == FFN_MOST_LISTED_TILES) {
       listed = {};
       return;
     }

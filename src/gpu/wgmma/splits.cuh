@@ -9,9 +9,8 @@
 struct consumers {
   int threads;
 
-  DEVICE int own() {
-    return known_from_here(threadIdx.x) - WARPGROUP;
-  }  // what follows from it is cheaper to redo than to keep
+  // What follows from it is cheaper to work out again than to keep.
+  DEVICE int own() { return known_from_here(threadIdx.x) - WARPGROUP; }
   __device__ void sync() const { sync_all_consumers(threads); }
 };
 
