@@ -1,6 +1,6 @@
 #include "gpu/choice.h"
 
-#include "gpu/device/held_x.h"
+#include "gpu/device/held_plan.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/direct/plan.h"
 #include "gpu/experts/plan.h"

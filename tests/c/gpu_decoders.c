@@ -99,6 +99,12 @@ TEST(formats, decoded_weights_over_many_tiles, ON_GPU | NATIVE) {
       }
 }
 
+// A block of the wgmma kernel lists 63 tiles, so on an H100 these take two waves of blocks.
+TEST(formats, more_decoded_tiles_than_the_blocks_can_list, ON_GPU | NATIVE) {
+  test_budget = 2e6;
+  test_on_tensor_cores(exact_spec(OP_LINEAR, (weight_spec){.format = FFN_INT4}, 17, 2200000, 128));
+}
+
 // Each way out of a long tile: in registers, through staging and through a split of k, with and without a second half.
 TEST(formats, long_tiles_with_every_epilogue, ON_GPU | NATIVE) {
   uint64_t state = 1;

@@ -4,7 +4,7 @@
 // token.
 #pragma once
 
-#include "gpu/device/held_x.h"
+#include "gpu/device/held_plan.h"
 #include "gpu/device/norm.cuh"
 #include "gpu/device/ptx.cuh"
 

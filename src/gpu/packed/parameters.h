@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/decoding/staging.h"
-#include "gpu/device/held_x.h"
+#include "gpu/device/held_plan.h"
 #include "gpu/device/next_weights.h"
 #include "gpu/device/tile_list.h"
 

@@ -1,7 +1,7 @@
 // The ring kernel, as the host sees it. It takes an ffn_product and an ffn_ring_plan.
 #pragma once
 
-#include "gpu/device/held_x.h"
+#include "gpu/device/held_plan.h"
 #include "gpu/device/next_weights.h"
 #include "gpu/device/tile_list.h"
 
