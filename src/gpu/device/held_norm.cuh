@@ -59,8 +59,8 @@ struct held_rows {
   __device__ __forceinline__ float mean_of_parts(float *sums, bool is_wanted, AddUp add_up) const {
     const int lane = threadIdx.x % WARP, shift = tokens == 1 ? 3 : tokens == 2 ? 2 : tokens <= 4 ? 1 : 0;
     ROLLED
-    for (int part = threadIdx.x / WARP; part < tokens << shift; part += FFN_HOLDING_WARPS) {
-      float sum = add_up(part >> shift, 8 * WARP * (part & (1 << shift) - 1), 8 * WARP << shift);
+    for (int part = threadIdx.x / WARP; part < (tokens << shift); part += FFN_HOLDING_WARPS) {
+      float sum = add_up(part >> shift, 8 * WARP * (part & ((1 << shift) - 1)), (8 * WARP) << shift);
       UNROLL
       for (int distance = 1; distance < WARP; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
       if (lane == 0) sums[part] = sum;
@@ -70,7 +70,7 @@ struct held_rows {
     float total = 0;
     UNROLL
     for (int i = 0; i < FFN_HOLDING_WARPS; i++)
-      if (i < 1 << shift && lane < tokens) total += sums[(lane << shift) + i];
+      if (i < (1 << shift) && lane < tokens) total += sums[(lane << shift) + i];
     return total / (float)k;
   }
 

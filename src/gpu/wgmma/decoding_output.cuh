@@ -11,10 +11,10 @@ struct warp_rows {
   int phase, in_tile, half, in_half;
 
   __device__ warp_rows(const ffn_decoding_plan &own, int warp)
-      : phase(16 * warp >> own.half_shift + 1),
-        in_tile(16 * warp & (2 << own.half_shift) - 1),
+      : phase((16 * warp) >> (own.half_shift + 1)),
+        in_tile((16 * warp) & ((2 << own.half_shift) - 1)),
         half(in_tile >> own.half_shift),
-        in_half(in_tile & (1 << own.half_shift) - 1) {}
+        in_half(in_tile & ((1 << own.half_shift) - 1)) {}
 };
 
 // Writes a warp's sums of the first `count` tokens, in whole quarters, times the factors of the lane's two weight rows.
@@ -76,7 +76,7 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
       add_splits<PLACES>(rows, plan, tiles, team);
     }
     team.sync();
-    finish_rows<DTYPE>(p, plan, rows, tiles.column, 1U << own.half_shift - 3, team);
+    finish_rows<DTYPE>(p, plan, rows, tiles.column, 1U << (own.half_shift - 3), team);
     __syncwarp();  // or the compiler takes the next tile for divergent
   }
 }
