@@ -1,0 +1,198 @@
+// A pass packs the x of as many strips as the workspace has room for, and then multiplies them.
+//
+// A short k and many tokens leave little work to each pass. Then each worker packs and multiplies whole strips alone.
+#include "cpu/pass.h"
+
+#include <string.h>
+
+#include "cpu/threads.h"
+
+enum {
+  PASS_STRIPS = 128,
+  PACKING_PER_THREAD = 1 << 13,  // elements of x that pay for waking one more thread
+  // For each worker, so that one slow block does not leave the others idle. The more there are, the likelier is that.
+  FEWEST_BLOCKS = 4,
+  MOST_BLOCKS = 16,
+  // Blocks are made no narrower than this merely for balance: each reads all of its x, and dense columns in runs as
+  // long as it is wide.
+  NARROWEST_ROWS = 64,
+  NARROWEST_COLUMNS = 128,
+  SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
+  SHORTEST_OWN_STRIP = 64,
+};
+
+typedef struct {
+  const ffn_cpu_plan *plan;
+  int64_t packed_tokens;
+  int count;
+  ffn_cpu_strip strips[PASS_STRIPS];
+  uint8_t last_strips[FFN_MAX_THREADS];  // that each worker packed for itself
+} pass;
+
+static int64_t pieces_in_a_packing(const ffn_cpu_plan *plan) {
+  return ffn_ceil_div(plan->product->k, FFN_CPU_PACKING_STEP);
+}
+
+static void pack_item(void *job, int64_t item, int worker) {
+  const pass *p = job;
+  const int64_t pieces = pieces_in_a_packing(p->plan), packing = item / pieces;
+  const ffn_cpu_strip *s = &p->strips[packing / p->plan->packings];
+  const int slot = (int)(packing % p->plan->packings);
+  if (s->packed) ffn_cpu_pack_piece(p->plan, s, slot, item % pieces * FFN_CPU_PACKING_STEP, worker);
+}
+
+// The strip that has this item, packed.
+static const ffn_cpu_strip *strip_of(pass *p, int64_t item, int worker) {
+  int number = p->count - 1;
+  while (p->strips[number].first_item > item) number--;
+  const ffn_cpu_strip *s = &p->strips[number];
+  if (!s->packed && p->last_strips[worker] != number) {
+    p->last_strips[worker] = (uint8_t)number;
+    ffn_cpu_pack_strip(p->plan, s, worker);
+  }
+  return s;
+}
+
+static void multiply_item(void *job, int64_t item, int worker) {
+  pass *p = job;
+  const ffn_cpu_strip *s = strip_of(p, item, worker);
+  ffn_cpu_multiply_strip(p->plan, s, item - s->first_item, item - s->first_item + 1, worker);
+}
+
+// Here an item is the kernel's row multiple, and neighbours are joined into blocks of even width.
+static void multiply_range(void *job, int64_t begin, int64_t end, int worker) {
+  pass *p = job;
+  while (begin < end) {
+    const ffn_cpu_strip *s = strip_of(p, begin, worker);
+    const int64_t first = begin - s->first_item, items = ffn_min(end - begin, s->column_blocks - first);
+    const int64_t blocks = ffn_ceil_div(items, FFN_CPU_MAX_ROWS / s->entry->kernel->row_multiple);
+    const int64_t width = ffn_ceil_div(items, blocks);
+    ffn_cpu_multiply_strip(p->plan, s, first, first + width, worker);
+    begin += width;
+  }
+}
+
+// Each block reads all of its x, so more tokens want more rows.
+static int64_t shortest_range(const pass *p, int64_t items) {
+  const ffn_cpu_strip *s = &p->strips[0];
+  const int64_t for_streams = ffn_ceil_div(SHORTEST_STREAM, ffn_max(p->plan->product->k, 1));
+  const int64_t for_tokens = ffn_ceil_div(ffn_min(s->tokens, FFN_CPU_MAX_ROWS), s->entry->kernel->row_multiple);
+  return ffn_min(ffn_max(for_streams, for_tokens), ffn_ceil_div(items, p->plan->workers));
+}
+
+static int64_t narrowest_block(const ffn_product *product, int64_t tokens) {
+  return product->weight[0].column_stride == 1 ? ffn_min(ffn_cpu_padded(tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
+}
+
+static int64_t count_column_blocks(const pass *p, const ffn_cpu_strip *s) {
+  const ffn_product *product = p->plan->product;
+  const int64_t workers = p->plan->workers;
+  const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(product->n, multiple);
+  if (ffn_has_quantized_weight(product)) return units;
+  // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
+  const bool wide = s->entry->kernel->takes_wide_blocks;
+  const int64_t max_rows = (wide ? FFN_CPU_WIDE_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->plan->interleaved ? 2 : 1);
+  const int64_t possible = product->n * p->count / (workers * narrowest_block(product, s->tokens));
+  const int64_t wanted = ffn_min(ffn_max(workers, FEWEST_BLOCKS), MOST_BLOCKS);
+  const int64_t spare = wide || workers == 1 ? 1 : ffn_max(ffn_min(wanted, possible), 1);
+  const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(workers * spare, p->count));
+  return ffn_min(p->count == 1 ? ffn_round_up(blocks, workers) : blocks, units);
+}
+
+static void pack_together(pass *p) {
+  const ffn_cpu_plan *plan = p->plan;
+  int64_t tokens = 0;
+  for (int i = 0; i < p->count; i++)
+    if (p->strips[i].packed) tokens += p->strips[i].tokens;
+  if (tokens == 0) return;
+  const int64_t effort = ffn_has_quantized_weight(plan->product) ? 4 : 1;
+  const int packers = (int)ffn_min(plan->workers, effort * tokens * plan->product->k / PACKING_PER_THREAD);
+  ffn_cpu_parallel(plan->context, packers, pieces_in_a_packing(plan) * plan->packings * p->count, pack_item, p);
+}
+
+static void run_pass(pass *p) {
+  const ffn_cpu_plan *plan = p->plan;
+  int64_t items = 0;
+  for (ffn_cpu_strip *s = p->strips; s < p->strips + p->count; s++) {
+    s->column_blocks = count_column_blocks(p, s);
+    s->first_item = items;
+    items += s->column_blocks;
+  }
+  pack_together(p);
+  memset(p->last_strips, PASS_STRIPS, (size_t)plan->workers);
+  if (ffn_has_quantized_weight(plan->product) && items > 0)
+    ffn_cpu_parallel_ranges(plan->context, plan->workers, items, shortest_range(p, items), multiply_range, p);
+  else
+    ffn_cpu_parallel(plan->context, plan->workers, items, multiply_item, p);
+  p->packed_tokens = p->count = 0;
+}
+
+// Strips are of even size, so that a few tokens left over never cost a reading of all the weights.
+static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
+  if (rows == 0) return;
+  const ffn_cpu_plan *plan = p->plan;
+  const ffn_cpu_entry *entry = ffn_cpu_choose(plan->context->max_tier, plan->product, rows);
+  const bool few = entry->most_tokens <= FFN_CPU_FEW_TOKENS;
+  const int64_t share = ffn_ceil_div(rows, ffn_ceil_div(rows, few ? FFN_CPU_FEW_TOKENS : FFN_CPU_MAX_TOKENS));
+  const int64_t size = few ? share : ffn_cpu_padded(share);
+  ffn_report_kernel(plan->context, entry->name);
+  for (int64_t done = 0; done < rows; done += size) {
+    const int64_t tokens = ffn_min(size, rows - done);
+    const int64_t room = ffn_max(ffn_round_up(tokens, entry->kernel->token_multiple), entry->kernel->lone_room);
+    if (p->count == PASS_STRIPS || p->packed_tokens + room > plan->room.tokens) run_pass(p);
+    ffn_cpu_strip *s = &p->strips[p->count++];
+    *s = (ffn_cpu_strip){.first = first + done, .tokens = tokens, .expert = expert, .entry = entry};
+    if (!ffn_cpu_workers_pack(plan, entry->kernel, tokens))
+      s->packed = plan->packed + p->packed_tokens * plan->room.token_floats;
+    p->packed_tokens += room;
+  }
+}
+
+// Here the first strip stands for all, and each worker has room for one.
+static void multiply_own_strip(void *job, int64_t item, int worker) {
+  const pass *p = job;
+  ffn_cpu_strip s = p->strips[0];
+  s.packed += worker * s.tokens * p->plan->room.token_floats;
+  s.first = item * s.tokens;
+  s.tokens = ffn_min(s.tokens, p->plan->product->m - s.first);
+  ffn_cpu_pack_strip(p->plan, &s, worker);
+  for (int64_t block = 0; block < s.column_blocks; block++)
+    ffn_cpu_multiply_strip(p->plan, &s, block, block + 1, worker);
+}
+
+static bool workers_take_strips(const ffn_cpu_plan *plan) {
+  const ffn_product *product = plan->product;
+  const bool is_simple = !product->groups.experts && !ffn_has_quantized_weight(product) && !product->batch_invariant;
+  const bool is_tall = product->m >= product->n && plan->room.tokens >= (int64_t)plan->workers * SHORTEST_OWN_STRIP;
+  return is_simple && is_tall && product->k <= FFN_CPU_SHORT_K;
+}
+
+static void run_by_strips(pass *p) {
+  const ffn_cpu_plan *plan = p->plan;
+  const ffn_product *product = plan->product;
+  const ffn_cpu_entry *entry = ffn_cpu_choose(plan->context->max_tier, product, product->m);
+  ffn_report_kernel(plan->context, entry->name);
+  const int64_t room = plan->room.tokens / plan->workers / FFN_CPU_PADDING * FFN_CPU_PADDING;
+  const int64_t rounds = ffn_ceil_div(product->m, plan->workers * ffn_min(room, FFN_CPU_MAX_TOKENS));
+  const int64_t tokens = ffn_cpu_padded(ffn_ceil_div(product->m, plan->workers * rounds));
+  const int64_t blocks = ffn_ceil_div(product->n, FFN_CPU_MAX_ROWS / (plan->interleaved ? 2 : 1));
+  p->strips[0] = (ffn_cpu_strip){.tokens = tokens, .entry = entry, .packed = plan->packed, .column_blocks = blocks};
+  ffn_cpu_parallel(plan->context, plan->workers, ffn_ceil_div(product->m, tokens), multiply_own_strip, p);
+}
+
+void ffn_cpu_run_passes(const ffn_cpu_plan *plan) {
+  const ffn_product *product = plan->product;
+  pass p;  // not zeroed, since small calls would notice
+  p.plan = plan;
+  p.packed_tokens = p.count = 0;
+  if (workers_take_strips(plan)) {
+    run_by_strips(&p);
+    return;
+  }
+  if (!product->groups.experts) add_group(&p, 0, 0, product->m);
+  for (int32_t expert = 0; expert < product->groups.experts; expert++) {
+    const ffn_group group = ffn_group_of(&product->groups, expert, product->m);
+    add_group(&p, expert, group.first, group.rows);
+  }
+  run_pass(&p);
+}

@@ -1,0 +1,27 @@
+// What lies where in a product's workspace: the moments of x's rows, the packed x, and then each worker's own memory.
+#pragma once
+
+#include "cpu/kernels.h"
+
+enum {
+  FFN_CPU_WIDE_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
+};
+
+// In floats, unless the name says otherwise.
+typedef struct {
+  int64_t moments_bytes;
+
+  int packings;            // of x that there is room for
+  int64_t tokens;          // in each of them
+  int64_t token_floats;    // of one token's packed x
+  int64_t packing_floats;  // of one packing
+
+  int64_t sums_floats;     // for each of two weights, with which a worker's memory begins
+  int64_t units, scratch;  // where these begin in it
+  int64_t worker_floats;
+} ffn_cpu_room;
+
+FFN_INLINE int64_t ffn_cpu_padded(int64_t count) { return ffn_round_up(count, FFN_CPU_PADDING); }
+
+ffn_cpu_room ffn_cpu_room_for(const ffn_product *product, int packings);
+int64_t ffn_cpu_room_bytes(const ffn_cpu_room *room, int workers);

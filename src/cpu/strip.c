@@ -1,0 +1,152 @@
+#include "cpu/strip.h"
+
+#include <string.h>
+
+static float *memory_of(const ffn_cpu_plan *p, int worker) { return p->worker_memory + worker * p->room.worker_floats; }
+
+// A kernel that takes pairs sees each as one float32.
+static bool takes_pairs(const ffn_cpu_strip *s) { return s->entry->need == FFN_BFLOAT16_PAIRS; }
+
+static int64_t inputs_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s) {
+  return takes_pairs(s) ? p->product->k / 2 : p->product->k;
+}
+
+// A weight as a strip's kernel sees it. If gate and up are interleaved, slot 0 is both.
+static ffn_weight_view weight_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot) {
+  ffn_weight_view weight = p->product->weight[slot];
+  if (p->interleaved) weight.row_stride = 1;
+  if (!takes_pairs(s)) return weight;
+  weight.format = ffn_format_of(FFN_FLOAT32);
+  weight.expert_stride /= 2;
+  weight.row_stride /= 2;
+  return weight;
+}
+
+static int64_t lone_floats(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel) {
+  return kernel->lone_room * p->room.token_floats;
+}
+
+// That takes less time than waking the workers once more, and than fetching what other cores have packed. The packing
+// lies in the scratch, of which a lone token needs only one float for each row.
+bool ffn_cpu_workers_pack(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
+  const int64_t room = (int64_t)FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW;
+  return tokens == 1 && kernel->lone_room && p->packings * lone_floats(p, kernel) <= room;
+}
+
+static float *packed_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, float *memory) {
+  const bool second = slot && p->packings == 2;
+  if (s->packed) return s->packed + second * p->room.packing_floats;
+  return memory + p->room.scratch + FFN_CPU_MAX_ROWS + second * lone_floats(p, s->entry->kernel);
+}
+
+// Columns [begin, end) of a strip's x, where they lie or else as the prologue copies them.
+static ffn_operand x_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, int64_t begin, int64_t end,
+                        float *memory) {
+  const ffn_product *product = p->product;
+  const ffn_list *permutation = &product->weight[slot].permutation;
+  const ffn_dtype dtype = ffn_cpu_operand_dtype(s->entry, product);
+  if (!product->groups.order && !permutation->data && !product->norm.is_present && dtype == product->x_dtype) {
+    ffn_operand x = product->x;
+    x.data = ffn_element(x.data, dtype, s->first * x.row_stride + begin * x.column_stride);
+    return x;
+  }
+  const int32_t *columns = permutation->data;
+  const ffn_cpu_copy copy = {.product = product,
+                             .first = s->first,
+                             .tokens = s->tokens,
+                             .begin = begin,
+                             .columns = end - begin,
+                             .permutation = columns ? columns + s->expert * permutation->expert_stride + begin : NULL,
+                             .moments = p->moments,
+                             .dtype = dtype,
+                             .scratch = memory,
+                             .to = memory + 3 * (ptrdiff_t)FFN_CPU_MOST_COPIED};
+  s->entry->prologue(&copy);
+  return (ffn_operand){copy.to, copy.columns, 1};
+}
+
+static void pack_columns(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, int64_t begin, int64_t columns,
+                         float *memory) {
+  const ffn_product *product = p->product;
+  const ffn_weight_view weight = weight_for(p, s, slot);
+  ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : ffn_cpu_operand_dtype(s->entry, product),
+                         .weight = &weight,
+                         .tokens = s->tokens,
+                         .k = inputs_of(p, s),
+                         .begin = begin,
+                         .packed = packed_for(p, s, slot, memory),
+                         .batch_invariant = product->batch_invariant};
+  piece.end = ffn_min(begin + columns, piece.k);
+  if (piece.begin >= piece.end) return;
+
+  const int64_t elements = takes_pairs(s) ? 2 : 1;  // in each of the kernel's columns
+  piece.x = x_of(p, s, slot, piece.begin * elements, piece.end * elements, memory);
+  piece.x.row_stride /= elements;
+  s->entry->kernel->pack(&piece);
+}
+
+void ffn_cpu_pack_piece(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, int64_t begin, int worker) {
+  pack_columns(p, s, slot, begin, FFN_CPU_PACKING_STEP, memory_of(p, worker));
+}
+
+void ffn_cpu_pack_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int worker) {
+  // A lone token is packed a whole vector of units at a time.
+  const int64_t step = s->tokens == 1 && s->entry->kernel->lone_room ? FFN_CPU_MOST_COPIED : FFN_CPU_PACKING_STEP;
+  for (int slot = 0; slot < p->packings; slot++)
+    for (int64_t begin = 0; begin < p->product->k; begin += step)
+      pack_columns(p, s, slot, begin, step, memory_of(p, worker));
+}
+
+// Blocks differ in width by at most the kernel's row multiple.
+static int64_t first_column_of(const ffn_cpu_strip *s, int64_t n, int64_t column_block) {
+  const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(n, multiple);
+  const int64_t unit = column_block * (units / s->column_blocks) + ffn_min(column_block, units % s->column_blocks);
+  return ffn_min(unit * multiple, n);
+}
+
+static ffn_cpu_sums transposed(ffn_cpu_sums sums) {
+  return (ffn_cpu_sums){.first_token = sums.first_column,
+                        .tokens = sums.columns,
+                        .first_column = sums.first_token,
+                        .columns = sums.tokens,
+                        .sums = {sums.sums[0], sums.sums[1]},
+                        .sums_stride = sums.sums_step,
+                        .sums_step = sums.sums_stride};
+}
+
+void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64_t begin, int64_t end, int worker) {
+  const ffn_product *product = p->product;
+  float *memory = memory_of(p, worker);
+  ffn_cpu_sums result = {.expert = s->expert,
+                         .first_token = s->first,
+                         .tokens = s->tokens,
+                         .first_column = first_column_of(s, product->n, begin),
+                         .sums = {memory, memory + (p->interleaved ? 1 : p->room.sums_floats)},
+                         .sums_step = p->interleaved ? 2 : 1};
+  result.columns = first_column_of(s, product->n, end) - result.first_column;
+  // The half spreads the tokens over the cache's sets.
+  result.sums_stride = ffn_cpu_padded(result.columns * result.sums_step) + FFN_CPU_PADDING / 2;
+
+  for (int slot = 0; slot < (p->interleaved ? 1 : ffn_weight_count(product)); slot++) {
+    const ffn_weight_view weight = weight_for(p, s, slot);
+    const ffn_cpu_block block = {.tokens = result.tokens,
+                                 .rows = result.columns * result.sums_step,
+                                 .k = inputs_of(p, s),
+                                 .n = product->n,
+                                 .packed_x = packed_for(p, s, slot, memory),
+                                 .weight = &weight,
+                                 .expert = s->expert,
+                                 .first_row = result.first_column * result.sums_step,
+                                 .sums = result.sums[slot],
+                                 .sums_stride = result.sums_stride,
+                                 .units = memory + p->room.units,
+                                 .scratch = memory + p->room.scratch,
+                                 .batch_invariant = product->batch_invariant};
+    if (block.k == 0)
+      memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
+    else
+      s->entry->kernel->multiply(&block);
+  }
+  if (p->unswapped) result = transposed(result);
+  s->entry->epilogue(p->unswapped ? p->unswapped : product, &result);
+}
