@@ -112,6 +112,12 @@ TEST(hadamard, quarot_takes_its_own_orders, ON_BOTH) {
   test_problem(bare);
 }
 
+// A CPU transposes such runs, two vectors of them at a time.
+TEST(hadamard, runs_as_long_as_their_matrix, ON_CPU) {
+  FOR_EACH (int64_t, order, 12, 20, 28, 172)
+    FOR_EACH (int64_t, rows, 32, 75) test_problem(transform(FFN_FLOAT32, rows, order, order));
+}
+
 // Enough rows for each block or thread to take several tiles, with a part of one left over.
 TEST(hadamard, many_rows, ON_BOTH) {
   const int64_t elements = test_quick ? 150000 : test_context.max_tier == FFN_TIER_SCALAR ? 1000000 : 17000000;

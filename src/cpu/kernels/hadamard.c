@@ -148,12 +148,41 @@ static __attribute__((noinline)) void multiply_some(const ffn_transform *job, co
 }
 
 // Copies runs of [order, size] to or from one matrix of [order, WIDTH], where they lie side by side.
-FFN_INLINE void move_runs(int size, bool back, int32_t order, float *runs, int64_t count, float *together) {
+FFN_INLINE void copy_runs(int size, bool back, int32_t order, float *runs, int64_t count, float *together) {
   for (int64_t run = 0; run < count; run++)
     for (int64_t row = 0; row < order; row++) {
       float *own = runs + (run * order + row) * size, *beside = together + row * WIDTH + run * size;
       memcpy(back ? own : beside, back ? beside : own, (size_t)size * sizeof(float));
     }
+}
+
+FFN_INLINE void transpose_square(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
+  vec square[LANES];
+  UNROLL
+  for (int i = 0; i < LANES; i++) square[i] = vec_load_floats(from + i * from_stride);
+  vec_transpose(square);
+  UNROLL
+  for (int i = 0; i < LANES; i++) vec_store_floats(to + i * to_stride, square[i]);
+}
+
+// The same for WIDTH runs of one column and at least LANES rows. The last square overlaps the one before.
+static void transpose_runs(bool back, int32_t order, float *runs, float *together) {
+  for (int64_t run = 0; run < WIDTH; run += LANES)
+    for (int64_t first = 0; first < order; first += LANES) {
+      const int64_t row = ffn_min(first, order - LANES);
+      float *own = runs + run * order + row, *beside = together + row * WIDTH + run;
+      if (back)
+        transpose_square(beside, WIDTH, own, order);
+      else
+        transpose_square(own, order, beside, WIDTH);
+    }
+}
+
+FFN_INLINE void move_runs(int size, bool back, int32_t order, float *runs, int64_t count, float *together) {
+  if (size == 1 && count == WIDTH && order >= LANES)
+    transpose_runs(back, order, runs, together);
+  else
+    copy_runs(size, back, order, runs, count, together);
 }
 
 // A run with few columns would leave most lanes idle, so it shares them with its neighbours.
