@@ -7,28 +7,57 @@
 #include "cpu/openmp.h"
 #include "cpu/pool.h"
 
-// Each worker takes the next items that nobody has, so that a slow core holds nobody up.
+enum { MOST_SHARES = 64 };  // they lie on the stack
+
+// Items that follow one another, and are taken from the front.
+typedef struct {
+  _Alignas(64) _Atomic int64_t next;
+  int64_t end;
+  _Atomic bool has_owner;
+} share;
+
+// A worker that has finished its own share helps with the others, so that a slow core holds nobody up.
 typedef struct {
   ffn_cpu_work work;
-  ffn_cpu_range_work range_work;  // in its place
+  ffn_cpu_range_work range_work;  // in its place, with one share
   void *job;
-  int64_t count, shortest;
-  int workers;
-  _Atomic int64_t next_item;
+  int64_t shortest;
+  int workers, share_count;
   _Atomic int next_worker;
+  share shares[MOST_SHARES];
 } item_queue;
 
-static void take_items(item_queue *queue, int worker) {
-  for (int64_t item = 0; (item = atomic_fetch_add(&queue->next_item, 1)) < queue->count;)
-    queue->work(queue->job, item, worker);
+// A thread asks for the same share in every call, and so finds that share's data in its own cache.
+static int claim_share(item_queue *queue) {
+  static _Atomic unsigned threads_seen;
+  static _Thread_local unsigned own_number;
+  if (own_number == 0) own_number = ++threads_seen;
+  const int usual = (int)(own_number % (unsigned)queue->share_count);
+  for (int i = 0; i < queue->share_count; i++) {
+    const int number = (usual + i) % queue->share_count;
+    if (!atomic_exchange(&queue->shares[number].has_owner, true)) return number;
+  }
+  return usual;
 }
 
-// A range is two thirds of a fair share of what is left, so a worker may be slower by a third and still end in time.
+static void take_items(item_queue *queue, int worker) {
+  const int own = claim_share(queue);
+  for (int i = 0; i < queue->share_count; i++) {
+    share *s = &queue->shares[(own + i) % queue->share_count];
+    while (s->next < s->end) {
+      const int64_t item = atomic_fetch_add(&s->next, 1);
+      if (item < s->end) queue->work(queue->job, item, worker);
+    }
+  }
+}
+
+// A range is two thirds of a fair part of what is left, so a worker may be slower by a third and still end in time.
 static void take_ranges(item_queue *queue, int worker) {
-  for (int64_t left = queue->count; left > 0; left = queue->count - queue->next_item) {
+  share *all = &queue->shares[0];
+  for (int64_t left = all->end; left > 0; left = all->end - all->next) {
     const int64_t length = ffn_max(2 * left / (3 * (int64_t)queue->workers), queue->shortest);
-    const int64_t begin = atomic_fetch_add(&queue->next_item, length);
-    if (begin < queue->count) queue->range_work(queue->job, begin, ffn_min(begin + length, queue->count), worker);
+    const int64_t begin = atomic_fetch_add(&all->next, length);
+    if (begin < all->end) queue->range_work(queue->job, begin, ffn_min(begin + length, all->end), worker);
   }
 }
 
@@ -45,7 +74,14 @@ static void drain_as_task(int64_t begin, int64_t end, void *queue) {
   if (begin < end) drain(queue);
 }
 
-static void drain_together(const ffn_context *context, item_queue *queue) {
+static void drain_together(const ffn_context *context, item_queue *queue, int64_t count) {
+  atomic_init(&queue->next_worker, 0);
+  for (int i = 0; i < queue->share_count; i++) {
+    share *s = &queue->shares[i];
+    atomic_init(&s->next, count * i / queue->share_count);
+    s->end = count * (i + 1) / queue->share_count;
+    atomic_init(&s->has_owner, false);
+  }
   if (context->parallel_for) {
     context->parallel_for(context->user_data, queue->workers, drain_as_task, queue);
   } else {
@@ -54,20 +90,38 @@ static void drain_together(const ffn_context *context, item_queue *queue) {
   }
 }
 
-void ffn_cpu_parallel(const ffn_context *context, int workers, int64_t count, ffn_cpu_work work, void *job) {
-  item_queue queue = {.work = work, .job = job, .count = count, .workers = (int)ffn_min(workers, count)};
+static void run_items(const ffn_context *context, int workers, int most_shares, int64_t count, ffn_cpu_work work,
+                      void *job) {
+  item_queue queue;  // not zeroed, since small calls would notice
+  queue.work = work;
+  queue.job = job;
+  queue.workers = (int)ffn_min(workers, count);
+  queue.share_count = (int)ffn_min(queue.workers, most_shares);
   if (queue.workers > 1)
-    drain_together(context, &queue);
+    drain_together(context, &queue, count);
   else
     for (int64_t item = 0; item < count; item++) work(job, item, 0);
 }
 
+void ffn_cpu_parallel(const ffn_context *context, int workers, int64_t count, ffn_cpu_work work, void *job) {
+  run_items(context, workers, MOST_SHARES, count, work, job);
+}
+
+void ffn_cpu_parallel_in_order(const ffn_context *context, int workers, int64_t count, ffn_cpu_work work, void *job) {
+  run_items(context, workers, 1, count, work, job);
+}
+
 void ffn_cpu_parallel_ranges(const ffn_context *context, int workers, int64_t count, int64_t shortest,
                              ffn_cpu_range_work work, void *job) {
-  item_queue queue = {.range_work = work, .job = job, .count = count, .shortest = shortest};
+  item_queue queue;
+  queue.work = NULL;
+  queue.range_work = work;
+  queue.job = job;
+  queue.shortest = shortest;
   queue.workers = (int)ffn_min(workers, ffn_ceil_div(count, shortest));
+  queue.share_count = 1;
   if (queue.workers > 1)
-    drain_together(context, &queue);
+    drain_together(context, &queue, count);
   else
     work(job, 0, count, 0);
 }
