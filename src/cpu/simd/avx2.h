@@ -61,6 +61,36 @@ FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
   }
 }
 
+#define HAS_MASKS
+FFN_INLINE __m256i first_lanes(int64_t count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32((int32_t)count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+// Masks cover pairs of 16-bit elements, so the last of an odd count is moved apart.
+FFN_INLINE vec vec_load_masked(ffn_dtype dtype, const void *p, int64_t count) {
+  if (dtype == FFN_FLOAT32) return _mm256_maskload_ps(p, first_lanes(count));
+  __m128i halves = _mm_maskload_epi32(p, _mm256_castsi256_si128(first_lanes(count / 2)));
+  if (count % 2) {
+    int16_t last = 0;
+    memcpy(&last, ffn_element(p, dtype, count - 1), sizeof last);
+    const __m128i is_last = _mm_cmpeq_epi16(_mm_set1_epi16((int16_t)count), _mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8));
+    halves = _mm_blendv_epi8(halves, _mm_set1_epi16(last), is_last);
+  }
+  return vec_load(dtype, &halves);
+}
+
+// In pieces of 4, 2 and 1 elements, since AMD's masked stores are slow.
+FFN_INLINE void vec_store_masked(ffn_dtype dtype, void *p, vec v, int64_t count) {
+  float dense[LANES];
+  vec_store(dtype, dense, v);
+  UNROLL
+  for (int64_t piece = LANES / 2; piece > 0; piece /= 2) {
+    const int64_t first = count & -2 * piece;
+    if (count & piece)
+      memcpy(ffn_element(p, dtype, first), ffn_element(dense, dtype, first), (size_t)(piece * ffn_dtype_bytes(dtype)));
+  }
+}
+
 FFN_INLINE void vec_store_halves(ffn_dtype dtype, void *p, vec a, vec b, bool streaming) {
   __m256i words[2] = {_mm256_castps_si256(a), _mm256_castps_si256(b)};
   if (dtype == FFN_FLOAT16)
