@@ -27,6 +27,7 @@ set_source_files_properties(src/api/info.c PROPERTIES COMPILE_DEFINITIONS
                             "FFN_BUILD_DESCRIPTION=\"${ffn_build_description}\"")
 
 file(GLOB cpu_kernels CONFIGURE_DEPENDS src/cpu/kernels/*.c)
+list(FILTER cpu_kernels EXCLUDE REGEX "short_dot\\.c$") # only for wide vectors
 # GCC leaves independent chains of instructions one after another unless it is asked to weave them together. For scalar
 # code that takes it far longer than it is worth.
 set(weaves "$<AND:$<C_COMPILER_ID:GNU>,$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,ffnkit_scalar>>>")
@@ -40,11 +41,13 @@ set(dot_kernels ${quantized}/floats.c ${quantized}/integers.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  set(pair_kernels src/cpu/kernels/dot.c src/cpu/kernels/outer.c src/cpu/kernels/panel.c src/cpu/kernels/widen.c)
-  ffn_add_instruction_set(avx2 avx2 "${cpu_kernels};${quantized}/integers.c" ${avx2})
-  ffn_add_instruction_set(avx512 avx512 "${cpu_kernels};${quantized}/integers.c" ${avx512})
+  set(bf16_kernels dot.c epilogue.c outer.c panel.c prologue.c widen.c)
+  list(TRANSFORM bf16_kernels PREPEND src/cpu/kernels/)
+  list(APPEND cpu_kernels src/cpu/kernels/short_dot.c ${quantized}/integers.c)
+  ffn_add_instruction_set(avx2 avx2 "${cpu_kernels}" ${avx2})
+  ffn_add_instruction_set(avx512 avx512 "${cpu_kernels}" ${avx512})
   ffn_add_instruction_set(avx512_vnni avx512 "${dot_kernels}" ${avx512} -mavx512vnni)
-  ffn_add_instruction_set(avx512_bf16 avx512_bf16 "${pair_kernels}" ${avx512} -mavx512bf16)
+  ffn_add_instruction_set(avx512_bf16 avx512_bf16 "${bf16_kernels}" ${avx512} -mavx512bf16)
   ffn_add_instruction_set(amx avx512 src/cpu/kernels/amx/tile.c ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
   if(FFN_SANITIZE AND NOT FFN_SANITIZE_ALL_KERNELS)
     foreach(name scalar avx512 avx512_vnni avx512_bf16 amx)

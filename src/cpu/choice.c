@@ -15,10 +15,10 @@
 
 #define OTHER(function, isa, JOB, needed, member) \
   { .name = #isa "_" #function, .job = FFN_CPU_##JOB, .features = (needed), .member = ffn_cpu_##function##_##isa }
-#define OTHERS(isa, features)                                                                        \
-  OTHER(act_and_mul, isa, ACT_AND_MUL, features, rows), OTHER(mix, isa, MIX, features, rows),        \
-      OTHER(route, isa, ROUTE, features, route), OTHER(hadamard, isa, HADAMARD, features, hadamard), \
-      OTHER(dequantize, isa, DEQUANTIZE, features, dequantize)
+#define OTHERS(isa, features)                                                                       \
+  OTHER(act_and_mul, isa, ACT_AND_MUL, features, rows), OTHER(mix, isa, MIX, features, rows),       \
+      OTHER(route, isa, ROUTE, features, route), OTHER(route_few, isa, ROUTE_FEW, features, route), \
+      OTHER(hadamard, isa, HADAMARD, features, hadamard), OTHER(dequantize, isa, DEQUANTIZE, features, dequantize)
 
 enum { TOKENS_BEYOND_INTEGERS = 52 };
 
@@ -67,6 +67,11 @@ static bool has_short_k(const ffn_product *p, int64_t tokens) {
 #if defined(__x86_64__)
 enum { MOST_AXPY_TOKENS = 14, MOST_PANEL_TOKENS = 47 };  // with AVX-512
 
+// Beyond these, `outer` is faster at a short k and `dot` at a long one.
+static bool has_short_rows(const ffn_product *p, int64_t tokens) {
+  return tokens <= 3 && p->k <= (tokens == 1 ? 256 : 128);
+}
+
 static bool has_long_k(const ffn_product *p, int64_t tokens) { return !has_short_k(p, tokens); }
 
 // Its tile needs fewer loads than panel's, which on an Ice Lake outweighs transposing dense rows.
@@ -94,10 +99,12 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(integers, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED_INTEGERS, FROM(1)),
     PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(12)),
-    PRODUCT(outer, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_ANY_BFLOAT16, IF(has_short_k_or_no_pairs)),
+    PRODUCT(short_dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, IF(has_short_rows)),
+    PRODUCT(outer, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_ANY_BFLOAT16, IF(has_short_k_or_no_pairs)),
     // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
-    PRODUCT(dot, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15), .is_fastest = has_long_k),
-    PRODUCT(panel, avx512_bf16, avx512, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, IF(has_long_k)),
+    PRODUCT(dot, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15),
+            .is_fastest = has_long_k),
+    PRODUCT(panel, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, IF(has_long_k)),
     PRODUCT(outer, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_NATIVE, IF(has_short_k_or_many_tokens)),
     // Here panel pads 25 tokens to 32, and is level with dot at 24.
     PRODUCT(dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
@@ -106,6 +113,7 @@ static const ffn_cpu_entry entries[] = {
     OTHERS(avx512, FFN_HAS_AVX512),
     PRODUCT(integers, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED_INTEGERS, FROM(1)),
     PRODUCT(floats, avx2, avx2, FFN_HAS_AVX2, FFN_UNPACKED, UP_TO(12)),
+    PRODUCT(short_dot, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_ROWS, IF(has_short_rows)),
     PRODUCT(outer, avx2, avx2, FFN_HAS_AVX2, FFN_ANY_NATIVE, IF(has_short_k)),
     PRODUCT(dot, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_ROWS, UP_TO(13)),
     PRODUCT(axpy, avx2, avx2, FFN_HAS_AVX2, FFN_DENSE_COLUMNS, UP_TO(12)),

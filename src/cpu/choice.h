@@ -23,6 +23,7 @@ typedef enum {
   FFN_CPU_ACT_AND_MUL,
   FFN_CPU_MIX,
   FFN_CPU_ROUTE,
+  FFN_CPU_ROUTE_FEW,
   FFN_CPU_HADAMARD,
   FFN_CPU_DEQUANTIZE
 } ffn_cpu_job;

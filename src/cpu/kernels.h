@@ -34,6 +34,7 @@ enum {
   FFN_CPU_MAX_TOKENS = 256,     // in one block
   FFN_CPU_MAX_ROWS = 192,       // in one block
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
+  FFN_CPU_FEW_EXPERTS = 32,     // the most that route_few takes
   FFN_CPU_SHORT_K = 96,         // up to which writing the sums costs more than rearranging the weights
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_MOST_COPIED = 512,    // columns of x that the prologue takes at a time: a step of pairs, or four units
@@ -76,8 +77,9 @@ typedef void ffn_cpu_prologue(const ffn_cpu_copy *copy);
 typedef struct {
   int32_t expert;
   int64_t first_token, tokens, first_column, columns;
-  float *sums[2];                  // one for each weight, with padded rows; the epilogue may change them
-  int64_t sums_stride, sums_step;  // between tokens, and between columns
+  const float *sums[2];            // one for each weight, with padded rows
+  int64_t sums_stride, sums_step;  // between tokens, and between columns; the first is 1 if they are transposed
+  float *scratch;                  // that of the block which was multiplied
 } ffn_cpu_sums;
 
 typedef void ffn_cpu_epilogue(const ffn_product *product, const ffn_cpu_sums *block);
@@ -93,10 +95,11 @@ typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, 
 // For choosing one token's experts. Each array has room for them all, and padding.
 typedef struct {
   float *scores, *biased;
-  int32_t *keys, *group_keys;
+  int32_t *keys, *group_keys, *listed;
 } ffn_cpu_route_scratch;
 
-typedef void ffn_cpu_route_kernel(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch);
+// Routes tokens [begin, end).
+typedef void ffn_cpu_route_kernel(const ffn_routing *job, int64_t begin, int64_t end, ffn_cpu_route_scratch scratch);
 
 // M[a][b] is table[row[a] + column[b]].
 typedef struct {
@@ -137,7 +140,7 @@ typedef void ffn_cpu_dequantizer(const ffn_decoding *job, int32_t expert, int64_
   extern const ffn_cpu_kernel ffn_cpu_dot_##isa, ffn_cpu_axpy_##isa, ffn_cpu_outer_##isa; \
   extern const ffn_cpu_kernel ffn_cpu_panel_##isa, ffn_cpu_floats_##isa;                  \
   ffn_cpu_row_kernel ffn_cpu_act_and_mul_##isa, ffn_cpu_mix_##isa;                        \
-  ffn_cpu_route_kernel ffn_cpu_route_##isa;                                               \
+  ffn_cpu_route_kernel ffn_cpu_route_##isa, ffn_cpu_route_few_##isa;                      \
   ffn_cpu_hadamard_kernel ffn_cpu_hadamard_##isa;                                         \
   ffn_cpu_decoder ffn_cpu_decode_##isa;                                                   \
   ffn_cpu_dequantizer ffn_cpu_dequantize_##isa;                                           \
@@ -150,8 +153,11 @@ FFN_CPU_DECLARE_KERNELS(neon);
 FFN_CPU_DECLARE_KERNELS(avx2);
 FFN_CPU_DECLARE_KERNELS(avx512);
 extern const ffn_cpu_kernel ffn_cpu_dot_avx512_bf16, ffn_cpu_outer_avx512_bf16, ffn_cpu_panel_avx512_bf16;
+extern const ffn_cpu_kernel ffn_cpu_short_dot_avx2, ffn_cpu_short_dot_avx512;
 extern const ffn_cpu_kernel ffn_cpu_rows_amx, ffn_cpu_columns_amx;
 extern const ffn_cpu_kernel ffn_cpu_floats_avx512_vnni, ffn_cpu_floats_neon_dot, ffn_cpu_integers_avx2,
     ffn_cpu_integers_avx512, ffn_cpu_integers_avx512_vnni, ffn_cpu_integers_neon_dot, ffn_cpu_decoded_amx;
 ffn_cpu_widener ffn_cpu_widen_avx512_bf16;
+ffn_cpu_prologue ffn_cpu_prologue_avx512_bf16;
+ffn_cpu_epilogue ffn_cpu_epilogue_avx512_bf16;
 ffn_cpu_decoder ffn_cpu_decode_avx512_bf16;  // never called, since pairs are native

@@ -110,6 +110,11 @@ static void pack_together(pass *p) {
   ffn_cpu_parallel(plan->context, packers, pieces_in_a_packing(plan) * plan->packings * p->count, pack_item, p);
 }
 
+// Neighbouring blocks of such weights share their pages, and memory serves those faster at the same time.
+static bool reads_long_columns(const ffn_product *product) {
+  return product->weight[0].column_stride != 1 && product->k > FFN_CPU_SHORT_K;
+}
+
 static void run_pass(pass *p) {
   const ffn_cpu_plan *plan = p->plan;
   int64_t items = 0;
@@ -122,6 +127,8 @@ static void run_pass(pass *p) {
   memset(p->last_strips, PASS_STRIPS, (size_t)plan->workers);
   if (ffn_has_quantized_weight(plan->product) && items > 0)
     ffn_cpu_parallel_ranges(plan->context, plan->workers, items, shortest_range(p, items), multiply_range, p);
+  else if (reads_long_columns(plan->product))
+    ffn_cpu_parallel_in_order(plan->context, plan->workers, items, multiply_item, p);
   else
     ffn_cpu_parallel(plan->context, plan->workers, items, multiply_item, p);
   p->packed_tokens = p->count = 0;
@@ -138,7 +145,7 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
   ffn_report_kernel(plan->context, entry->name);
   for (int64_t done = 0; done < rows; done += size) {
     const int64_t tokens = ffn_min(size, rows - done);
-    const int64_t room = ffn_max(ffn_round_up(tokens, entry->kernel->token_multiple), entry->kernel->lone_room);
+    const int64_t room = ffn_cpu_packed_tokens(entry->kernel, tokens);
     if (p->count == PASS_STRIPS || p->packed_tokens + room > plan->room.tokens) run_pass(p);
     ffn_cpu_strip *s = &p->strips[p->count++];
     *s = (ffn_cpu_strip){.first = first + done, .tokens = tokens, .expert = expert, .entry = entry};
@@ -164,7 +171,7 @@ static bool workers_take_strips(const ffn_cpu_plan *plan) {
   const ffn_product *product = plan->product;
   const bool is_simple = !product->groups.experts && !ffn_has_quantized_weight(product) && !product->batch_invariant;
   const bool is_tall = product->m >= product->n && plan->room.tokens >= (int64_t)plan->workers * SHORTEST_OWN_STRIP;
-  return is_simple && is_tall && product->k <= FFN_CPU_SHORT_K;
+  return is_simple && is_tall && !plan->unswapped && product->k <= FFN_CPU_SHORT_K;
 }
 
 static void run_by_strips(pass *p) {

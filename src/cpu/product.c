@@ -8,10 +8,16 @@
 
 #include "cpu/pass.h"
 
-enum { WORK_PER_THREAD = 1 << 16 };  // multiply-adds that pay for waking one more thread
+enum {
+  WORK_PER_THREAD = 1 << 18,  // multiply-adds that pay for waking one more thread
+  WORK_OF_AN_ELEMENT = 7,     // in those, of reading one of the larger operand
+  WORK_OF_A_SUM = 16,         // and the least that a sum takes
+};
 
 static double work_for(const ffn_product *product, int64_t tokens) {
-  return (double)ffn_max(tokens, 2) * (double)product->n * (double)ffn_max(product->k, 16);
+  const double sums = (double)tokens * (double)product->n;
+  const double elements = (double)ffn_max(tokens, product->n) * (double)product->k;
+  return sums * (double)ffn_max(product->k, WORK_OF_A_SUM) + elements * WORK_OF_AN_ELEMENT;
 }
 
 static int workers_for(const ffn_context *context, double work) {
@@ -19,31 +25,33 @@ static int workers_for(const ffn_context *context, double work) {
                                                             : (int)ffn_max((int64_t)work / WORK_PER_THREAD, 1);
 }
 
-// The epilogue then gathers each sum, which a long k pays for.
+// The epilogue then transposes the sums, which a long k pays for, or outputs so few that most lanes would be idle.
 static bool swaps_operands(const ffn_product *p) {
-  const bool is_simple = ffn_common_dtype(p) && !p->paired && !p->groups.experts && !p->norm.is_present;
-  const bool is_narrow = p->n <= 2 * FFN_CPU_MAX_TOKENS && p->m >= 2 * p->n && p->k >= 2 * p->n;
-  return is_simple && is_narrow && p->k > FFN_CPU_SHORT_K && !p->batch_invariant;
+  const ffn_weight_view *first = &p->weight[0], *last = ffn_last_weight(p);
+  const bool lie_alike = first->row_stride == last->row_stride && first->column_stride == last->column_stride;
+  const bool is_simple = ffn_common_dtype(p) && lie_alike && !p->groups.experts && !p->norm.is_present;
+  const bool is_narrow = p->n <= 2 * FFN_CPU_MAX_TOKENS && p->m >= 2 * p->n && p->k >= 2 * p->n - 1;
+  return is_simple && is_narrow && (p->k > FFN_CPU_SHORT_K || p->n <= 3) && !p->batch_invariant;
 }
 
-// Its sums are the transpose of the product's. It has no epilogue of its own.
+// Its sums are the transpose of the product's. It has no epilogue of its own, and its x is the first weight.
 static ffn_product swapped(const ffn_product *p) {
   const ffn_weight_view *weight = &p->weight[0];
+  const ffn_weight_view x = {
+      .data = p->x.data, .format = weight->format, .row_stride = p->x.row_stride, .column_stride = p->x.column_stride};
   return (ffn_product){.m = p->n,
                        .n = p->m,
                        .k = p->k,
                        .x_dtype = p->x_dtype,
                        .x = {weight->data, weight->row_stride, weight->column_stride},
-                       .weight[0] = {.data = p->x.data,
-                                     .format = weight->format,
-                                     .row_stride = p->x.row_stride,
-                                     .column_stride = p->x.column_stride},
+                       .paired = p->paired,
+                       .weight = {x, x},
                        .groups.rows_per_x = 1};
 }
 
-// Quantised gate and up may each need a packing of their own.
-static ffn_cpu_room room_for(const ffn_product *product) {
-  return ffn_cpu_room_for(product, ffn_has_quantized_weight(product) ? ffn_weight_count(product) : 1);
+// Swapped gate and up each need a packing of their own, and quantised ones may.
+static ffn_cpu_room room_for(const ffn_product *product, bool is_swapped) {
+  return ffn_cpu_room_for(product, is_swapped || ffn_has_quantized_weight(product) ? ffn_weight_count(product) : 1);
 }
 
 static bool share_packing(const ffn_product *product) {
@@ -60,10 +68,10 @@ int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product 
   // so that ten times the tokens never need more than ten times the workspace.
   const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS));
   const int workers = workers_for(context, work + WORK_PER_THREAD);
-  const ffn_cpu_room room = room_for(product);
+  const ffn_cpu_room room = room_for(product, false);
   if (!swaps_operands(product)) return ffn_cpu_room_bytes(&room, workers);
   const ffn_product other_way = swapped(product);
-  const ffn_cpu_room other_room = room_for(&other_way);
+  const ffn_cpu_room other_room = room_for(&other_way, true);
   // It must serve fewer tokens too.
   return ffn_max(ffn_cpu_room_bytes(&room, workers), ffn_cpu_room_bytes(&other_room, workers));
 }
@@ -78,8 +86,8 @@ ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *produc
   }
   plan.product = product;
   plan.interleaved = ffn_columns_interleaved(product);
-  plan.packings = share_packing(product) ? 1 : 2;
-  plan.room = room_for(product);
+  plan.room = room_for(product, plan.unswapped);
+  plan.packings = !plan.unswapped && share_packing(product) ? 1 : plan.room.packings;
   plan.moments = memset(workspace, 0, (size_t)plan.room.moments_bytes);
   plan.packed = (float *)((char *)workspace + plan.room.moments_bytes);
   plan.worker_memory = plan.packed + plan.room.packings * plan.room.packing_floats;

@@ -26,7 +26,7 @@ ffn_cpu_room ffn_cpu_room_for(const ffn_product *product, int packings) {
   room.sums_floats = ffn_max(block_tokens * block_columns, 2 * (int64_t)FFN_CPU_WIDE_SUMS);
   room.units = 2 * room.sums_floats;
   room.scratch = room.units + (FFN_CPU_MOST_UNITS + 1) * unit_floats;
-  room.worker_floats = room.scratch + FFN_CPU_MAX_ROWS * (FFN_CPU_SCRATCH_ROW + block_tokens);
+  room.worker_floats = room.scratch + FFN_CPU_MAX_ROWS * (FFN_CPU_SCRATCH_ROW + block_tokens) + FFN_CPU_OWN_PACKING;
   return room;
 }
 

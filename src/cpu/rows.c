@@ -84,7 +84,7 @@ typedef struct {
 } routing_runs;
 
 static int64_t route_scratch_bytes(const ffn_routing *job) {
-  return ffn_round_up(job->experts, FFN_CPU_PADDING) * 2 * (int64_t)(sizeof(float) + sizeof(int32_t));
+  return ffn_round_up(job->experts, FFN_CPU_PADDING) * (int64_t)(2 * sizeof(float) + 3 * sizeof(int32_t));
 }
 
 static void route_run(void *data, int64_t item, int worker) {
@@ -94,12 +94,17 @@ static void route_run(void *data, int64_t item, int worker) {
   scratch.biased = scratch.scores + room;
   scratch.keys = (int32_t *)(scratch.biased + room);
   scratch.group_keys = scratch.keys + room;
+  scratch.listed = scratch.group_keys + room;
   const int64_t end = ffn_min((item + 1) * r->tokens_per_run, r->job->m);
-  for (int64_t token = item * r->tokens_per_run; token < end; token++) r->kernel(r->job, token, scratch);
+  r->kernel(r->job, item * r->tokens_per_run, end, scratch);
 }
 
-// In elements: even the fewest experts take a whole vector, and its latency.
-static int64_t route_work(const ffn_routing *job) { return ffn_max(job->experts, FFN_CPU_PADDING); }
+static bool has_few_experts(const ffn_routing *job) {
+  return job->experts <= FFN_CPU_FEW_EXPERTS && job->top_groups >= job->groups;
+}
+
+// Of one token, in elements. A choice takes longer than a score.
+static int64_t route_work(const ffn_routing *job) { return job->experts + 4 * job->top_k; }
 
 // Rounded up, so that ten times the tokens never need more than ten times the workspace.
 int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *job) {
@@ -107,7 +112,8 @@ int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *j
 }
 
 ffn_status ffn_cpu_route(const ffn_context *context, const ffn_routing *job, void *workspace) {
-  const ffn_cpu_entry *entry = ffn_cpu_choose_for(context->max_tier, FFN_CPU_ROUTE);
+  const ffn_cpu_entry *entry =
+      ffn_cpu_choose_for(context->max_tier, has_few_experts(job) ? FFN_CPU_ROUTE_FEW : FFN_CPU_ROUTE);
   const int64_t elements = job->m * route_work(job);
   const int workers = worker_count(context, elements);
   routing_runs r = {entry->route, job, ffn_ceil_div(run_length(elements, workers), route_work(job)), workspace};

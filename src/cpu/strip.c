@@ -22,21 +22,27 @@ static ffn_weight_view weight_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s,
   return weight;
 }
 
-static int64_t lone_floats(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel) {
-  return kernel->lone_room * p->room.token_floats;
+int64_t ffn_cpu_packed_tokens(const ffn_cpu_kernel *kernel, int64_t tokens) {
+  return ffn_max(ffn_round_up(tokens, kernel->token_multiple), kernel->lone_room);
 }
 
-// That takes less time than waking the workers once more, and than fetching what other cores have packed. The packing
-// lies in the scratch, of which a lone token needs only one float for each row.
+static int64_t packed_floats(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
+  return ffn_cpu_packed_tokens(kernel, tokens) * p->room.token_floats;
+}
+
+// For a small x, that takes less time than waking the workers once more, and than fetching what other cores have
+// packed. A lone token that meets quantised weights may fill the scratch too, of which it needs only one float for each
+// row.
 bool ffn_cpu_workers_pack(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
-  const int64_t room = (int64_t)FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW;
-  return tokens == 1 && kernel->lone_room && p->packings * lone_floats(p, kernel) <= room;
+  const int64_t floats = p->packings * packed_floats(p, kernel, tokens);
+  if (!ffn_has_quantized_weight(p->product)) return floats <= FFN_CPU_OWN_PACKING;
+  return tokens == 1 && kernel->lone_room && floats <= (int64_t)FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW;
 }
 
 static float *packed_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, float *memory) {
   const bool second = slot && p->packings == 2;
   if (s->packed) return s->packed + second * p->room.packing_floats;
-  return memory + p->room.scratch + FFN_CPU_MAX_ROWS + second * lone_floats(p, s->entry->kernel);
+  return memory + p->room.worker_floats - (1 + second) * packed_floats(p, s->entry->kernel, s->tokens);
 }
 
 // Columns [begin, end) of a strip's x, where they lie or else as the prologue copies them.
@@ -47,6 +53,7 @@ static ffn_operand x_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot,
   const ffn_dtype dtype = ffn_cpu_operand_dtype(s->entry, product);
   if (!product->groups.order && !permutation->data && !product->norm.is_present && dtype == product->x_dtype) {
     ffn_operand x = product->x;
+    if (p->unswapped) x.data = p->unswapped->weight[slot].data;  // gate or up, which lie alike
     x.data = ffn_element(x.data, dtype, s->first * x.row_stride + begin * x.column_stride);
     return x;
   }
@@ -111,7 +118,8 @@ static ffn_cpu_sums transposed(ffn_cpu_sums sums) {
                         .columns = sums.tokens,
                         .sums = {sums.sums[0], sums.sums[1]},
                         .sums_stride = sums.sums_step,
-                        .sums_step = sums.sums_stride};
+                        .sums_step = sums.sums_stride,
+                        .scratch = sums.scratch};
 }
 
 void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64_t begin, int64_t end, int worker) {
@@ -122,7 +130,8 @@ void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64
                          .tokens = s->tokens,
                          .first_column = first_column_of(s, product->n, begin),
                          .sums = {memory, memory + (p->interleaved ? 1 : p->room.sums_floats)},
-                         .sums_step = p->interleaved ? 2 : 1};
+                         .sums_step = p->interleaved ? 2 : 1,
+                         .scratch = memory + p->room.scratch};
   result.columns = first_column_of(s, product->n, end) - result.first_column;
   // The half spreads the tokens over the cache's sets.
   result.sums_stride = ffn_cpu_padded(result.columns * result.sums_step) + FFN_CPU_PADDING / 2;
@@ -137,7 +146,7 @@ void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64
                                  .weight = &weight,
                                  .expert = s->expert,
                                  .first_row = result.first_column * result.sums_step,
-                                 .sums = result.sums[slot],
+                                 .sums = memory + slot * p->room.sums_floats,
                                  .sums_stride = result.sums_stride,
                                  .units = memory + p->room.units,
                                  .scratch = memory + p->room.scratch,

@@ -26,6 +26,9 @@ typedef struct {
   int64_t column_blocks, first_item;
 } ffn_cpu_strip;
 
+// The tokens whose room so many take when they are packed.
+int64_t ffn_cpu_packed_tokens(const ffn_cpu_kernel *kernel, int64_t tokens);
+
 // Whether each worker has room to pack so many tokens for itself, and had better do so.
 bool ffn_cpu_workers_pack(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel, int64_t tokens);
 

@@ -178,6 +178,27 @@ TEST(experts, groups_that_overlap_are_safe, ON_GPU) {
   }
 }
 
+// A CPU takes a vector of tokens at a time for few experts, and for many first lists those that stand a chance. Whole
+// logits tie so often that the list is long.
+TEST(experts, routes_among_few_or_many, ON_CPU) {
+  int turn = 0;
+  FOR_EACH (int64_t, experts, 1, 2, 17, 32, 33, 65, 320)
+    FOR_EACH (int64_t, top_k, 1, 3, 11, 32, 56)
+      FOR_EACH (bool, ties, false, true) {
+        if (top_k > experts) continue;
+        turn++;
+        problem_spec spec = layer(OP_ROUTE, turn % 4 ? 19 : 1, experts, top_k);
+        spec.dtype = (ffn_dtype)(FFN_FLOAT32 + turn % 3);
+        spec.addend_dtype = turn % 5 < 2 ? FFN_FLOAT32 : 0;
+        spec.integers = ties;
+        spec.alpha = 2.5F;
+        spec.scoring = turn / 2 % 2;
+        spec.renormalize = turn % 7 < 3;
+        spec.padding = turn % 3;
+        test_problem(spec);
+      }
+}
+
 // Equal scores, NaN among them, must give the lowest ids. The last token is ordinary.
 TEST(experts, degenerate_logits, ON_BOTH) {
   static const float fillings[] = {NAN, INFINITY, -INFINITY, -200, 0};

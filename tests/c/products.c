@@ -104,6 +104,20 @@ TEST(products, short_or_odd_k, ON_CPU) {
       }
 }
 
+// Few tokens against rows that end anywhere in a vector, in a block of a few rows or of thousands.
+TEST(products, short_rows, ON_CPU) {
+  test_budget = 2e5;
+  int turn = 0;
+  FOR_EACH (int64_t, k, 1, 3, 8, 15, 16, 100, 128, 129, 255, 256, 257)
+    FOR_EACH (int64_t, m, 1, 2, 3, 4) {
+      turn++;
+      problem_spec spec = test_spec(turn % 2 ? OP_LINEAR : OP_GATED_LINEAR, m, turn % 7 || k > 100 ? 37 : 8211, k);
+      spec.dtype = spec.addend_dtype = (ffn_dtype)(FFN_FLOAT32 + turn % 3);
+      spec.layout = turn % 5 ? LAYOUT_SEPARATE : LAYOUT_REVERSED;
+      test_problem(spec);
+    }
+}
+
 // Many outputs, so that each thread or multiprocessor has several tiles, of every width.
 TEST(products, many_outputs, ON_BOTH | NATIVE) {
   FOR_EACH (int64_t, m, 3, 16, 70, 260)
@@ -240,4 +254,24 @@ TEST(products, few_outputs_for_many_tokens, ON_BOTH) {
         test_problem(spec);
       }
   if (!test_quick) test_problem(test_spec(OP_LINEAR, 601, 300, 610));  // more outputs than a block has tokens
+}
+
+// Gate and up swap places with x too. Where rows of a few columns adjoin, the epilogue takes them as one.
+TEST(products, a_few_columns_for_many_tokens, ON_CPU) {
+  test_budget = 2e5;
+  int turn = 0;
+  FOR_EACH (int64_t, n, 1, 2, 3, 4, 8, 9, 35)
+    FOR_EACH (int64_t, k, 1, 6, 110)
+      FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED_INTERLEAVED)
+        FOR_EACH (operation, op, OP_GATED_LINEAR, OP_MLP) {
+          if (++turn % 3 && test_quick) continue;
+          problem_spec spec = test_spec(op, 200 + turn, n, k);
+          spec.dtype = (ffn_dtype)(FFN_FLOAT32 + turn / 4 % 3);
+          spec.addend_dtype = turn % 5 ? spec.dtype : 0;
+          spec.layout = layout;
+          spec.padding = turn % 7 == 0;
+          spec.alpha = op == OP_MLP ? 0.5F : 1;
+          spec.activation.function = turn % 11 ? FFN_SILU : FFN_SWIGLU_OAI;
+          test_problem(spec);
+        }
 }

@@ -50,7 +50,7 @@ TEST(threads, same_bits_at_any_count_and_through_a_hook, ON_CPU) {
 // Large enough for every operation to share its work. float32 shows every difference in the order of a sum.
 static problem shared_work(operation op, uint64_t seed) {
   const bool has_products = op != OP_ACT_AND_MUL && op != OP_ROUTE && op != OP_HADAMARD;
-  problem_spec spec = test_spec(op, op == OP_ROUTE ? 2000 : 90, has_products ? 96 : 768, test_quick ? 40 : 104);
+  problem_spec spec = test_spec(op, op == OP_ROUTE ? 2000 : 90, has_products ? 144 : 768, test_quick ? 40 : 104);
   spec.dtype = FFN_FLOAT32;
   spec.addend_dtype = op == OP_HADAMARD ? 0 : FFN_FLOAT32;
   spec.seed = seed;

@@ -1,8 +1,11 @@
 // Turns a block of float32 sums into output. Tails go through the same arithmetic as the body.
-#include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
+#include "cpu/kernels/operand.h"
 
-enum { NO_GATE = -1 };
+enum {
+  NO_GATE = -1,
+  TRANSPOSED_TOKENS = 32,  // at a time, which stay in the first-level cache
+};
 
 FFN_INLINE vec addend_at(const ffn_addend *addend, int64_t row, int64_t column, int64_t count) {
   const void *source =
@@ -41,28 +44,6 @@ FFN_INLINE char *out_row(const ffn_product *product, const ffn_cpu_sums *block, 
   return ffn_element(product->out, product->out_dtype, row * product->out_stride + block->first_column);
 }
 
-FFN_INLINE bool is_plain_but_for_biases(const ffn_product *product, const ffn_cpu_sums *block) {
-  const bool has_plain_gate = !product->activates || (product->gate.plain && product->alpha == 1);
-  return block->sums_step == 1 && !product->residual.data && has_plain_gate;
-}
-
-// Adds them to the sums and takes them out of the product, so that each is widened once for all tokens.
-FFN_INLINE void fold_biases(ffn_product *product, const ffn_cpu_sums *block) {
-  for (int slot = 0; slot < ffn_weight_count(product); slot++) {
-    ffn_addend *bias = &product->bias[slot];
-    if (!bias->data) continue;
-    for (int64_t column = 0; column < block->columns; column += LANES) {
-      const vec addend = addend_at(bias, block->expert, block->first_column + column, block->columns - column);
-      for (int64_t token = 0; token < block->tokens; token++) {
-        float *sums = block->sums[slot] + token * block->sums_stride + column;
-        vec_store_floats(sums, vec_load_floats(sums) * vec_splat(product->alpha) + addend);
-      }
-    }
-    bias->data = NULL;
-    product->alpha = 1;  // which a pair has anyway
-  }
-}
-
 // Rows that are short and far apart, which the processor would not prefetch by itself.
 FFN_INLINE void prefetch_later_row(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block,
                                    int64_t token) {
@@ -73,50 +54,149 @@ FFN_INLINE void prefetch_later_row(ffn_dtype dtype, const ffn_product *product, 
     prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
 }
 
-// `up` is NULL for an activation alone.
-FFN_INLINE vec plain_result(int function, const float *sums, const float *up, float alpha, int64_t column) {
-  const vec sum = vec_load_floats(sums + column);
-  if (function == NO_GATE) return sum * vec_splat(alpha);
-  return vec_activate(function, sum) * (up ? vec_load_floats(up + column) : vec_splat(1));
-}
-
-// The usual case, with no addend and no special gate.
-FFN_INLINE void finish_plainly(ffn_dtype dtype, int function, const ffn_product *product, const ffn_cpu_sums *block) {
-  for (int64_t token = 0; token < block->tokens; token++) {
-    prefetch_later_row(dtype, product, block, token);
-    const float *sums = block->sums[0] + token * block->sums_stride;
-    const float *up = product->paired ? block->sums[1] + token * block->sums_stride : NULL;
-    char *out = out_row(product, block, token);
-    int64_t column = 0;
-    for (; column + LANES <= block->columns; column += LANES)
-      vec_store(dtype, ffn_element(out, dtype, column), plain_result(function, sums, up, product->alpha, column));
-    if (column < block->columns)
-      vec_store_masked(dtype, ffn_element(out, dtype, column), plain_result(function, sums, up, product->alpha, column),
-                       block->columns - column);
+FFN_INLINE void finish_fully(ffn_dtype dtype, ffn_product product, ffn_cpu_sums block) {
+  for (int64_t token = 0; token < block.tokens; token++) {
+    prefetch_later_row(dtype, &product, &block, token);
+    char *out = out_row(&product, &block, token);
+    for (int64_t column = 0; column < block.columns; column += LANES)
+      vec_store_first(dtype, ffn_element(out, dtype, column), result_at(&product, &block, token, column),
+                      block.columns - column);
   }
 }
 
-FFN_INLINE void finish(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block) {
-  if (is_plain_but_for_biases(product, block)) {
-    UNROLL
-    for (int function = NO_GATE; function < FFN_FUNCTION_COUNT; function++)
-      if (function == (product->activates ? (int)product->gate.function : NO_GATE))
-        finish_plainly(dtype, function, product, block);
+// One token's sums and the widened biases. What is absent is NULL.
+typedef struct {
+  const float *sums[2], *biases[2];
+  float alpha;
+} plain_row;
+
+FFN_INLINE vec plus_bias(vec sums, const float *bias, int64_t column) {
+  if (!bias) return sums;
+  return sums + vec_load_floats(bias + column);
+}
+
+FFN_INLINE vec plain_result(int function, plain_row row, int64_t column) {
+  const vec sums = vec_load_floats(row.sums[0] + column);
+  if (function == NO_GATE) return plus_bias(sums * vec_splat(row.alpha), row.biases[0], column);
+  const vec activated = vec_activate(function, plus_bias(sums, row.biases[0], column));
+  if (!row.sums[1]) return activated;
+  return activated * plus_bias(vec_load_floats(row.sums[1] + column), row.biases[1], column);
+}
+
+FFN_INLINE void finish_row(ffn_dtype dtype, int function, plain_row row, void *out, int64_t columns) {
+  int64_t column = 0;
+  for (; function == NO_GATE && column + 2 * (int64_t)LANES <= columns; column += 2 * (int64_t)LANES)
+    vec_store_two(dtype, ffn_element(out, dtype, column), plain_result(function, row, column),
+                  plain_result(function, row, column + LANES));
+  for (; column < columns; column += LANES)
+    vec_store_first(dtype, ffn_element(out, dtype, column), plain_result(function, row, column), columns - column);
+}
+
+FFN_INLINE void finish_rows(ffn_dtype dtype, int function, const ffn_product *product, ffn_cpu_sums block,
+                            plain_row row) {
+  for (int64_t token = 0; token < block.tokens; token++) {
+    prefetch_later_row(dtype, product, &block, token);
+    row.sums[0] = block.sums[0] + token * block.sums_stride;
+    row.sums[1] = product->paired ? block.sums[1] + token * block.sums_stride : NULL;
+    finish_row(dtype, function, row, out_row(product, &block, token), block.columns);
+  }
+}
+
+// Takes room for it from the block's scratch. NULL if there is none.
+static const float *widened_bias(const ffn_addend *bias, ffn_cpu_sums *block) {
+  if (!bias->data) return NULL;
+  float *widened = block->scratch;
+  block->scratch += ffn_round_up(block->columns, LANES);
+  for (int64_t column = 0; column < block->columns; column += LANES)
+    vec_store_floats(widened + column,
+                     addend_at(bias, block->expert, block->first_column + column, block->columns - column));
+  return widened;
+}
+
+// The usual case, with no residual and no special gate.
+FFN_INLINE void finish_plainly(ffn_dtype dtype, const ffn_product *product, ffn_cpu_sums block) {
+  plain_row row = {.alpha = product->alpha};
+  for (int slot = 0; slot < ffn_weight_count(product); slot++)
+    row.biases[slot] = widened_bias(&product->bias[slot], &block);
+  const int wanted = product->activates ? (int)product->gate.function : NO_GATE;
+  UNROLL
+  for (int function = NO_GATE; function < FFN_FUNCTION_COUNT; function++)
+    if (function == wanted) finish_rows(dtype, function, product, block, row);
+}
+
+// Structs are passed by value, so that the compiler knows that the stores leave them alone.
+static void finish(const ffn_product *product, const ffn_cpu_sums *block) {
+  const bool has_plain_gate = !product->activates || (product->gate.plain && product->alpha == 1);
+  if (has_plain_gate && block->sums_step == 1 && !product->residual.data)
+    WITH_DTYPE(finish_plainly, product->out_dtype, product, *block);
+  else
+    WITH_DTYPE(finish_fully, product->out_dtype, *product, *block);
+}
+
+// Rows of a few columns would leave most lanes idle.
+static bool joins_rows(const ffn_product *product, const ffn_cpu_sums *block) {
+  const bool rows_adjoin = block->columns == product->out_stride && !product->groups.order;
+  return rows_adjoin && block->columns <= LANES / 2 && block->tokens >= LANES && !product->residual.data;
+}
+
+// Writes one weight's sums with no gaps between the tokens, times alpha and plus the bias.
+static void join_rows(const ffn_product *product, ffn_cpu_sums block, int slot, float *joined) {
+  const float *sums = block.sums[slot], *bias = widened_bias(&product->bias[slot], &block), alpha = product->alpha;
+  if (block.sums_step == 1) {
+    for (int64_t token = 0; token < block.tokens; token++)
+      vec_store_floats(joined + token * block.columns,
+                       plus_bias(vec_load_floats(sums + token * block.sums_stride) * vec_splat(alpha), bias, 0));
     return;
   }
-  for (int64_t token = 0; token < block->tokens; token++) {
-    prefetch_later_row(dtype, product, block, token);
-    char *out = out_row(product, block, token);
-    for (int64_t column = 0; column < block->columns; column += LANES)
-      vec_store_first(dtype, ffn_element(out, dtype, column), result_at(product, block, token, column),
-                      block->columns - column);
+  for (int64_t column = 0; column < block.columns; column++, sums += block.sums_step) {
+    const float addend = bias ? bias[column] : -0.0F;  // which changes no sum
+    for (int64_t token = 0; token < block.tokens; token++)
+      joined[token * block.columns + column] = sums[token * block.sums_stride] * alpha + addend;
+  }
+  vec_store_floats(joined + block.tokens * block.columns, vec_zero());
+}
+
+static void finish_as_one_row(const ffn_product *product, ffn_cpu_sums block) {
+  ffn_product rest = *product;
+  ffn_cpu_sums row = {.tokens = 1,
+                      .first_column = block.first_token * block.columns + block.first_column,
+                      .columns = block.tokens * block.columns,
+                      .sums_step = 1};
+  for (int slot = 0; slot < ffn_weight_count(product); slot++) {
+    float *joined = block.scratch;
+    block.scratch += ffn_round_up(row.columns, LANES) + LANES;
+    join_rows(product, block, slot, joined);
+    row.sums[slot] = joined;
+    rest.bias[slot].data = NULL;
+  }
+  rest.alpha = 1;
+  finish(&rest, &row);
+}
+
+static void finish_transposed(const ffn_product *product, const ffn_cpu_sums *block) {
+  ffn_cpu_sums piece = *block;
+  piece.sums_step = 1;
+  piece.sums_stride = ffn_round_up(block->columns, LANES);
+  const int64_t floats = TRANSPOSED_TOKENS * piece.sums_stride;
+  piece.scratch = block->scratch + 2 * floats;
+  for (int64_t token = 0; token < block->tokens; token += TRANSPOSED_TOKENS) {
+    piece.first_token = block->first_token + token;
+    piece.tokens = ffn_min(TRANSPOSED_TOKENS, block->tokens - token);
+    for (int slot = 0; slot < ffn_weight_count(product); slot++) {
+      float *rows = block->scratch + slot * floats;
+      const ffn_operand sums = {block->sums[slot] + token, 1, block->sums_step};
+      widen(FFN_FLOAT32, sums, piece.tokens, piece.columns, rows, piece.sums_stride);
+      piece.sums[slot] = rows;
+    }
+    finish(product, &piece);
   }
 }
 
 void SIMD(ffn_cpu_epilogue)(const ffn_product *product, const ffn_cpu_sums *block) {
-  // Local copies, which the compiler knows that the stores leave alone.
-  ffn_product product_copy = *product;
-  const ffn_cpu_sums block_copy = *block;
-  if (is_plain_but_for_biases(product, block)) fold_biases(&product_copy, &block_copy);
-  WITH_DTYPE(finish, product->out_dtype, &product_copy, &block_copy);
+  if (joins_rows(product, block))
+    finish_as_one_row(product, *block);
+  else if (block->sums_stride == 1)
+    finish_transposed(product, block);
+  else
+    finish(product, block);
 }

@@ -1,34 +1,10 @@
-// Chooses one token's experts. Scores become integer keys, which are compared as vectors: a branch on a score would
-// often be mispredicted.
-#include "cpu/kernels.h"
-#include "cpu/kernels/gate.h"
+// Chooses each token's experts, which lie along the lanes.
 #include "cpu/kernels/operand.h"
-
-// e^z for z ≤ 0, down to where it underflows.
-FFN_INLINE vec exp_of_negative(vec z) {
-  const vec t = vec_max(vec_splat(-158), z * vec_splat(FFN_LOG2_E));
-  return vec_exp2(t, FFN_EXP2_SHIFT + 1) * vec_splat(FFN_EXP2_UNSHIFT / 2);
-}
-
-// For all lanes, whatever LANES is.
-typedef int32_t integers __attribute__((vector_size(4 * LANES)));
-
-FFN_INLINE integers integers_at(const void *p) {
-  integers result;
-  memcpy(&result, p, sizeof result);
-  return result;
-}
-
-FFN_INLINE integers choose(integers mask, integers a, integers b) { return (a & mask) | (b & ~mask); }
+#include "cpu/kernels/scores.h"
 
 FFN_INLINE integers lane_indices(void) {
   static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return integers_at(indices);
-}
-
-FFN_INLINE integers larger(integers a, integers b) {
-  for (int i = 0; i < LANES; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
-  return a;
 }
 
 // In every lane.
@@ -43,15 +19,9 @@ FFN_INLINE integers largest_lane(integers v) {
   return v;
 }
 
-enum { TAKEN = INT32_MIN, NOT_A_NUMBER };  // the lowest keys
-
-// They rise with the scores, as ffn_rank_key's do. Lanes from `count` on are TAKEN.
+// Lanes from `count` on are TAKEN.
 FFN_INLINE void store_keys(int32_t *to, vec scores, int32_t count) {
-  scores += vec_zero();  // -0 ties with 0
-  const integers bits = integers_at(&scores), zero = {0};
-  const integers ordered =
-      choose((bits & INT32_MAX) > 0x7f800000, zero + NOT_A_NUMBER, bits ^ (bits >> 31 & INT32_MAX));
-  const integers keys = choose(lane_indices() < count, ordered, zero + TAKEN);
+  const integers keys = choose(lane_indices() < count, keys_of(scores), (integers){0} + TAKEN);
   memcpy(to, &keys, sizeof keys);
 }
 
@@ -95,6 +65,46 @@ static void find_best(int32_t *keys, int32_t count, int32_t wanted, int32_t *ord
     for (int32_t place = 0; place < wanted; place++) order[place] = take_best(keys, count);
 }
 
+// A key that at least `wanted` keys reach, and usually few more: the wanted-th largest of the maxima of `groups`
+// groups.
+static int32_t find_threshold(const int32_t *keys, int32_t count, int32_t wanted, int32_t groups, int32_t *maxima) {
+  const integers zero = {0};
+  for (int32_t first = 0; first < groups; first += LANES) {
+    integers best = zero + TAKEN;
+    for (int32_t start = first; start < count; start += groups) best = larger(best, integers_at(keys + start));
+    memcpy(maxima + first, &best, sizeof best);
+  }
+  integers threshold = zero + TAKEN;
+  for (int32_t first = 0; first < groups; first += LANES) {
+    const integers own = integers_at(maxima + first);
+    integers reached_by = zero;
+    for (int32_t i = 0; i < groups; i++) reached_by -= maxima[i] >= own;
+    threshold = larger(threshold, choose(reached_by >= wanted, own, zero + TAKEN));
+  }
+  return largest_lane(threshold)[0];
+}
+
+// As find_best. Where few of many are wanted, it first lists those that stand a chance.
+static void find_best_of_many(ffn_cpu_route_scratch scratch, int32_t count, int32_t wanted, int32_t *order) {
+  int32_t *keys = scratch.keys;
+  const int32_t groups = (int32_t)ffn_round_up(wanted + wanted / 2, LANES);
+  if (wanted <= 2 || count < 2 * groups) {
+    find_best(keys, count, wanted, order);
+    return;
+  }
+  const int32_t threshold = find_threshold(keys, count, wanted, groups, order);
+  int32_t listed = 0;
+  for (int32_t i = 0; i < count; i++) {
+    const int32_t key = keys[i];
+    keys[listed] = key;
+    scratch.listed[listed] = i;
+    listed += key >= threshold;
+  }
+  for (int32_t i = listed; i % LANES; i++) keys[i] = TAKEN;
+  find_best(keys, listed, wanted, order);
+  for (int32_t place = 0; place < wanted; place++) order[place] = scratch.listed[order[place]];
+}
+
 static void softmax(float *scores, int32_t count) {
   const int32_t last = (count - 1) / LANES * LANES;
   const vec lowest = vec_splat(-INFINITY);
@@ -131,14 +141,14 @@ static void close_other_groups(const ffn_routing *job, ffn_cpu_route_scratch scr
     for (int32_t i = 0; scratch.group_keys[group] != TAKEN && i < size; i++) scratch.keys[group * size + i] = TAKEN;
 }
 
-void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch) {
+static void route_token(const ffn_routing *job, int64_t token, ffn_cpu_route_scratch scratch) {
   float *scores = scratch.scores, *biased = scratch.biased;
   const ffn_operand logits = {ffn_element(job->logits, job->dtype, token * job->logits_stride), 1, 1};
   widen(job->dtype, logits, 1, job->experts, scores, 0);
   if (!job->sigmoid) softmax(scores, job->experts);
   for (int32_t i = 0; i < job->experts; i += LANES) {
     vec score = vec_load_floats(scores + i);
-    if (job->sigmoid) score = vec_logistic(score * vec_splat(-FFN_LOG2_E));
+    if (job->sigmoid) score = sigmoid(score);
     vec_store_floats(scores + i, score);
     if (job->bias)
       score += WITH_DTYPE(vec_gather, job->bias_dtype, ffn_element(job->bias, job->bias_dtype, i * job->bias_stride),
@@ -148,7 +158,7 @@ void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_sc
   }
   if (job->top_groups < job->groups) close_other_groups(job, scratch);
   int32_t *order = scratch.group_keys;  // which have served
-  find_best(scratch.keys, job->experts, job->top_k, order);
+  find_best_of_many(scratch, job->experts, job->top_k, order);
 
   float sum = 0;
   for (int32_t place = 0; place < job->top_k; place++) {
@@ -157,4 +167,8 @@ void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t token, ffn_cpu_route_sc
     sum += scores[expert];
   }
   ffn_scale_choices(job, token, sum);
+}
+
+void SIMD(ffn_cpu_route)(const ffn_routing *job, int64_t begin, int64_t end, ffn_cpu_route_scratch scratch) {
+  for (int64_t token = begin; token < end; token++) route_token(job, token, scratch);
 }

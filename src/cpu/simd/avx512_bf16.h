@@ -1,4 +1,4 @@
-// AVX-512 with its bfloat16 dot product. Kernels built with this are given pairs of bfloat16 disguised as float32,
+// AVX-512 with its bfloat16 dot product. Main loops built with this are given pairs of bfloat16 disguised as float32,
 // which they only ever move and accumulate.
 #pragma once
 
@@ -12,6 +12,19 @@ FFN_INLINE void vec_accumulate(__m512 *sum, __m512 a, __m512 b) {
 }
 
 #include "cpu/simd/avx512.h"
+
+// The instruction that rounds gives vec_store's bits, except for the classes that it leaves to that.
+#define HAS_STORE_TWO
+FFN_INLINE void vec_store_two(ffn_dtype dtype, void *p, vec first, vec second) {
+  enum { SUBNORMAL_OR_NAN = 0xa1 };
+  if (dtype == FFN_BFLOAT16 && _kortestz_mask16_u8(_mm512_fpclass_ps_mask(first, SUBNORMAL_OR_NAN),
+                                                   _mm512_fpclass_ps_mask(second, SUBNORMAL_OR_NAN))) {
+    _mm512_storeu_si512(p, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+  } else {
+    vec_store(dtype, p, first);
+    vec_store(dtype, ffn_element(p, dtype, LANES), second);
+  }
+}
 
 // From two floats that are bfloat16.
 FFN_INLINE vec vec_join_bfloat16(vec even, vec odd) {

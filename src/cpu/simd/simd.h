@@ -20,7 +20,8 @@
 //   vec_swap(v, distance)         lane i takes lane i ^ distance
 //   vec_sum(v)                    the sum of the lanes, in a fixed order
 //   vec_transpose(v[LANES])
-// If it defines HAS_MASKS, also vec_load_masked and vec_store_masked, which are as below.
+// If it defines HAS_MASKS, also vec_load_masked and vec_store_masked, and if HAS_STORE_TWO, vec_store_two.
+// They are as below.
 #pragma once
 
 #include <string.h>
@@ -64,6 +65,13 @@ FFN_INLINE void vec_store_masked(ffn_dtype dtype, void *p, vec v, int64_t count)
   float dense[LANES];
   vec_store(dtype, dense, v);
   gather_elements(dtype, p, dense, 1, count);
+}
+#endif
+
+#ifndef HAS_STORE_TWO
+FFN_INLINE void vec_store_two(ffn_dtype dtype, void *p, vec first, vec second) {
+  vec_store(dtype, p, first);
+  vec_store(dtype, ffn_element(p, dtype, LANES), second);
 }
 #endif
 
