@@ -51,9 +51,7 @@ static bool meets(const ffn_product *p, ffn_cpu_need need) {
     case FFN_UNPACKED_INTEGERS: return p->may_quantize_x && unpacks_to_integers(first) && unpacks_to_integers(last);
     case FFN_UNPACKED_TO_BFLOAT16:
       return (p->x_dtype == FFN_BFLOAT16 || p->may_quantize_x) && unpacks(first) && unpacks(last);
-    case FFN_BFLOAT16_PAIRS:  // which depends on how x lies, and so cannot be batch invariant
-      return bfloat16 && !p->batch_invariant && p->x.column_stride == 1 && (p->k | p->x.row_stride) % 2 == 0 &&
-             has_pairs(first) && has_pairs(last);
+    case FFN_BFLOAT16_PAIRS: return bfloat16 && p->k % 2 == 0 && has_pairs(first) && has_pairs(last);
   }
   return false;
 }
@@ -80,9 +78,12 @@ static bool has_short_k_or_many_tokens(const ffn_product *p, int64_t tokens) {
          (tokens > MOST_PANEL_TOKENS && meets(p, FFN_DENSE_ROWS));
 }
 
-// It makes its own pairs, which a few tokens do not pay for.
+// It makes its own pairs, which a few tokens do not pay for. Weights that lie in pairs suit it while k is so short that
+// the other kernels spend their time on the sums.
 static bool has_short_k_or_no_pairs(const ffn_product *p, int64_t tokens) {
-  return (tokens >= 8 && has_short_k(p, tokens)) || (tokens >= 16 && !meets(p, FFN_BFLOAT16_PAIRS));
+  if (tokens < 8) return false;
+  if (meets(p, FFN_BFLOAT16_PAIRS)) return p->k <= (tokens < 64 ? 192 : 512);
+  return tokens >= 16 || has_short_k(p, tokens);
 }
 #endif
 

@@ -15,7 +15,7 @@ typedef enum {
   FFN_UNPACKED,              // both weights have an unpacker that suits their layout
   FFN_UNPACKED_INTEGERS,     // with integer codes, and x may be rounded
   FFN_UNPACKED_TO_BFLOAT16,  // x has that type, or may be rounded
-  FFN_BFLOAT16_PAIRS,  // x and the weights can be read as float32 matrices of half the width, and are passed as such
+  FFN_BFLOAT16_PAIRS,        // the weights can be read as float32 matrices of half the width; x is passed as such too
 } ffn_cpu_need;
 
 typedef enum {

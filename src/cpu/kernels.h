@@ -61,7 +61,8 @@ typedef _Atomic uint64_t ffn_cpu_moments;
 
 // Some columns of the x of some of a product's rows: gathered, normalised, permuted and rounded, for a kernel to pack.
 typedef struct {
-  const ffn_product *product;  // its x has dense rows
+  const ffn_product *product;
+  ffn_operand x;  // its rows are dense if they are gathered, normalised or permuted
   int64_t first, tokens;
   int64_t begin, columns;      // as the weight stores them; at most FFN_CPU_MOST_COPIED
   const int32_t *permutation;  // optional, from `begin` on

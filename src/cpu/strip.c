@@ -51,14 +51,18 @@ static ffn_operand x_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot,
   const ffn_product *product = p->product;
   const ffn_list *permutation = &product->weight[slot].permutation;
   const ffn_dtype dtype = ffn_cpu_operand_dtype(s->entry, product);
-  if (!product->groups.order && !permutation->data && !product->norm.is_present && dtype == product->x_dtype) {
-    ffn_operand x = product->x;
-    if (p->unswapped) x.data = p->unswapped->weight[slot].data;  // gate or up, which lie alike
+  ffn_operand x = product->x;
+  if (p->unswapped) x.data = p->unswapped->weight[slot].data;  // gate or up, which lie alike
+  const bool changes =
+      product->groups.order || permutation->data || product->norm.is_present || dtype != product->x_dtype;
+  const bool lacks_pairs = takes_pairs(s) && (x.column_stride != 1 || x.row_stride % 2);
+  if (!changes && !lacks_pairs) {
     x.data = ffn_element(x.data, dtype, s->first * x.row_stride + begin * x.column_stride);
     return x;
   }
   const int32_t *columns = permutation->data;
   const ffn_cpu_copy copy = {.product = product,
+                             .x = x,
                              .first = s->first,
                              .tokens = s->tokens,
                              .begin = begin,

@@ -91,7 +91,23 @@ static void copy_unchanged(const ffn_cpu_copy *copy, const void *row, void *to) 
     memcpy(to, ffn_element(row, copy->dtype, copy->begin), (size_t)(copy->columns * ffn_dtype_bytes(copy->dtype)));
 }
 
-void SIMD(ffn_cpu_prologue)(const ffn_cpu_copy *copy) {
+// Takes LANES tokens at a time, so that dense columns are transposed as vectors.
+static void copy_strided(const ffn_cpu_copy *copy) {
+  enum { WIDTH = 3 * FFN_CPU_MOST_COPIED / 16 };  // the scratch holds 16 such rows
+  const ffn_dtype dtype = copy->product->x_dtype;
+  for (int64_t column = 0; column < copy->columns; column += WIDTH)
+    for (int64_t first = 0; first < copy->tokens; first += LANES) {
+      const int64_t tokens = ffn_min(LANES, copy->tokens - first), columns = ffn_min(WIDTH, copy->columns - column);
+      const ffn_operand from = operand_at(dtype, copy->x, copy->first + first, copy->begin + column);
+      widen(dtype, from, tokens, columns, copy->scratch, WIDTH);
+      for (int64_t i = 0; i < tokens; i++) {
+        void *to = ffn_element(copy->to, copy->dtype, (first + i) * copy->columns + column);
+        WITH_DTYPE(store_row, copy->dtype, to, copy->scratch + i * WIDTH, columns);
+      }
+    }
+}
+
+static void copy_rows(const ffn_cpu_copy *copy) {
   const ffn_product *p = copy->product;
   const ffn_norm_view *norm = &p->norm;
   float *values = copy->scratch, *gains = values + FFN_CPU_MOST_COPIED, *biases = gains + FFN_CPU_MOST_COPIED;
@@ -102,7 +118,7 @@ void SIMD(ffn_cpu_prologue)(const ffn_cpu_copy *copy) {
   for (int64_t done = 0; done < copy->tokens; done++, token = token + 1 < copy->tokens ? token + 1 : 0) {
     const int64_t position = copy->first + token;
     const int64_t row = p->groups.order ? p->groups.order[position] / p->groups.rows_per_x : position;
-    const void *from = ffn_element(p->x.data, p->x_dtype, row * p->x.row_stride);
+    const void *from = operand_at(p->x_dtype, copy->x, row, 0).data;
     void *to = ffn_element(copy->to, copy->dtype, token * copy->columns);
     if (!norm->is_present && copy->dtype == p->x_dtype) {
       copy_unchanged(copy, from, to);
@@ -112,4 +128,11 @@ void SIMD(ffn_cpu_prologue)(const ffn_cpu_copy *copy) {
     if (norm->is_present) normalize(norm, moments_of(copy, row, from), gains, biases, values, copy->columns);
     WITH_DTYPE(store_row, copy->dtype, to, values, copy->columns);
   }
+}
+
+void SIMD(ffn_cpu_prologue)(const ffn_cpu_copy *copy) {
+  if (copy->x.column_stride == 1)
+    copy_rows(copy);
+  else
+    copy_strided(copy);
 }
