@@ -45,6 +45,19 @@ FFN_INLINE void start_streams(const ffn_cpu_block *block, int64_t stream_rows) {
                    rows * weight->row_stride, AHEAD_BYTES);
 }
 
+// Puts one token's sums in the order of the rows. They lie `stride` apart, with a lane for each stream. What a partial
+// square writes beyond a stream's end is overwritten, since the streams go upwards and the squares downwards.
+FFN_INLINE void deliver_streams(const vec *sums, int64_t stride, int64_t stream_rows, float *to) {
+  for (int64_t first = (stream_rows - 1) / LANES * LANES; first >= 0; first -= LANES) {
+    vec square[LANES];
+    UNROLL
+    for (int i = 0; i < LANES; i++) square[i] = sums[ffn_min(first + i, stream_rows - 1) * stride];
+    vec_transpose(square);
+    UNROLL
+    for (int stream = 0; stream < LANES; stream++) vec_store_floats(to + stream * stream_rows + first, square[stream]);
+  }
+}
+
 // `x_unit_bytes` is what one unit of one token takes.
 FFN_INLINE void multiply_bands(const ffn_cpu_block *block, int64_t x_unit_bytes, band_multiplier *multiply) {
   const int64_t tokens = block->tokens, k = block->k, stream_rows = ffn_ceil_div(block->rows, LANES);
@@ -71,9 +84,5 @@ FFN_INLINE void multiply_bands(const ffn_cpu_block *block, int64_t x_unit_bytes,
       }
 
   for (int64_t token = 0; token < tokens; token++)
-    for (int64_t row = 0; row < stream_rows; row++) {
-      float *to = block->sums + token * block->sums_stride + row;
-      UNROLL
-      for (int stream = 0; stream < LANES; stream++) to[stream * stream_rows] = sums[row * tokens + token][stream];
-    }
+    deliver_streams(sums + token, tokens, stream_rows, block->sums + token * block->sums_stride);
 }

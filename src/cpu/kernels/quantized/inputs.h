@@ -41,6 +41,14 @@ typedef struct {
 
 FFN_INLINE int64_t columns_read_together(const ffn_cpu_piece *p) { return p->tokens == 1 ? QUADS * UNIT : UNIT; }
 
+// A piece's rows are short and far apart, so the processor would not prefetch them by itself.
+FFN_INLINE void prefetch_next_tokens(const ffn_cpu_piece *p, int64_t token, int64_t column) {
+  for (int64_t next = token + QUADS; next < ffn_min(token + 2 * (int64_t)QUADS, p->tokens); next++) {
+    const char *row = operand_at(p->x_dtype, p->x, next, column - p->begin).data;
+    for (int64_t line = 0; line < UNIT * ffn_dtype_bytes(p->x_dtype); line += CACHE_LINE) prefetch_to_l1(row + line);
+  }
+}
+
 // A lane takes `run` neighbouring columns in its turn: all 32, unless the codes stay as they lie.
 static void read_x(const ffn_cpu_piece *p, int64_t token, int64_t column, int unit_quads, int run, unit_of_x *x) {
   const int64_t tokens = ffn_min(QUADS, p->tokens - token),
@@ -48,6 +56,7 @@ static void read_x(const ffn_cpu_piece *p, int64_t token, int64_t column, int un
   float natural[QUADS * UNIT];
   if (columns % UNIT) memset(natural, 0, sizeof natural);
   widen(p->x_dtype, operand_at(p->x_dtype, p->x, token, column - p->begin), tokens, columns, natural, UNIT);
+  prefetch_next_tokens(p, token, column);
 
   const int64_t chunk = column / CHUNK * CHUNK, units = ffn_ceil_div(ffn_min(CHUNK, p->k - chunk), UNIT);
   const int64_t first = chunk / UNIT * p->tokens + token * units + column % CHUNK / UNIT;
