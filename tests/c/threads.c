@@ -87,6 +87,22 @@ TEST(threads, same_bits_in_every_operation, ON_CPU) {
   }
 }
 
+// Sums in which a NaN meets the one that Inf - Inf makes, whose sign differs on x86-64.
+TEST(threads, same_bits_of_nan, ON_CPU) {
+  FOR_EACH (int64_t, m, 1, 5)
+    FOR_EACH (int64_t, k, 80, 1024) {
+      const problem_spec spec = {.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = m, .n = 100 * (1024 / k) + 1, .k = k};
+      problem p = problem_new(FFN_DEVICE_CPU, spec);
+      for (int64_t row = 0; row < spec.n; row++)
+        for (int64_t column = row % 7; column < k; column += 7)
+          *(float *)problem_element(&p, GATE, row, column) = (row + column) % 11 ? INFINITY : NAN;
+      const ffn_context one = with_threads(1), three = with_threads(3);
+      const uint64_t alone = result_with(&p, &one);
+      EXPECT(alone && alone == result_with(&p, &three));
+      problem_free(&p);
+    }
+}
+
 // Up to 16 threads then take whole strips, whose length follows their number. More share each strip.
 TEST(threads, same_bits_with_a_short_k_and_many_tokens, ON_CPU) {
   int turn = 0;

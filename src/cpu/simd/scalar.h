@@ -38,6 +38,7 @@ FFN_INLINE vec vec_load_half(ffn_dtype dtype, const void *p, int half) {
 }
 
 FFN_INLINE void vec_store(ffn_dtype dtype, void *p, vec v) {
+  if (isnan(v)) v = NAN;  // whose sign would else follow the order of operands, which the compiler picks for each loop
   if (dtype == FFN_FLOAT32) {
     memcpy(p, &v, sizeof v);
   } else {
