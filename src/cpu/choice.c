@@ -83,7 +83,7 @@ static bool has_short_k_or_many_tokens(const ffn_product *p, int64_t tokens) {
 static bool has_short_k_or_no_pairs(const ffn_product *p, int64_t tokens) {
   if (tokens < 8) return false;
   if (meets(p, FFN_BFLOAT16_PAIRS)) return p->k <= (tokens < 64 ? 192 : 512);
-  return tokens >= 16 || has_short_k(p, tokens);
+  return tokens > MOST_AXPY_TOKENS || has_short_k(p, tokens);
 }
 #endif
 

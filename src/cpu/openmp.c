@@ -8,14 +8,12 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "cpu/pool.h"
-
 typedef void any_function(void);
 typedef int count_function(void);
 // What GCC compiles `omp parallel` to. LLVM's and Intel's runtimes have it too.
 typedef void parallel_function(void (*task)(void *), void *data, unsigned threads, unsigned flags);
 
-static count_function *_Atomic get_cores, *_Atomic get_threads;
+static count_function *_Atomic get_cores, *_Atomic get_threads, *_Atomic get_own_number;
 static parallel_function *_Atomic parallel;
 
 static any_function *find(const char *name) {
@@ -31,7 +29,8 @@ void ffn_openmp_look_up(void) {
   if (parallel) return;
   get_cores = (count_function *)find("omp_get_num_procs");
   get_threads = (count_function *)find("omp_get_max_threads");
-  if (get_cores && get_threads) parallel = (parallel_function *)find("GOMP_parallel");
+  get_own_number = (count_function *)find("omp_get_thread_num");
+  if (get_cores && get_threads && get_own_number) parallel = (parallel_function *)find("GOMP_parallel");
 }
 
 int ffn_openmp_cores(void) { return parallel ? get_cores() : 0; }
@@ -74,13 +73,23 @@ static bool has_room_for_stacks(int threads) {
   return stacks != MAP_FAILED && munmap(stacks, bytes) == 0;
 }
 
-bool ffn_openmp_run(int threads, void (*task)(void *), void *data) {
+typedef struct {
+  ffn_thread_task *task;
+  void *data;
+} team_job;
+
+static void run_in_team(void *data) {
+  const team_job *job = data;
+  job->task(job->data, get_own_number());
+}
+
+bool ffn_openmp_run(int threads, ffn_thread_task *task, void *data) {
   if (!parallel || may_be_inherited) return false;
   // A runtime ends the process if it cannot start a thread, so try that first. It keeps each caller's last team.
   static _Thread_local int last_team = 1;
   const int added = threads - last_team;
   if (added > 0 && !(has_room_for_stacks(added) && ffn_pool_has_room_for(added))) return false;
   last_team = threads;
-  parallel(task, data, (unsigned)threads, 0);
+  parallel(run_in_team, &(team_job){task, data}, (unsigned)threads, 0);
   return true;
 }

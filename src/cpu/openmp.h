@@ -2,7 +2,7 @@
 // would spin against them. The library links no runtime, so it never decides which one a program gets.
 #pragma once
 
-#include <stdbool.h>
+#include "cpu/pool.h"
 
 // The program may load one at any time. The others answer for what this has found so far.
 void ffn_openmp_look_up(void);
@@ -11,6 +11,5 @@ void ffn_openmp_look_up(void);
 int ffn_openmp_cores(void);
 int ffn_openmp_threads(void);
 
-// Runs task(data) on every thread of a team. False, having run nothing, if there is no runtime or it is not safe to
-// use.
-bool ffn_openmp_run(int threads, void (*task)(void *), void *data);
+// Runs the task on every thread of a team. False, having run nothing, if there is no runtime or it is not safe to use.
+bool ffn_openmp_run(int threads, ffn_thread_task *task, void *data);

@@ -89,7 +89,7 @@ static int64_t count_column_blocks(const pass *p, const ffn_cpu_strip *s) {
   const int64_t workers = p->plan->workers;
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(product->n, multiple);
   if (ffn_has_quantized_weight(product)) return units;
-  // Dense columns are read in runs as long as the block is wide, so there fewer and wider blocks are faster.
+  // Wide blocks give longer runs of dense columns, and spread a block's start over more short rows.
   const bool wide = s->entry->kernel->takes_wide_blocks;
   const int64_t max_rows = (wide ? FFN_CPU_WIDE_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->plan->interleaved ? 2 : 1);
   const int64_t possible = product->n * p->count / (workers * narrowest_block(product, s->tokens));

@@ -20,7 +20,7 @@ enum {
 typedef struct {
   _Alignas(64) _Atomic int open_seats;  // below zero if more helpers came than there were seats
   _Atomic bool stopping;
-  void (*task)(void *);
+  ffn_thread_task *task;
   void *data;
   _Alignas(64) _Atomic int finished;
 
@@ -30,6 +30,7 @@ typedef struct {
   int64_t spin_nanoseconds;
   cpu_set_t cores;  // the caller's, which the helpers inherited
   int size;
+  _Atomic int numbered;  // helpers that have taken their number
   pthread_t helpers[FFN_MAX_THREADS];
 } pool;
 
@@ -72,11 +73,12 @@ static void wake_sleepers(pool *p) {
 
 static void *help(void *data) {
   pool *p = data;
+  const int number = ++p->numbered;
   while (!p->stopping) {
     if (!spin_until_called(p)) {
       sleep_once(p);
     } else if (atomic_fetch_sub(&p->open_seats, 1) > 0) {
-      p->task(p->data);
+      p->task(p->data, number);
       p->finished++;
     }
   }
@@ -87,6 +89,7 @@ static void stop_helpers(pool *p) {
   p->stopping = true;
   wake_sleepers(p);
   while (p->size > 0) pthread_join(p->helpers[--p->size], NULL);
+  p->numbered = 0;
   p->stopping = false;
 }
 
@@ -138,10 +141,10 @@ static pool *own_pool(void) {
   return NULL;
 }
 
-void ffn_pool_run(int helpers, void (*task)(void *), void *data) {
+void ffn_pool_run(int helpers, ffn_thread_task *task, void *data) {
   pool *p = own_pool();
   if (!p) {
-    task(data);
+    task(data, 0);
     return;
   }
   start_helpers(p, helpers);
@@ -150,7 +153,7 @@ void ffn_pool_run(int helpers, void (*task)(void *), void *data) {
   p->finished = 0;
   p->open_seats = helpers;
   wake_sleepers(p);
-  task(data);
+  task(data, 0);
   const int seated = helpers - (int)ffn_max(atomic_exchange(&p->open_seats, 0), 0);
   for (unsigned round = 1; p->finished < seated; round++) pause_briefly(round);
 }

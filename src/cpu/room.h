@@ -5,7 +5,7 @@
 
 enum {
   FFN_CPU_OWN_PACKING = 1 << 14,  // floats at the end of a worker's memory, for an x that it packs for itself
-  FFN_CPU_WIDE_SUMS = 8192,  // floats of sums in a block of the axpy kernel, which must stay in the first-level cache
+  FFN_CPU_WIDE_SUMS = 8192,       // floats of sums in a wide block, which must stay in the first-level cache
 };
 
 // In floats, unless the name says otherwise.

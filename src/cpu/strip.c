@@ -2,6 +2,11 @@
 
 #include <string.h>
 
+// The floats that a worker may pack a lone token into, for quantised weights. Such a block needs only the start of the
+// scratch, for its sums and then for two biases.
+enum { LONE_PACKING = FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW };
+_Static_assert(2 * FFN_CPU_MAX_ROWS <= FFN_CPU_OWN_PACKING, "the start of the scratch stays free");
+
 static float *memory_of(const ffn_cpu_plan *p, int worker) { return p->worker_memory + worker * p->room.worker_floats; }
 
 // A kernel that takes pairs sees each as one float32.
@@ -31,12 +36,11 @@ static int64_t packed_floats(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel
 }
 
 // For a small x, that takes less time than waking the workers once more, and than fetching what other cores have
-// packed. A lone token that meets quantised weights may fill the scratch too, of which it needs only one float for each
-// row.
+// packed. It lies at the end of a worker's memory, from where a lone token's may reach into the scratch.
 bool ffn_cpu_workers_pack(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
   const int64_t floats = p->packings * packed_floats(p, kernel, tokens);
   if (!ffn_has_quantized_weight(p->product)) return floats <= FFN_CPU_OWN_PACKING;
-  return tokens == 1 && kernel->lone_room && floats <= (int64_t)FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW;
+  return tokens == 1 && kernel->lone_room && floats <= LONE_PACKING;
 }
 
 static float *packed_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, float *memory) {

@@ -9,7 +9,7 @@
 typedef struct {
   const ffn_context *context;
   const ffn_product *product;
-  const ffn_product *unswapped;  // NULL unless the first is its transpose
+  const ffn_product *unswapped;  // the caller's, if `product` is its transpose; else NULL
   int workers;
   bool interleaved;  // gate and up are multiplied as one weight
   int packings;      // of x: one, or one for each weight

@@ -13,7 +13,6 @@ enum { MOST_SHARES = 64 };  // they lie on the stack
 typedef struct {
   _Alignas(64) _Atomic int64_t next;
   int64_t end;
-  _Atomic bool has_owner;
 } share;
 
 // A worker that has finished its own share helps with the others, so that a slow core holds nobody up.
@@ -27,23 +26,10 @@ typedef struct {
   share shares[MOST_SHARES];
 } item_queue;
 
-// A thread asks for the same share in every call, and so finds that share's data in its own cache.
-static int claim_share(item_queue *queue) {
-  static _Atomic unsigned threads_seen;
-  static _Thread_local unsigned own_number;
-  if (own_number == 0) own_number = ++threads_seen;
-  const int usual = (int)(own_number % (unsigned)queue->share_count);
+// A thread begins with the same share in every call, and so finds that share's data in its own cache.
+static void take_items(item_queue *queue, int thread, int worker) {
   for (int i = 0; i < queue->share_count; i++) {
-    const int number = (usual + i) % queue->share_count;
-    if (!atomic_exchange(&queue->shares[number].has_owner, true)) return number;
-  }
-  return usual;
-}
-
-static void take_items(item_queue *queue, int worker) {
-  const int own = claim_share(queue);
-  for (int i = 0; i < queue->share_count; i++) {
-    share *s = &queue->shares[(own + i) % queue->share_count];
+    share *s = &queue->shares[(thread + i) % queue->share_count];
     while (s->next < s->end) {
       const int64_t item = atomic_fetch_add(&s->next, 1);
       if (item < s->end) queue->work(queue->job, item, worker);
@@ -61,17 +47,20 @@ static void take_ranges(item_queue *queue, int worker) {
   }
 }
 
-static void drain(void *data) {
+static void drain(void *data, int thread) {
   item_queue *queue = data;
   const int worker = atomic_fetch_add(&queue->next_worker, 1);
   if (worker >= queue->workers) return;
   const uintptr_t mode = ffn_enter_default_float_mode();
-  (queue->work ? take_items : take_ranges)(queue, worker);
+  if (queue->work)
+    take_items(queue, thread, worker);
+  else
+    take_ranges(queue, worker);
   ffn_restore_float_mode(mode);
 }
 
 static void drain_as_task(int64_t begin, int64_t end, void *queue) {
-  if (begin < end) drain(queue);
+  if (begin < end) drain(queue, (int)begin);
 }
 
 static void drain_together(const ffn_context *context, item_queue *queue, int64_t count) {
@@ -80,7 +69,6 @@ static void drain_together(const ffn_context *context, item_queue *queue, int64_
     share *s = &queue->shares[i];
     atomic_init(&s->next, count * i / queue->share_count);
     s->end = count * (i + 1) / queue->share_count;
-    atomic_init(&s->has_owner, false);
   }
   if (context->parallel_for) {
     context->parallel_for(context->user_data, queue->workers, drain_as_task, queue);

@@ -102,7 +102,7 @@ FFN_INLINE void finish_rows(ffn_dtype dtype, int function, const ffn_product *pr
   }
 }
 
-// Takes room for it from the block's scratch. NULL if there is none.
+// Takes its room from the block's scratch. NULL for an absent bias.
 static const float *widened_bias(const ffn_addend *bias, ffn_cpu_sums *block) {
   if (!bias->data) return NULL;
   float *widened = block->scratch;
