@@ -12,13 +12,20 @@ enum {
   X_SPAN_BYTES = 256 << 10,     // half of a small second-level cache
 };
 
+// The same bytes of every stream.
+typedef struct {
+  const char *first;
+  int64_t pitch, bytes;
+} stream_part;
+
 // A band against all tokens.
 typedef struct {
   band weights;
   const char *x;  // the first token's first unit
   int64_t units, tokens;
-  int64_t k;  // of the whole product
-  vec *sums;  // for each token, a lane for each stream
+  int64_t k;         // of the whole product
+  vec *sums;         // for each token, a lane for each stream
+  stream_part next;  // what unpacking the next band will ask memory for
 } band_product;
 
 typedef void band_multiplier(const band_product *p);
@@ -35,14 +42,24 @@ FFN_INLINE void prefetch_streams(const void *first, int64_t pitch, int64_t bytes
     for (int stream = 0; stream < LANES; stream++) prefetch_to_l2((const char *)first + stream * pitch + line);
 }
 
+// Unpacking asks for a band's worth at once, and waits. So each tile of tokens asks for a line of every stream earlier.
+FFN_INLINE void prefetch_for_tile(const band_product *p, int64_t tile) {
+  if (tile * CACHE_LINE < p->next.bytes) prefetch_streams(p->next.first + tile * CACHE_LINE, p->next.pitch, 1);
+}
+
+FFN_INLINE const char *row_of_block(const ffn_cpu_block *block, int64_t row) {
+  const ffn_weight_view *weight = block->weight;
+  const char *expert = (const char *)weight->data + block->expert * weight->expert_stride;
+  return expert + ffn_stored_row(weight, block->first_row + row) * weight->row_stride;
+}
+
 FFN_INLINE void start_streams(const ffn_cpu_block *block, int64_t stream_rows) {
   const ffn_weight_view *weight = block->weight;
   const int64_t row = ffn_stored_row(weight, block->first_row), rows = stream_rows * weight->row_step;
   if (weight->scales.data && weight->block_rows == 1)
     prefetch_streams(ffn_array_element(&weight->scales, block->expert, row, 0),
                      rows * weight->scales.row_stride * ffn_element_bytes(weight->scales.dtype), SCALES_AHEAD_BYTES);
-  prefetch_streams((const char *)weight->data + block->expert * weight->expert_stride + row * weight->row_stride,
-                   rows * weight->row_stride, AHEAD_BYTES);
+  prefetch_streams(row_of_block(block, 0), rows * weight->row_stride, AHEAD_BYTES);
 }
 
 // Puts one token's sums in the order of the rows. They lie `stride` apart, with a lane for each stream. What a partial
@@ -71,6 +88,10 @@ FFN_INLINE void multiply_bands(const ffn_cpu_block *block, int64_t x_unit_bytes,
   p.k = k;
   p.weights.rows_to_next = 1;
   p.weights.streams = span >= k;
+  const int64_t row_pitch = block->weight->row_step * block->weight->row_stride;
+  const int64_t ahead = p.weights.streams ? AHEAD_BYTES : row_pitch;
+  p.next.pitch = stream_rows * row_pitch;
+  p.next.bytes = ffn_format_bytes(block->weight->format, CHUNK);
 
   for (int64_t begin = 0; begin < k; begin += span)
     for (int64_t row = 0, end = ffn_min(begin + span, k); row < stream_rows; row++)
@@ -80,6 +101,9 @@ FFN_INLINE void multiply_bands(const ffn_cpu_block *block, int64_t x_unit_bytes,
         p.x = (const char *)block->packed_x + column / UNIT * tokens * x_unit_bytes;
         p.units = ffn_ceil_div(area.columns, UNIT);
         p.sums = sums + row * tokens;
+        const bool ends_row = column + CHUNK >= end;
+        const int64_t next_chunk = ends_row ? begin / CHUNK : column / CHUNK + 1;
+        p.next.first = row_of_block(block, row + ends_row) + next_chunk * p.next.bytes + ahead;
         multiply(&p);
       }
 

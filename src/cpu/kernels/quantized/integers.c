@@ -90,7 +90,10 @@ FFN_INLINE void multiply_tiles(ffn_codes codes, bool fine, bool has_zeros, bool 
   const int planes = planes_for(codes), tile_tokens = TILE_TOKENS / planes;
   tile_kind kind = {codes, fine, has_zeros, has_minimum, false, TILE_TOKENS, BAND_VECTORS};
   int64_t token = 0;
-  for (; token + tile_tokens <= p->tokens; token += tile_tokens) multiply_tile(kind, p, token);
+  for (; token + tile_tokens <= p->tokens; token += tile_tokens) {
+    prefetch_for_tile(p, token / tile_tokens);
+    multiply_tile(kind, p, token);
+  }
   kind.width = planes;
   for (; tile_tokens > 1 && token < p->tokens; token++) multiply_tile(kind, p, token);
 }
