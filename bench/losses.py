@@ -55,7 +55,7 @@ def gpu_cases() -> Iterator[tuple[str, Case]]:
 
 
 def cpu_cases() -> Iterator[tuple[str, Case]]:
-    yield "linear 16384 x 32, float32, 1 token", linear(1, 16384, 32, FLOAT32)
+    yield "linear 1049 x 4, 1864 tokens", linear(1864, 1049, 4)
 
 
 def main(device: str) -> None:
