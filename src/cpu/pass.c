@@ -8,7 +8,7 @@
 #include "cpu/threads.h"
 
 enum {
-  PASS_STRIPS = 128,
+  PASS_STRIPS = 128,             // they lie on the stack
   PACKING_PER_THREAD = 1 << 13,  // elements of x that pay for waking one more thread
   // For each worker, so that one slow block does not leave the others idle. The more there are, the likelier is that.
   FEWEST_BLOCKS = 4,

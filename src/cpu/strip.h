@@ -19,8 +19,8 @@ typedef struct {
 } ffn_cpu_plan;
 
 typedef struct {
-  int64_t first, tokens;
-  int32_t expert;
+  int64_t first;
+  int32_t tokens, expert;
   const ffn_cpu_entry *entry;
   float *packed;  // NULL if each worker packs it
   int64_t column_blocks, first_item;

@@ -7,7 +7,7 @@
 #include "cpu/openmp.h"
 #include "cpu/pool.h"
 
-enum { MOST_SHARES = 64 };  // they lie on the stack
+enum { MOST_SHARES = 16 };  // each takes a cache line of the stack, so more threads than this begin in groups
 
 // Items that follow one another, and are taken from the front.
 typedef struct {
