@@ -85,7 +85,7 @@ FFN_INLINE void vec_store_masked(ffn_dtype dtype, void *p, vec v, int64_t count)
   vec_store(dtype, dense, v);
   UNROLL
   for (int64_t piece = LANES / 2; piece > 0; piece /= 2) {
-    const int64_t first = count & -2 * piece;
+    const int64_t first = count & -2 * piece;  // the larger pieces, which are the higher bits of the count
     if (count & piece)
       memcpy(ffn_element(p, dtype, first), ffn_element(dense, dtype, first), (size_t)(piece * ffn_dtype_bytes(dtype)));
   }
