@@ -41,10 +41,10 @@ typedef struct {
   X(start_us, 2.34) /* of a full chip; idle multiprocessors let the neighbouring kernels overlap */            \
   X(start_us_per_row, 1.5e-3)                                                                                  \
   X(pair_start_us, 0.7)                                                                                        \
-  X(reread_pair_start_us, 1.0)                                                                                 \
+  X(reread_pair_start_us, 0.7)                                                                                 \
   X(tall_start_us, 0.7)                                                                                        \
   X(wave_start_us, 1.0) /* if weights are not reread */                                                        \
-  X(split_us, 2.1)                                                                                             \
+  X(split_us, 1.5)                                                                                             \
   X(split_cycles_per_sum, 0.3762)                                                                              \
   X(reread_split_share, 0.20114) /* of the time to read the weights */                                         \
   X(gate_cycles_per_area, 6.138)                                                                               \
