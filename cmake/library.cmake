@@ -69,7 +69,7 @@ file(GLOB portable_kernels CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
 if(FFN_HAS_CUDA)
   # The choice of a wgmma shape is plain arithmetic, which is tested in every CUDA build.
   file(GLOB cuda_sources CONFIGURE_DEPENDS ${gpu}/runtime/cuda/*.c ${gpu}/decoding/*.c ${gpu}/direct/*.c
-       ${gpu}/general/*.c ${gpu}/mma/*.c ${gpu}/packed/*.c ${gpu}/ring/*.c ${gpu}/wgmma/*.c)
+       ${gpu}/general/*.c ${gpu}/mma/*.c ${gpu}/packed/*.c ${gpu}/ring/*.c ${gpu}/shallow/*.c ${gpu}/wgmma/*.c)
   if(NOT FFN_HAS_HOPPER)
     list(FILTER cuda_sources EXCLUDE REGEX "wgmma/.*plan\\.c$")
   endif()
@@ -78,13 +78,13 @@ if(FFN_HAS_CUDA)
                                                 FFN_OLDEST_BUILT=${ffn_oldest_built})
   if(FFN_HAS_HOPPER)
     file(GLOB wgmma_kernels CONFIGURE_DEPENDS ${gpu}/wgmma/*.cu)
-    ffn_add_device_code(ffnkit_gpu sm90 ${wgmma_kernels} ${gpu}/ring/sm90.cu)
+    ffn_add_device_code(ffnkit_gpu sm90 ${wgmma_kernels} ${gpu}/general/sm90.cu ${gpu}/ring/sm90.cu)
     target_sources(ffnkit_gpu PRIVATE ${gpu}/fp8/plan.c)
     ffn_add_device_code(ffnkit_gpu sm90 ${gpu}/fp8/kernel.cu ${gpu}/fp8/narrow.cu)
   endif()
   file(GLOB packed_kernels CONFIGURE_DEPENDS ${gpu}/packed/*.cu)
-  ffn_add_device_code(ffnkit_gpu sm80 ${packed_kernels} ${gpu}/direct/kernel.cu ${gpu}/general/kernel.cu ${gpu}/mma/kernel.cu
-                      ${gpu}/experts/sm80.cu ${gpu}/ring/sm80.cu ${gpu}/hadamard/sm80.cu)
+  ffn_add_device_code(ffnkit_gpu sm80 ${packed_kernels} ${gpu}/direct/kernel.cu ${gpu}/general/sm80.cu ${gpu}/mma/kernel.cu
+                      ${gpu}/experts/sm80.cu ${gpu}/ring/sm80.cu ${gpu}/shallow/kernel.cu ${gpu}/hadamard/sm80.cu)
   ffn_add_device_code(ffnkit_gpu portable ${portable_kernels})
 elseif(FFN_HIP)
   ffn_add_objects(ffnkit_gpu ${gpu_sources} ${gpu}/runtime/hip/runtime.c)

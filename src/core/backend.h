@@ -30,13 +30,16 @@ typedef struct {
   void (*release)(const ffn_context *context, void *memory);
 
   // Optional, both or neither. Without them, every product applies its norm itself. With them, only one for which the
-  // second is true does, and writes any normalized_x.
+  // second is true does, and fills in its `normalized` if that is wanted.
   ffn_status (*normalize)(const ffn_context *context, const ffn_normalizing *normalizing);
   bool (*applies_norm)(const ffn_context *context, const ffn_product *product);
+  int norm_mailbox_bytes;
 
-  // Optional, both or neither. The first depends on no pointer, and may be called outside enter and leave. If it is
-  // true, the product gets a tidy x, and loses any permutation that its weights share.
+  // Optional, all or none. The first two may be called outside enter and leave. The first depends on no pointer, and
+  // sets room aside. The product then loses any permutation that its weights share, and gets a tidy x unless the second
+  // is true.
   bool (*needs_tidy_x)(const ffn_context *context, const ffn_product *product);
+  bool (*takes_any_x)(const ffn_context *context, const ffn_product *product);
   ffn_status (*tidy)(const ffn_context *context, const ffn_tidying *tidying);
 
   // Optional, all or none, for products that want a narrow_x. The first depends on neither m nor any pointer, and is

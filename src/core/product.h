@@ -41,7 +41,12 @@ typedef struct {
   } next;
 
   ffn_norm_view norm;
-  void *normalized_x;  // where any later products expect it, in tidy rows; see ffn_backend's applies_norm
+  // Room in the workspace, for a back end with applies_norm.
+  struct {
+    void *rows;  // tidy
+    uint64_t *mailboxes;
+    bool is_wanted;  // by later products
+  } normalized;
 } ffn_product;
 
 // How many of its k products a float32 sum may add one after another, before it is added to a total and starts again.

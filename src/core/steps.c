@@ -66,6 +66,7 @@ static void tidy_x(ffn_steps *list, ffn_product *p) {
   const bool permutes =
       p->weight[0].permutation.data && ffn_is_same_list(&p->weight[0].permutation, &ffn_last_weight(p)->permutation);
   if (is_empty(p) || p->k == 0 || p->narrow_x.codes || (!permutes && ffn_is_tidy(&job))) return;
+  if (!permutes && list->backend->takes_any_x(list->context, p)) return;
   if (permutes) {
     job.permutation = p->weight[0].permutation;
     job.settled = p->constant_weights && (!by_expert || p->groups.settled);
@@ -122,7 +123,9 @@ static void settle_norm(ffn_steps *list, const ffn_input *input, ffn_product *p)
   ffn_product with_norm = *p;
   with_norm.x = job->from;
   with_norm.norm = job->norm;
-  with_norm.normalized_x = input->has_several_readers ? job->to : NULL;
+  with_norm.normalized.rows = job->to;
+  with_norm.normalized.mailboxes = ffn_steps_take(list, list->backend->norm_mailbox_bytes);
+  with_norm.normalized.is_wanted = input->has_several_readers;
   list->owes_norm = false;
   if (list->runs && !is_empty(p) && list->backend->applies_norm(list->context, &with_norm))
     *p = with_norm;

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "gpu/choice.h"
 #include "gpu/device/group_table.h"
+#include "gpu/device/held_plan.h"
 #include "gpu/fp8/plan.h"
 #include "gpu/hadamard/plan.h"
 #include "gpu/runtime/device.h"
@@ -52,7 +53,9 @@ const ffn_backend ffn_gpu_backend = {
     .release = ffn_gpu_release,
     .normalize = ffn_gpu_normalize,
     .applies_norm = ffn_gpu_applies_norm,
+    .norm_mailbox_bytes = FFN_MAILBOX_BYTES,
     .needs_tidy_x = ffn_gpu_needs_tidy_x,
+    .takes_any_x = ffn_gpu_takes_any_x,
     .tidy = ffn_gpu_tidy,
 #if FFN_HOPPER
     .may_narrow_x = ffn_fp8_may_accept,

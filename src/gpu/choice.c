@@ -12,13 +12,15 @@
 #include "gpu/portable/plan.h"
 #include "gpu/ring/plan.h"
 #include "gpu/runtime/device.h"
+#include "gpu/shallow/plan.h"
 #include "gpu/wgmma/plan.h"
 
 typedef struct {
   const char *name;
   ffn_tier tier;
   // Of a product's kernel.
-  bool holds_x;  // so that it can apply a norm
+  bool applies_norm;
+  bool takes_any_x;  // as fast as a tidy one
   bool (*accepts)(const ffn_product *product);
   ffn_status (*run)(const ffn_context *context, const char *name, const ffn_product *product);
   ffn_status (*run_in)(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);
@@ -60,23 +62,27 @@ static const entry kernels[] = {
 
 // The first of these that accepts a product takes it.
 #if FFN_NVIDIA
-    {"sm80_small", FFN_TIER_SM80, .accepts = ffn_direct_is_best, .run = ffn_run_direct},
+    {"sm80_outer", FFN_TIER_SM80, .accepts = ffn_shallow_is_best, .run = ffn_run_shallow, .takes_any_x = true},
+    {"sm80_small", FFN_TIER_SM80, .accepts = ffn_direct_is_best, .run = ffn_run_direct, .takes_any_x = true},
     {"sm80_slender", FFN_TIER_SM80, .accepts = ffn_general_is_best, .run_in = ffn_run_general},
 #endif
 #if FFN_HOPPER
     {"sm90_fp8", FFN_TIER_SM90, .accepts = ffn_has_narrow_x, .run = ffn_run_fp8},
-    {"sm90_ring", FFN_TIER_SM90, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
+    {"sm90_ring", FFN_TIER_SM90, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .applies_norm = true},
     {"sm90_wgmma", FFN_TIER_SM90, .accepts = ffn_can_load_tiles, .run = ffn_run_wgmma},
-    {"sm90_packed_few", FFN_TIER_SM90, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
+    {"sm90_packed_few", FFN_TIER_SM90, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens,
+     .applies_norm = true},
     {"sm90_decoding", FFN_TIER_SM90, .accepts = ffn_decoding_accepts, .run = ffn_run_decoding},
     {"sm90_packed", FFN_TIER_SM90, .accepts = ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
 #endif
 #if FFN_NVIDIA
-    {"sm80_ring", FFN_TIER_SM80, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .holds_x = true},
+    {"sm80_ring", FFN_TIER_SM80, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .applies_norm = true},
     {"sm80_mma", FFN_TIER_SM80, .accepts = ffn_mma_accepts, .run = ffn_run_mma},
-    {"sm80_packed_few", FFN_TIER_SM80, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens, .holds_x = true},
+    {"sm80_packed_few", FFN_TIER_SM80, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens,
+     .applies_norm = true},
     {"sm80_packed", FFN_TIER_SM80, .accepts = ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
-    {"sm80_direct", FFN_TIER_SM80, .accepts = ffn_direct_is_better, .run = ffn_run_direct},
+    {"sm80_shallow", FFN_TIER_SM80, .accepts = ffn_shallow_is_better, .run = ffn_run_shallow, .takes_any_x = true},
+    {"sm80_direct", FFN_TIER_SM80, .accepts = ffn_direct_is_better, .run = ffn_run_direct, .takes_any_x = true},
     {"sm80_general", FFN_TIER_SM80, .accepts = ffn_general_accepts, .run_in = ffn_run_general},
 #endif
     {"portable_dot", FFN_TIER_PORTABLE, .accepts = accepts_few_tokens, .run = ffn_run_portable_dot},
@@ -90,7 +96,8 @@ static const entry *kernel_for(const ffn_context *context, const ffn_product *pr
 }
 
 bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product) {
-  return ffn_can_hold_x(product, ffn_gpu_facts_of(context)->shared_bytes) && kernel_for(context, product)->holds_x;
+  return ffn_can_apply_norm(product, ffn_gpu_facts_of(context)->multiprocessors) &&
+         kernel_for(context, product)->applies_norm;
 }
 
 // Only the general kernel takes such rows, and it neither gathers them nor decodes weights.
@@ -107,6 +114,12 @@ bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product
   const bool takes_portable = product->x_dtype == FFN_FLOAT32 && ffn_has_quantized_weight(product);
   if (context->max_tier < FFN_TIER_SM80 || takes_portable) return false;
   return product->batch_invariant || product->weight[0].permuted || has_awkward_rows(product);
+}
+
+bool ffn_gpu_takes_any_x(const ffn_context *context, const ffn_product *product) {
+  ffn_product tidied = *product;
+  tidied.x = (ffn_operand){NULL, ffn_tidy_stride(product->x_dtype, product->k), 1};
+  return kernel_for(context, &tidied)->takes_any_x;
 }
 
 ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job) {

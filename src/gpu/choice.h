@@ -5,6 +5,7 @@
 
 ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job);
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product);
+bool ffn_gpu_takes_any_x(const ffn_context *context, const ffn_product *product);
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job);
 ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job);  // only if built for Hopper
 bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product);

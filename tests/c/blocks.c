@@ -141,8 +141,9 @@ TEST(blocks, with_few_tokens_a_norm_adds_no_launch, ON_GPU) {
     for (norm_form norm = NORM_RMS; norm < NORM_COUNT; norm++)
       FOR_EACH (int64_t, m, 1, 3, 8, 9, 16) {
         problem_spec spec =
-            quantized_spec(m % 2 ? OP_LINEAR : OP_MLP, format, m, 256, PICK(&state, 256, 768, m > 8 ? 2048 : 4096));
-        spec.dtype = (ffn_dtype)PICK(&state, FFN_BFLOAT16, FFN_FLOAT16);
+            quantized_spec(m % 2 ? OP_LINEAR : OP_MLP, format, m, 256, PICK(&state, 256, 768, 4096, 11008));
+        spec.dtype = (ffn_dtype)PICK(&state, FFN_BFLOAT16, FFN_FLOAT16, format ? FFN_FLOAT16 : FFN_FLOAT32);
+        if (spec.dtype == FFN_FLOAT32) spec.n = 1104;  // fewer outputs would go to a kernel that splits k
         spec.rounding = (ffn_rounding)PICK(&state, FFN_ROUND_ONCE, FFN_ROUND_STEPWISE);
         spec.norm = norm;
         spec.has_residual = true;
@@ -163,6 +164,25 @@ TEST(blocks, a_norm_whose_factor_follows_the_sums, ON_GPU) {
         spec.dtype = spec.addend_dtype = FFN_BFLOAT16;
         spec.rounding = FFN_ROUND_ONCE;
         spec.norm = NORM_RMS;
+        problem p = problem_new(FFN_DEVICE_GPU, spec);
+        if (test_next_case() && EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+        problem_free(&p);
+      }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_avoided("portable_normalize"));
+}
+
+// The blocks share it, whether they are fewer than the tokens or more.
+TEST(blocks, a_norm_of_more_than_a_block_can_hold, ON_GPU) {
+  test_budget = 1e6;
+  int turn = 0;
+  FOR_EACH (ffn_dtype, format, 0, FFN_INT4, FFN_FP8, FFN_Q6_K)
+    FOR_EACH (int64_t, m, 5, 8, 11, 16)
+      FOR_EACH (norm_form, norm, NORM_RMS, NORM_LAYER) {
+        const int64_t k = (m > 8 ? 4352 : 7168) + (format ? 0 : 8), n = ++turn % 3 || test_quick ? 4 * turn : 9000;
+        problem_spec spec = quantized_spec(OP_GATED_LINEAR, format, m, n, k);
+        spec.dtype = spec.addend_dtype = FFN_BFLOAT16;
+        spec.rounding = FFN_ROUND_ONCE;
+        spec.norm = norm;
         problem p = problem_new(FFN_DEVICE_GPU, spec);
         if (test_next_case() && EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
         problem_free(&p);

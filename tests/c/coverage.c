@@ -33,6 +33,8 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
     test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = 3, .n = 5, .k = k});
   FOR_EACH (int64_t, m, 32, 33)
     test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = 24, .k = 200});
+  FOR_EACH (int64_t, k, 3, 4, 41, 42)
+    test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = 800, .n = 800, .k = k});
   test_dequantize(quantized_spec(OP_LINEAR, FFN_Q4_0, 1, 16, 256));
 
   ffn_tier tier = 0;

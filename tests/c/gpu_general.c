@@ -35,10 +35,23 @@ TEST(products, large_odd_operands_are_staged, ON_GPU) {
   uint64_t state = 2;
   test_budget = 3e5;
   for (int i = 0; i < (test_quick ? 12 : 100); i++) {
-    const int64_t m = PICK(&state, 17, 64, 65, 129, 400), k = PICK(&state, 3, 64, 129, 1365);
+    const int64_t m = PICK(&state, 17, 64, 65, 129, 400), k = PICK(&state, 3, 129, 264, 300, 1365);
     test_problem(draw_spec(&state, m, 400000000 / (m * (k + 128)) + PICK(&state, 0, 1, 8), k));
   }
   expect_tensor_cores("sm80_general");
+}
+
+TEST(products, a_short_k_with_many_outputs, ON_GPU) {
+  uint64_t state = 4;
+  test_budget = 3e5;
+  for (int i = 0; i < (test_quick ? 24 : 200); i++) {
+    const int64_t m = PICK(&state, 33, 128, 130, 700), k = PICK(&state, 1, 2, 16, 17, 32, 33, 65, 201);
+    problem_spec spec = draw_spec(&state, m, 700000 / m + PICK(&state, 0, 1, 64), k);
+    spec.has_residual = spec.op != OP_GROUPED_LINEAR && i % 3 == 0;
+    if (i % 5 == 0) spec.layout = LAYOUT_SCATTERED;
+    test_problem(spec);
+  }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || (test_reached("sm80_outer") && test_reached("sm80_shallow")));
 }
 
 TEST(products, few_outputs_split_a_long_k, ON_GPU) {

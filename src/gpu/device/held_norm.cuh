@@ -1,4 +1,4 @@
-// Applies a norm to rows in shared memory, in place.
+// Applies a norm to rows, in place if they are in shared memory.
 //
 // Each warp adds up a part of a token, and the parts are added in order. Then each thread takes eight columns of every
 // token.
@@ -17,10 +17,10 @@ struct held_rows {
   const char *gain, *bias;
   int pitch, tokens, k;
 
-  // Called by the block's first HOLDING_THREADS.
-  __device__ __forceinline__ void normalize(float *sums) const {
+  // Called by the block's first HOLDING_THREADS. `target` has the same pitch.
+  __device__ __forceinline__ void normalize(float *sums, char *target) const {
     const float mean = norm.centres ? mean_over_rows<false>(0, sums + FFN_HELD_TOKENS) : 0;
-    scale_rows(mean, factor_for(norm, mean_over_rows<true>(mean, sums)));
+    scale_rows(mean, factor_for(norm, mean_over_rows<true>(mean, sums)), target);
     sync_some_threads(HOLDING_THREADS);
   }
 
@@ -123,7 +123,7 @@ struct held_rows {
   }
 
   // Lane i gives the figures of token i.
-  __device__ __forceinline__ void scale_rows(float means, float factors) const {
+  __device__ __forceinline__ void scale_rows(float means, float factors, char *target) const {
     ROLLED
     for (int first = 8 * WARP * (threadIdx.x / WARP); first < k; first += 8 * HOLDING_THREADS) {
       const int column = first + 8 * (threadIdx.x % WARP);
@@ -137,7 +137,7 @@ struct held_rows {
         eight x;
         load(dtype, row(token), column, x);
         apply_norm(norm, mean, factor, gains, biases, x);
-        store(row(token), column, x);
+        store(target + token * pitch, column, x);
       }
     }
   }

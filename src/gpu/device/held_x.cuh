@@ -1,8 +1,7 @@
 // Brings all of x into shared memory and applies its norm. Bound by latency, so everything is asked for at once.
 #pragma once
 
-#include "gpu/device/held_norm.cuh"
-#include "gpu/device/ptx_sm90.cuh"
+#include "gpu/device/shared_norm.cuh"
 
 // Called by every thread, with the block's other barriers.
 DEVICE void init_held_barrier(const ffn_held_x &held, char *shared) {
@@ -62,21 +61,22 @@ DEVICE void keep_a_copy(const ffn_product &p, const ffn_held_x &held, const char
   for (int token = blockIdx.x; token < (int)p.m; token += gridDim.x) {
     ROLLED
     for (int i = threadIdx.x; i < chunks; i += HOLDING_THREADS)
-      ((uint4 *)p.normalized_x)[token * chunks + i] = ((const uint4 *)(shared + held.rows + token * held.pitch))[i];
+      ((uint4 *)p.normalized.rows)[token * chunks + i] = ((const uint4 *)(shared + held.rows + token * held.pitch))[i];
   }
 }
 
 // Called by the block's first HOLDING_THREADS, before the earlier kernels have ended. `dtype` is that of x, where it is
 // known at compile time.
-DEVICE void hold_x(const ffn_product &p, const ffn_held_x &held, char *shared, ffn_dtype dtype) {
+DEVICE void apply_norm_to_x(const ffn_product &p, const ffn_held_x &held, char *shared, ffn_dtype dtype) {
+  if (held.is_shared) return share_norm(p, held, shared, dtype);
   ask_for_rows(p, held, shared, dtype);
   const held_rows rows = {p.norm,   dtype,   shared + held.rows, shared + held.gain, shared + held.bias, held.pitch,
                           (int)p.m, (int)p.k};
   float *sums = (float *)(shared + held.sums);
   wait_for_rows(held, shared);
   if (dtype == FFN_BFLOAT16 && held.defers_factor) return rows.apply_gain(sums, (float *)(shared + held.factors));
-  rows.normalize(sums);
-  if (p.normalized_x) keep_a_copy(p, held, shared, dtype);
+  rows.normalize(sums, rows.data);
+  if (p.normalized.is_wanted) keep_a_copy(p, held, shared, dtype);
 }
 
 // What is left for a token's sums to be multiplied by.

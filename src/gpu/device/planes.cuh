@@ -31,7 +31,19 @@ struct planes {
     else
       split(pair, wide.x, wide.y);
   }
+
+  // Of four pairs.
+  __device__ uint4 fragment(int plane) const { return {at[plane][0], at[plane][1], at[plane][2], at[plane][3]}; }
+
+  __device__ __forceinline__ void set(int plane, uint4 fragment) {
+    UNROLL
+    for (int i = 0; i < 4; i++) at[plane][i] = (&fragment.x)[i];
+  }
 };
+
+// For the products of later planes. An infinity leaves NaN in those, but the first planes alone then give the right
+// result.
+DEVICE float without_nan(float term) { return fmaxf(term, -FLT_MAX); }
 
 // As multiply_16x8, for each a with each b. Tensor cores truncate, so they get only these 16 products, and an ordinary
 // addition does the rest. A tensor core must wait for its last result, so the products take turns.
@@ -40,16 +52,15 @@ DEVICE void multiply_planes(const planes<A, 4> (&a)[AS], const planes<B, 2> (&b)
   float terms[AS * BS][4] = {};
   UNROLL
   for (int depth = 2; depth >= 0; depth--) {
-    // An infinity leaves NaN in its later planes, but the first planes alone then give the right result.
     UNROLL
-    for (int i = 0; depth == 0 && i < 4 * AS * BS; i++) terms[i / 4][i % 4] = fmaxf(terms[i / 4][i % 4], -FLT_MAX);
+    for (int i = 0; depth == 0 && i < 4 * AS * BS; i++) terms[i / 4][i % 4] = without_nan(terms[i / 4][i % 4]);
     UNROLL
     for (int plane = 0; plane <= depth; plane++) {
       if (plane >= a[0].COUNT || depth - plane >= b[0].COUNT) continue;
       UNROLL
       for (int i = 0; i < AS * BS; i++) {
-        const uint32_t *left = a[i % AS].at[plane], *right = b[i / AS].at[depth - plane];
-        multiply_16x8<FFN_BFLOAT16>(terms[i], {left[0], left[1], left[2], left[3]}, right[0], right[1]);
+        const uint32_t *right = b[i / AS].at[depth - plane];
+        multiply_16x8<FFN_BFLOAT16>(terms[i], a[i % AS].fragment(plane), right[0], right[1]);
       }
     }
   }

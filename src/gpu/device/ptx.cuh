@@ -28,6 +28,32 @@ DEVICE int warp_index() { return __shfl_sync(~0U, (int)threadIdx.x / WARP, 0); }
 // Like __syncthreads, among `threads` threads only.
 DEVICE void sync_some_threads(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
+// The same, and whether any of them gave true.
+DEVICE bool any_of_some_threads(int threads, bool own) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.or.pred p, 1, %1, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(threads), "r"(int{own})
+               : "memory");
+  return __any_sync(~0U, any);  // or ptxas takes all that follows for divergent
+}
+
+// ---- Words through which blocks signal. Whoever sees one also sees what its writer had seen. ----
+
+DEVICE uint64_t load_in_order(const uint64_t *word) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+DEVICE uint64_t exchange_in_order(uint64_t *word, uint64_t value) {
+  asm volatile("atom.acq_rel.gpu.global.exch.b64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+// Starts to bring one line into the L2 cache.
+DEVICE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // ---- Barriers in shared memory ----
 
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {

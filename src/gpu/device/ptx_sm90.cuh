@@ -13,6 +13,9 @@ DEVICE bool elect_one_lane() {
 // Orders this thread's ordinary use of shared memory before later use by the copy engine or wgmma.
 DEVICE void fence_before_async_use() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory.
+DEVICE void fence_before_async_reading_of_memory() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // The same for asynchronous copies by other threads, once a barrier has shown them to have ended. It costs nothing.
 DEVICE void fence_after_others_copies() {
   asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
@@ -28,9 +31,6 @@ DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
 DEVICE void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-
-// Starts to bring one line into the L2 cache.
-DEVICE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // ---- The copy engine. A load adds its bytes to a barrier as they land. ----
 
@@ -127,8 +127,6 @@ SPECIAL_REGISTER(index_of_cluster, "clusterid.x")
 SPECIAL_REGISTER(count_clusters, "nclusterid.x")
 #undef SPECIAL_REGISTER
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // The two parts of a barrier that publishes only what fence_barrier_init does, which spares a fence over the whole GPU.
 DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -158,10 +156,4 @@ DEVICE void barrier_arrive_in_block(uint32_t barrier, int rank) {
 DEVICE const float *pointer_in_block(const float *place, int rank) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(rank));
   return place;
-}
-
-DEVICE void store_pair_in_block(uint32_t address, int rank, float2 pair) {
-  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address_in_block(address, rank)), "f"(pair.x),
-               "f"(pair.y)
-               : "memory");
 }

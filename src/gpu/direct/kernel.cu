@@ -103,6 +103,21 @@ DEVICE void take_turns(const ffn_product &p, const ffn_direct_plan &plan, warp_s
   }
 }
 
+// A warp's turns would each wait for memory, one after another. It is safe for weights that are still being written,
+// because writes go through the same L2 cache.
+DEVICE void prefetch_turns(const ffn_product &p, const ffn_direct_plan &plan, const lane_rows &rows, int first_turn) {
+  constexpr int MOST_TURNS = 8;
+  const int bytes = (int)ffn_dtype_bytes(ffn_native_dtype(p.weight[0].format));
+  ROLLED
+  for (int ahead = threadIdx.x % 4; ahead < MOST_TURNS; ahead += 4) {
+    const int turn = first_turn + ahead * plan.warps * plan.splits;
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      if (turn < plan.turns && (i < 2 || p.paired))
+        prefetch_line(rows.weights[i / 2][i % 2] + turn * FFN_DIRECT_TURN * bytes);
+  }
+}
+
 // As own[token][output], with gate and up side by side.
 DEVICE void park_sums(const warp_sums &sums, float2 *own) {
   const int lane = threadIdx.x % WARP;
@@ -120,13 +135,21 @@ DEVICE float2 add_warps(const float2 *parked, int warps) {
   return total;
 }
 
-// Called by every thread. The first block of the cluster gets the others' sums as if they were those of its warps.
+// Called by every thread, each of which has one output. The first block of the cluster gets the others' sums as if they
+// were those of its warps.
 DEVICE void gather_splits(const ffn_direct_plan &plan, float2 *parked, int split) {
 #if __CUDA_ARCH__ >= 900
-  const float2 total = add_warps(parked + threadIdx.x % OUTPUTS, plan.warps);
-  sync_cluster();
-  if (threadIdx.x < OUTPUTS) store_pair_in_block(shared_address(parked + split * OUTPUTS + threadIdx.x), 0, total);
-  sync_cluster();
+  float2 *own = parked + threadIdx.x, totals[FFN_DIRECT_MOST_SPLITS];
+  *own = add_warps(own, plan.warps);
+  share_with_cluster();
+  const auto is_wanted = [&](int other) { return split == 0 && other < plan.splits; };
+  UNROLL
+  for (int other = 1; other < FFN_DIRECT_MOST_SPLITS; other++)
+    if (is_wanted(other)) totals[other] = *(const float2 *)pointer_in_block(&own->x, other);
+  UNROLL
+  for (int other = 1; other < FFN_DIRECT_MOST_SPLITS; other++)
+    if (is_wanted(other)) own[other * OUTPUTS] = totals[other];
+  sync_cluster_relaxed();  // a block must outlive the reading of its sums
 #endif
 }
 
@@ -138,12 +161,15 @@ static __global__ void __launch_bounds__(FFN_DIRECT_MOST_WARPS *WARP)
   const row_span tokens = dense_span(p, tile % plan.token_tiles * TILE, TILE);
   const int column = tile / plan.token_tiles * TILE, warp = warp_index();
   const lane_rows rows(p, tokens, column);
+  const int turn = split * plan.warps + warp;
+  if (plan.prefetches && warp < plan.warps) prefetch_turns(p, plan, rows, turn);
   let_next_kernel_start(p.constant_weights);
   wait_for_earlier_kernels();
+  if (ffn_has_addend(&p) && threadIdx.x < tokens.count * TILE && column + threadIdx.x % TILE < (int)p.n)
+    prefetch_addends(p, tokens, threadIdx.x / TILE, column + threadIdx.x % TILE);
 
   if (warp < plan.warps) {
     warp_sums sums = {};
-    const int turn = split * plan.warps + warp;
     if constexpr (DTYPE == FFN_FLOAT32)
       with_plane_types(p, [&](auto x, auto weights) INLINED {
         take_turns<decltype(x)::value, decltype(weights)::value>(p, plan, sums, rows, tokens.count, turn);

@@ -16,6 +16,7 @@ typedef struct {
   int turns;
   int first_wide_turn, wide_turns;  // those in which whole chunks around every lane's inputs lie within their rows
   uint32_t token_tiles;
+  bool prefetches;
 } ffn_direct_plan;
 
 // `dtype` is that of both operands if it has 16 bits, and else float32.

@@ -12,12 +12,17 @@ enum {
 
   // Limits of where it wins. Work counts turns, and a tile's start and end as some more.
   TILE_WORK = 4,
-  TINY_WORK = 6000,
+  TINY_WORK = 2600,
+  NARROW_WORK = 6000,  // of few outputs, or in planes
   SMALL_WORK = 20000,  // twice that in planes, which slow the general kernel down more
   LONGEST_K = 32768,   // for few tiles, which the general kernel can split further
+  LONGEST_K_IN_PLANES = 10240,
+  SHORT_K = 256,          // which fills too little of a ring's stage
+  MOST_BYTES = 80 << 20,  // of weights; the general kernel has more loads under way
+  MOST_PREFETCHED_BYTES = 24 << 20,
 };
 
-_Static_assert(WARPS_IN_A_CLUSTER_BLOCK >= TILE_WARPS && WARPS_IN_A_CLUSTER_BLOCK >= (int)FFN_DIRECT_MOST_SPLITS,
+_Static_assert(WARPS_IN_A_CLUSTER_BLOCK == TILE_WARPS && WARPS_IN_A_CLUSTER_BLOCK >= (int)FFN_DIRECT_MOST_SPLITS,
                "see gather_splits");
 
 static bool accepts(const ffn_product *p) {
@@ -37,13 +42,18 @@ static bool has_work_up_to(const ffn_product *p, int most) {
 
 bool ffn_direct_is_best(const ffn_product *p) {
   if (!accepts(p)) return false;
-  if (ffn_suits_planes(p)) return count_turns(p) >= FEWEST_TURNS_TO_SPLIT && has_work_up_to(p, SMALL_WORK);
-  return p->m > FFN_DIRECT_TILE && p->n < FFN_DIRECT_TILE && has_work_up_to(p, TINY_WORK);
+  const bool has_few_tokens = p->m <= FFN_DIRECT_TILE;
+  if (has_few_tokens && p->k <= SHORT_K)
+    return !p->norm.is_present && (p->weight[0].column_stride == 1 || has_work_up_to(p, TINY_WORK));
+  if (ffn_suits_planes(p))
+    return count_turns(p) >= FEWEST_TURNS_TO_SPLIT && p->k <= LONGEST_K_IN_PLANES && has_work_up_to(p, NARROW_WORK);
+  return !has_few_tokens && has_work_up_to(p, p->n < FFN_DIRECT_TILE ? NARROW_WORK : TINY_WORK);
 }
 
 bool ffn_direct_is_better(const ffn_product *p) {
   const int factor = ffn_suits_planes(p) ? 2 : 1;
-  const bool reads_long_rows_once = p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1;
+  const bool reads_long_rows_once =
+      p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1 && ffn_weight_bytes(p) <= MOST_BYTES;
   return accepts(p) && (reads_long_rows_once || has_work_up_to(p, factor * SMALL_WORK));
 }
 
@@ -78,6 +88,7 @@ ffn_status ffn_run_direct(const ffn_context *context, const char *name, const ff
   const int64_t tile_warps = ffn_max(resident / tiles, ffn_min(ffn_ceil_div(plan.turns, TILE_WORK), FEWEST_WARPS));
   share_turns(context, tile_warps, &plan);
   plan_wide_turns(product, &plan);
+  plan.prefetches = plan.wide_turns > 0 && plan.token_tiles == 1 && ffn_weight_bytes(product) <= MOST_PREFETCHED_BYTES;
 
   const int64_t finishing_warps = ffn_min(tile_warps, TILE_WARPS);
   const ffn_gpu_launch launch = {

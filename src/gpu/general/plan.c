@@ -9,11 +9,13 @@
 enum {
   MOST_ROW_WARPS = 4,
   WIDEST_TILE = 2 * MOST_ROW_WARPS * FFN_GENERAL_WARP_ROWS,
-  MOST_SPLITS = 64,
+  MOST_SPLITS = 128,
   SHORTEST_SPLIT = 128,
-  MOST_DEPTH = 512,  // so that a line has fewer chunks than a block has threads
+  MOST_DEPTH = 256,  // so that a line has fewer chunks than there are producers
   MOST_SPLIT_BYTES = 20 << 20,
-  SPLITS_THREADS = 64,
+  SPLITS_OF_AN_ADDER = 8,
+  GOOD_STAGES = 4,
+  FEWEST_STAGES = 2,
   PRODUCTS_OF_PLANES = 6,
 
   LONG_K = 16384,
@@ -23,14 +25,14 @@ enum {
 };
 
 // In cycles, or in bytes a cycle.
-static const double STAGE_CYCLES = 500, TILE_CYCLES = 2500, STEP_CYCLES = 88, TOKEN_CYCLES = 5.5;
-static const double SPLIT_CYCLES = 3000, EACH_SPLIT_CYCLES = 40;
-static const double BLOCK_BYTES = 32, CHIP_BYTES = 2500;
+static const double STAGE_CYCLES = 150, TILE_CYCLES = 1500, PARKING_CYCLES = 1300;
+static const double STEP_CYCLES = 88, TOKEN_CYCLES = 5.5;
+static const double ROUND_CYCLES = 1300, ROUND_CYCLES_IN_PLANES = 3200;
+static const double SPLIT_CYCLES = 3500, EACH_SPLIT_CYCLES = 60;
+static const double BLOCK_BYTES = 28, CHIP_BYTES = 1800;
 
 static int64_t weight_rows(const ffn_product *p) { return p->n * ffn_weight_count(p); }
 static ffn_dtype weight_dtype(const ffn_product *p) { return ffn_native_dtype(p->weight[0].format); }
-
-static int resident_blocks(const ffn_product *p) { return ffn_general_resident_blocks(ffn_suits_planes(p)); }
 
 static bool has_lines(int64_t row_stride, int64_t column_stride) {
   return row_stride >= 0 && column_stride >= 0 && (row_stride == 1 || column_stride == 1);
@@ -73,19 +75,20 @@ int64_t ffn_general_workspace_bytes(const ffn_product *p) {
 
 static ffn_panel panel_of(ffn_operand matrix, ffn_dtype dtype, int64_t rows, int64_t k) {
   const int64_t bytes = ffn_dtype_bytes(dtype);
+  const bool transposed = matrix.column_stride != 1;
   return (ffn_panel){
       .begin = matrix.data,
       .end = ffn_element(matrix.data, dtype, (rows - 1) * matrix.row_stride + (k - 1) * matrix.column_stride + 1),
       .row_bytes = matrix.row_stride * bytes,
       .input_bytes = matrix.column_stride * bytes,
+      .line_bytes = (transposed ? matrix.column_stride : matrix.row_stride) * bytes,
       .element_bytes = (int)bytes,
-      .transposed = matrix.column_stride != 1};
+      .transposed = transposed};
 }
 
 // Of the start of every line.
 static bool is_aligned(const ffn_panel *panel, int bytes) {
-  const int64_t line_bytes = panel->transposed ? panel->input_bytes : panel->row_bytes;
-  return ((uintptr_t)panel->begin | (uintptr_t)(line_bytes | panel->expert_bytes)) % (unsigned)bytes == 0;
+  return ((uintptr_t)panel->begin | (uintptr_t)(panel->line_bytes | panel->expert_bytes)) % (unsigned)bytes == 0;
 }
 
 static void describe_operands(const ffn_product *p, ffn_general_plan *plan) {
@@ -99,6 +102,7 @@ static void describe_operands(const ffn_product *p, ffn_general_plan *plan) {
   plan->panels[FFN_X_PANEL] = panel_of(p->x, p->x_dtype, p->m / p->groups.rows_per_x, p->k);
   plan->in_words = true;
   for (int i = 0; i < FFN_PANELS; i++) plan->in_words &= !plan->panels[i].transposed && is_aligned(&plan->panels[i], 4);
+  plan->pairs_apart = ffn_suits_planes(p) && !plan->panels[0].transposed;
 }
 
 static void lay_out_stage(ffn_general_plan *plan, int depth) {
@@ -111,37 +115,37 @@ static void lay_out_stage(ffn_general_plan *plan, int depth) {
     panel->offset = (uint32_t)plan->stage_bytes;
     panel->pitch = (chunks + 1) * FFN_CHUNK_BYTES;
     panel->chunks = chunks + !is_aligned(panel, FFN_CHUNK_BYTES);
-    panel->lines_at_once = FFN_GENERAL_THREADS / panel->chunks;
     plan->stage_bytes += (panel->transposed ? depth : rows) * (int)panel->pitch;
   }
 }
 
-// The deepest that fit, or false if the warps cannot each have a step.
-static bool plan_stages(const ffn_product *p, ffn_general_plan *plan, int shared_bytes) {
-  const int turn = FFN_GENERAL_STEP * plan->input_warps;
-  lay_out_stage(plan, turn);
+// The deepest of which enough fit, or false if the warps cannot each have a step.
+static bool plan_stages(const ffn_product *p, ffn_general_plan *plan, int ring_bytes) {
+  const int step = plan->in_warpgroups ? ffn_general_round(ffn_suits_planes(p)) : FFN_GENERAL_STEP;
+  const int turn = step * plan->input_warps;
+  int depth = turn;
+  lay_out_stage(plan, depth);
   const int one_turn = plan->stage_bytes;
-  lay_out_stage(plan, 2 * turn);
-  const int room = shared_bytes / FFN_GENERAL_STAGES - one_turn, each_further = plan->stage_bytes - one_turn;
-  if (room < 0) return false;
-  const int64_t depth = ffn_min(plan->split_inputs, MOST_DEPTH);
-  int turns = (int)ffn_min(1 + room / each_further, ffn_ceil_div(depth, turn));
-  const bool has_runs = ffn_suits_planes(p) && plan->split_inputs > (int64_t)FFN_GENERAL_RUN_STEPS * turn;
-  while (has_runs && FFN_GENERAL_RUN_STEPS % turns) turns--;  // a run ends with a stage
-  lay_out_stage(plan, turn * turns);
-  return true;
+  // A power of two, so that a run ends with a stage.
+  while (!plan->in_warpgroups && depth < ffn_min(plan->split_inputs, MOST_DEPTH) &&
+         2 * depth / turn * one_turn * GOOD_STAGES <= ring_bytes)
+    depth *= 2;
+  if (!plan->in_warpgroups && p->k < depth) depth = (int)ffn_round_up(p->k, FFN_GENERAL_STEP);
+  lay_out_stage(plan, depth);
+  plan->stages = (int)ffn_min(ring_bytes / plan->stage_bytes, FFN_GENERAL_MAX_STAGES);
+  return plan->stages >= FEWEST_STAGES;
 }
 
-static void plan_quick_copies(const ffn_product *p, ffn_general_plan *plan) {
-  const bool gathers = p->groups.experts && (p->groups.order || p->groups.unsorted.ids.data);
-  int64_t margin = gathers ? p->k : 0;  // the last inputs, which are copied with care
+static void plan_copies(const ffn_product *p, ffn_general_plan *plan) {
+  int64_t margin = 0;  // the last inputs, which are copied with care
   for (ffn_panel *panel = plan->panels; panel < plan->panels + FFN_PANELS; panel++) {
-    const int64_t line_bytes = panel->transposed ? panel->input_bytes : panel->row_bytes;
+    panel->lines_at_once = FFN_GENERAL_PRODUCERS / panel->chunks;
+    panel->by_chunks = (uint32_t)ffn_ceil_div(1 << 16, panel->chunks);
     panel->target_step = panel->lines_at_once * panel->pitch;
-    panel->source_step = panel->lines_at_once * line_bytes;
+    panel->source_step = panel->lines_at_once * panel->line_bytes;
     if ((uintptr_t)panel->begin % FFN_CHUNK_BYTES) plan->safe_from = 1;
     if (panel->transposed)
-      margin = ffn_max(margin, line_bytes ? ffn_ceil_div(panel->pitch, line_bytes) : p->k);
+      margin = ffn_max(margin, panel->line_bytes ? ffn_ceil_div(panel->pitch, panel->line_bytes) : p->k);
     else if (!is_aligned(panel, FFN_CHUNK_BYTES))
       margin = ffn_max(margin, FFN_CHUNK_ELEMENTS);
   }
@@ -150,7 +154,7 @@ static void plan_quick_copies(const ffn_product *p, ffn_general_plan *plan) {
 
 // ---- The choice of a tile ----
 
-static int64_t count_blocks(const ffn_product *p, const ffn_general_plan *plan) {
+static int64_t count_tiles(const ffn_product *p, const ffn_general_plan *plan) {
   return ffn_token_tiles(p, plan->token_warps * plan->warp_tokens) * plan->tiles * plan->splits;
 }
 
@@ -159,33 +163,41 @@ static int64_t bytes_of_a_split(const ffn_product *p, const ffn_general_plan *pl
 }
 
 static void split_into(const ffn_product *p, ffn_general_plan *plan, int64_t splits) {
-  plan->split_inputs =
-      ffn_round_up(ffn_ceil_div(p->k, splits), (int64_t)FFN_GENERAL_STEP * ffn_max(plan->input_warps, 4));
+  const int64_t multiple = (int64_t)FFN_GENERAL_STEP * ffn_max(plan->input_warps, 4);
+  plan->split_inputs = (int)ffn_round_up(ffn_ceil_div(p->k, splits), multiple);
   plan->splits = (uint32_t)ffn_ceil_div(p->k, plan->split_inputs);
 }
 
-static double cycles_of(const ffn_product *p, const ffn_general_plan *plan, int multiprocessors) {
+static double cycles_to_multiply_a_stage(const ffn_product *p, const ffn_general_plan *plan) {
   const int passes = ffn_suits_planes(p) ? PRODUCTS_OF_PLANES : plan->in_words ? 1 : 2;  // reading halves takes as long
+  if (plan->in_warpgroups) return ffn_suits_planes(p) ? ROUND_CYCLES_IN_PLANES : ROUND_CYCLES * (1 + passes) / 2;
+  const int steps = (int)ffn_ceil_div(plan->depth / FFN_GENERAL_STEP, plan->input_warps);
+  return steps * passes * (STEP_CYCLES + plan->warp_tokens * TOKEN_CYCLES);
+}
+
+// The producers go on while the consumers finish a tile.
+static double cycles_of(const ffn_product *p, const ffn_general_plan *plan, int multiprocessors) {
   const double stages = (double)ffn_ceil_div(ffn_min(plan->split_inputs, p->k), plan->depth);
-  const int steps = plan->depth / FFN_GENERAL_STEP / plan->input_warps;
-  const double multiplying = steps * passes * (STEP_CYCLES + plan->warp_tokens * TOKEN_CYCLES);
-  const double stage = STAGE_CYCLES + fmax(multiplying, plan->stage_bytes / BLOCK_BYTES);
-  const double rounds = (double)ffn_ceil_div(count_blocks(p, plan), multiprocessors);
-  const double overlap = rounds > 1 && resident_blocks(p) > 1 ? 0.8 : 1;  // of two blocks on a multiprocessor
-  const double cycles = rounds * overlap * (stages * stage + TILE_CYCLES);
+  const double parkings = (double)ffn_ceil_div(ffn_min(p->m, plan->warp_tokens), FFN_GENERAL_FEW_TOKENS);
+  const double multiplying = STAGE_CYCLES + cycles_to_multiply_a_stage(p, plan);
+  const double copying = STAGE_CYCLES + plan->stage_bytes / BLOCK_BYTES;
+  const double finishing = TILE_CYCLES + parkings * PARKING_CYCLES;
+  const double rounds = (double)ffn_ceil_div(count_tiles(p, plan), multiprocessors);
+  const double cycles =
+      rounds * fmax(stages * multiplying + finishing, stages * copying) + fmin(copying, multiplying + finishing);
   if (plan->splits == 1) return cycles;
   return cycles + SPLIT_CYCLES +
-         (double)plan->splits * (EACH_SPLIT_CYCLES + 2 * (double)bytes_of_a_split(p, plan) / CHIP_BYTES);
+         plan->splits * (EACH_SPLIT_CYCLES + 2 * (double)bytes_of_a_split(p, plan) / CHIP_BYTES);
 }
 
 typedef struct {
   const ffn_product *product;
-  int multiprocessors, shared_bytes;
+  int multiprocessors, ring_bytes;
   ffn_general_plan best;
   double fewest_cycles;
 } search;
 
-// With k whole, and split for one block and for two on each multiprocessor.
+// With k whole, and split for one tile and for two on each multiprocessor.
 static void consider(search *s, ffn_general_plan *plan) {
   const ffn_product *p = s->product;
   plan->input_warps = FFN_GENERAL_WARPS / (plan->row_warps * plan->token_warps);
@@ -198,7 +210,7 @@ static void consider(search *s, ffn_general_plan *plan) {
     const int64_t splits = ffn_min(each * s->multiprocessors / ((int64_t)plan->token_tiles * plan->tiles), most);
     if (each && splits < 2) continue;
     split_into(p, plan, each ? splits : 1);
-    if (!plan_stages(p, plan, s->shared_bytes)) return;
+    if (!plan_stages(p, plan, s->ring_bytes)) return;
     const double cycles = cycles_of(p, plan, s->multiprocessors);
     if (cycles >= s->fewest_cycles) continue;
     s->fewest_cycles = cycles;
@@ -206,44 +218,61 @@ static void consider(search *s, ffn_general_plan *plan) {
   }
 }
 
-static int parked_bytes(const ffn_general_plan *plan) {
-  return FFN_GENERAL_WARPS * plan->warp_tokens * FFN_GENERAL_SUMS_PITCH * (int)sizeof(float);
+static void consider_warps(search *s, ffn_general_plan plan) {
+  for (plan.warp_tokens = FFN_GENERAL_FEW_TOKENS; plan.warp_tokens <= FFN_GENERAL_MANY_TOKENS; plan.warp_tokens *= 4)
+    for (plan.token_warps = 1; plan.token_warps <= 2; plan.token_warps++)
+      for (plan.row_warps = 1; plan.row_warps <= MOST_ROW_WARPS; plan.row_warps *= 2) consider(s, &plan);
+}
+
+// Each has the instruction's 64 rows of each half.
+static void consider_warpgroups(search *s, ffn_general_plan plan) {
+  plan.in_warpgroups = true;
+  plan.row_warps = MOST_ROW_WARPS;
+  plan.warp_tokens = FFN_GENERAL_MANY_TOKENS;
+  for (plan.token_warps = 1; plan.token_warps <= 2; plan.token_warps++) consider(s, &plan);
 }
 
 static ffn_general_plan choose_plan(const ffn_context *context, const ffn_product *p) {
-  const int all =
-      resident_blocks(p) > 1 ? ffn_gpu_half_of_shared_bytes(context) : ffn_gpu_facts_of(context)->shared_bytes;
-  const int room = all - FFN_GENERAL_STATIC_BYTES;
-  ffn_general_plan plan = {.warp_tokens = FFN_GENERAL_MANY_TOKENS};
-  search s = {p, ffn_gpu_multiprocessors(context), (int)ffn_max(room, parked_bytes(&plan)), .fewest_cycles = INFINITY};
+  const int ring_bytes = ffn_gpu_facts_of(context)->shared_bytes - FFN_GENERAL_RING_OFFSET;
+  search s = {p, ffn_gpu_multiprocessors(context), ring_bytes, .fewest_cycles = INFINITY};
+  ffn_general_plan plan = {0};
   describe_operands(p, &plan);
-  for (plan.warp_tokens = FFN_GENERAL_FEW_TOKENS; plan.warp_tokens <= FFN_GENERAL_MANY_TOKENS; plan.warp_tokens *= 4)
-    for (plan.token_warps = 1; plan.token_warps <= 2; plan.token_warps++)
-      for (plan.row_warps = 1; plan.row_warps <= MOST_ROW_WARPS; plan.row_warps *= 2) consider(&s, &plan);
-  plan_quick_copies(p, &s.best);
+  const bool hopper = FFN_HOPPER && context->max_tier == FFN_TIER_SM90;
+  if (hopper) consider_warpgroups(&s, plan);
+  if (!hopper || !p->batch_invariant) consider_warps(&s, plan);  // the two round differently
+  plan_copies(p, &s.best);
+  s.best.adders = 1;
+  while (s.best.adders * SPLITS_OF_AN_ADDER < s.best.splits) s.best.adders *= 2;
   return s.best;
+}
+
+static const void *kernel_for(const ffn_product *p, const ffn_general_plan *plan) {
+  const ffn_dtype dtype = ffn_suits_planes(p) ? FFN_FLOAT32 : p->x_dtype;
+#if FFN_HOPPER
+  if (plan->in_warpgroups) return ffn_general_kernel_sm90(dtype);
+#endif
+  (void)plan;
+  return ffn_general_kernel_sm80(dtype);
 }
 
 ffn_status ffn_run_general(const ffn_context *context, const char *name, const ffn_product *product, void *workspace) {
   ffn_general_plan plan = choose_plan(context, product);
   plan.split_sums = workspace;
   const void *arguments[] = {product, &plan};
-  const ffn_gpu_launch launch = {
-      .name = name,
-      .kernel = ffn_general_kernel(ffn_suits_planes(product) ? FFN_FLOAT32 : product->x_dtype),
-      .blocks = count_blocks(product, &plan),
-      .threads = FFN_GENERAL_THREADS,
-      .shared_bytes = (int)ffn_max((int64_t)FFN_GENERAL_STAGES * plan.stage_bytes, parked_bytes(&plan)),
-      .static_shared_bytes = FFN_GENERAL_STATIC_BYTES,
-      .overlaps = true};
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = kernel_for(product, &plan),
+                                 .blocks = ffn_min(count_tiles(product, &plan), ffn_gpu_multiprocessors(context)),
+                                 .threads = FFN_GENERAL_THREADS,
+                                 .shared_bytes = FFN_GENERAL_RING_OFFSET + plan.stages * plan.stage_bytes,
+                                 .overlaps = true};
   const ffn_status status = ffn_gpu_start(context, &launch, arguments);
   if (status || plan.splits == 1) return status;
 
   const int64_t items = product->m * plan.tiles * ffn_general_half_width(&plan) / 4;
   const ffn_gpu_launch adding = {.name = name,
                                  .kernel = ffn_add_splits_kernel(),
-                                 .blocks = ffn_ceil_div(items, SPLITS_THREADS),
-                                 .threads = SPLITS_THREADS,
+                                 .blocks = ffn_ceil_div(items * plan.adders, FFN_ADDING_THREADS),
+                                 .threads = FFN_ADDING_THREADS,
                                  .overlaps = true};
   return ffn_gpu_start(context, &adding, arguments);
 }

@@ -34,7 +34,7 @@ static __global__ void __launch_bounds__(FFN_PACKED_THREADS, 1)
   const int warp = warp_index(), producer = warp - FFN_PACKED_CONSUMERS;
   let_next_kernel_start(p.constant_weights);
   if constexpr (Loop::HELD_DTYPE != 0)
-    if (producer < 0 && p.norm.is_present) hold_x(p, plan.held, shared, Loop::HELD_DTYPE);
+    if (producer < 0 && p.norm.is_present) apply_norm_to_x(p, plan.held, shared, Loop::HELD_DTYPE);
   if (producer < 0)
     consume<Loop>(p, plan, tiles, ring, stages, (float *)(shared + FFN_PACKED_BARRIER_BYTES), warp);
   else

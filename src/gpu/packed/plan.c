@@ -39,7 +39,7 @@ static int64_t row_bytes(const ffn_product *p, int64_t columns) {
 
 static bool has_narrow_codes(const ffn_product *p) { return row_bytes(p, 256) < 256; }
 
-static int staged_tokens(const ffn_product *p, shape s) { return p->norm.is_present ? 0 : s.tokens; }
+static int staged_tokens(const ffn_product *p, shape s) { return ffn_holds_x(p, s.shared_bytes) ? 0 : s.tokens; }
 
 // With one row of tiles, they are as narrow as the same number of rounds allows.
 static void plan_tiles(const ffn_product *p, shape s, ffn_packed_plan *plan) {
@@ -74,7 +74,7 @@ static int x_padding(const ffn_product *p, shape s) {
 static void plan_stages(const ffn_product *p, shape s, int segment, ffn_packed_plan *plan) {
   plan->segment = segment;
   plan->x_pitch = (int)ffn_round_up((int64_t)FFN_OPERAND_BYTES * segment, FFN_LINE_BYTES) + x_padding(p, s);
-  if (p->norm.is_present) plan->x_pitch = plan->held.pitch;
+  if (plan->held.has_rows) plan->x_pitch = plan->held.pitch;
   plan->x_offset = ffn_staged_bytes(p, (ffn_stage_size){plan->half_width, segment});
   plan->stage_bytes = (int)ffn_round_up(plan->x_offset + staged_tokens(p, s) * plan->x_pitch, FFN_SWIZZLE_PERIOD);
   plan->stages = (int)ffn_min((s.shared_bytes - plan->ring_offset) / plan->stage_bytes, FFN_PACKED_MAX_STAGES);
@@ -86,7 +86,8 @@ static bool plan_ring(const ffn_product *p, shape s, ffn_packed_plan *plan) {
   const int partial_bytes = (int)ffn_min(s.tokens, 8) * FFN_PACKED_PARTIAL_PITCH * (int)sizeof(float);
   const int groups_bytes = p->groups.experts ? (int)sizeof(ffn_listed_groups) : 0;
   plan->groups_offset = FFN_PACKED_BARRIER_BYTES + partial_bytes;
-  plan->held = ffn_plan_held_x(p, plan->groups_offset + groups_bytes, x_padding(p, s), s.hopper);
+  plan->held =
+      ffn_plan_held_x(p, ffn_holds_x(p, s.shared_bytes), plan->groups_offset + groups_bytes, x_padding(p, s), s.hopper);
   plan->unread_offset = plan->held.end;
   plan->ring_offset =
       (int)ffn_round_up(plan->unread_offset + (s.prefetches_head ? FFN_PACKED_UNREAD_BYTES : 0), FFN_SWIZZLE_PERIOD);
@@ -134,7 +135,6 @@ static void plan_overlap(const ffn_product *p, shape s, int64_t tiles, ffn_packe
 // Up to one octet, or a power of two. Real routing is uneven, so groups get more room than they are expected to need.
 static int room_for_tokens(const ffn_product *p, int most) {
   const int64_t expected = ffn_tokens_to_expect(p);
-  if (p->norm.is_present) return (int)p->m;  // no other rows are held
   if (expected <= 8) return (int)(p->groups.experts ? ffn_min(ffn_max(p->groups.most_rows, 1), 8) : expected);
   int room = 16;
   while (room < most && room < expected) room *= 2;
@@ -153,10 +153,12 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
              .tokens = room_for_tokens(p, most_tokens),
              .shared_bytes = ffn_gpu_facts_of(context)->shared_bytes,
              .blocks = ffn_gpu_multiprocessors(context)};
+  const bool holds_x = ffn_holds_x(p, s.shared_bytes);
+  if (holds_x) s.tokens = (int)p->m;  // no other rows are held
   s.hopper = context->max_tier == FFN_TIER_SM90;
   s.prefetches_head = s.hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
   s.teams = choose_teams(p, s);
-  while (!s.teams && s.tokens > 8 && !p->norm.is_present) {  // a held x is one tile
+  while (!s.teams && s.tokens > 8 && !holds_x) {  // a held x is one tile
     s.tokens /= 2;
     s.teams = choose_teams(p, s);
   }
@@ -178,7 +180,8 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
                                  .threads = FFN_PACKED_THREADS,
                                  .shared_bytes = s.shared_bytes,
                                  .overlaps = true};
-  return ffn_gpu_start(context, &launch, (const void *[]){p, &plan});
+  ffn_product copy;
+  return ffn_gpu_start(context, &launch, (const void *[]){ffn_product_after_norm(p, &plan.held, &copy), &plan});
 }
 
 ffn_status ffn_run_few_tokens(const ffn_context *context, const char *name, const ffn_product *product) {

@@ -1,6 +1,7 @@
 // The warps that fill the packed kernel's ring.
 #pragma once
 
+#include "gpu/device/shared_norm.cuh"
 #include "gpu/packed/tile.cuh"
 
 // Lane i of a warp holds the row of x of tokens i and i + 32.
@@ -43,8 +44,8 @@ DEVICE void copy_chunks(const ffn_product &p, const ffn_packed_plan &plan, weigh
 // With the copy engine, the first two warps bring the scales and zero points of a half each.
 constexpr int CODES_PRODUCER = 2, X_PRODUCER = 3;
 
-DEVICE bool loads_x(const ffn_product &p, const ffn_packed_plan &plan, int producer) {
-  return !p.norm.is_present && (!plan.staging.box_bytes || producer == X_PRODUCER);
+DEVICE bool loads_x(const ffn_packed_plan &plan, int producer) {
+  return !plan.held.has_rows && (!plan.staging.box_bytes || producer == X_PRODUCER);
 }
 
 DEVICE void use_copy_engine(const ffn_product &p, const ffn_packed_plan &plan, weight_tile tile,
@@ -76,13 +77,14 @@ DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const til
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const packed_tile tile(p, plan, tiles.at(index, round));
     if (tile.tokens.count == 0) continue;
-    const token_rows tokens(p, loads_x(p, plan, producer) ? tile.tokens : row_span{});
-    if (loads_x(p, plan, producer)) wait_for_earlier_kernels();
+    const token_rows tokens(p, loads_x(plan, producer) ? tile.tokens : row_span{});
+    if (loads_x(plan, producer)) wait_for_earlier_kernels();
+    if (loads_x(plan, producer) && plan.held.is_shared && round == 0) wait_for_shared_norm(plan.held, ring.barriers);
     for_each_stage(p, plan, ring, stages, [&](packed_stage stage) INLINED {
       // The copy engine works in order, so x would wait for all the codes that were asked for before it.
       if (producer == CODES_PRODUCER && ring.stage == plan.early_stages && early) {
         wait_for_earlier_kernels();
-        barrier_wait(ring.barriers + (p.norm.is_present ? plan.held.barrier : 0), 0);
+        barrier_wait(ring.barriers + (plan.held.has_rows ? plan.held.barrier : 0), 0);
         early = false;
       }
       ring.wait_until_empty();

@@ -28,7 +28,7 @@ DEVICE void for_each_stage(const ffn_product &p, const ffn_packed_plan &plan, pi
     const uint32_t stage = stages + ring.stage * plan.stage_bytes;
     const uint32_t held = ring.barriers + plan.held.rows + FFN_OPERAND_BYTES * first;
     visit(packed_stage{{stage, first, min(first + plan.segment, (uint32_t)p.k)},
-                       p.norm.is_present ? held : stage + plan.x_offset});
+                       plan.held.has_rows ? held : stage + plan.x_offset});
   }
 }
 

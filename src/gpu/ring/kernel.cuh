@@ -21,9 +21,9 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   extern __shared__ __align__(128) char shared[];
   const pipeline ring = {shared_address(shared), plan.stages};
   const uint32_t stages = shared_address(shared + plan.ring_offset);
-  const bool holds_x = !GROUPED && p.norm.is_present;
+  const bool has_norm = !GROUPED && p.norm.is_present, holds_x = !GROUPED && plan.held.has_rows;
   ring.init(Loader::ARRIVALS_PER_WARP * (holds_x ? 1 : 2) * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
-  if (holds_x) init_held_barrier(plan.held, shared);
+  if (has_norm) init_held_barrier(plan.held, shared);
   Loader::publish_barriers();
   const ring_schedule<GROUPED> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
 
@@ -31,8 +31,9 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   const bool loads_x = producer >= FFN_RING_LOADERS;
   if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
   let_next_kernel_start(p.constant_weights);
-  if (producer < 0 && holds_x) hold_x(p, plan.held, shared, DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE);
+  if (producer < 0 && has_norm) apply_norm_to_x(p, plan.held, shared, DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE);
   if (producer < 0 || loads_x) wait_for_earlier_kernels();
+  if (!GROUPED && loads_x && plan.held.is_shared) wait_for_shared_norm(plan.held, shared_address(shared));
   if (producer < 0)
     consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, shared, holds_x, warp);
   else if (!loads_x || !holds_x)

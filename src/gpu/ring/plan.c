@@ -45,11 +45,11 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
                         .x_bytes = (int)ffn_dtype_bytes(p->x_dtype)};
   plan.groups_offset =
       FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
-  plan.held =
-      ffn_plan_held_x(p, plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0), ROW_PADDING, hopper);
+  const int held_offset = plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0);
+  plan.held = ffn_plan_held_x(p, ffn_holds_x(p, shared_bytes), held_offset, ROW_PADDING, hopper);
   plan.ring_offset = (int)ffn_round_up(plan.held.end, 128);
 
-  const int ring_bytes = shared_bytes - plan.ring_offset, staged_tokens = p->norm.is_present ? 0 : plan.tokens;
+  const int ring_bytes = shared_bytes - plan.ring_offset, staged_tokens = plan.held.has_rows ? 0 : plan.tokens;
   const int stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES;
   const int input_bytes = weight_rows * plan.weight_bytes + staged_tokens * plan.x_bytes;
   const int64_t longest = (ring_bytes / stages - (weight_rows + staged_tokens) * ROW_PADDING) / input_bytes / 64 * 64;
@@ -57,7 +57,7 @@ static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_
   // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
   const int padding = hopper ? 0 : ROW_PADDING;
   plan.pitch = plan.weight_bytes * plan.segment + padding;
-  plan.x_pitch = p->norm.is_present ? plan.held.pitch : plan.x_bytes * plan.segment + padding;
+  plan.x_pitch = plan.held.has_rows ? plan.held.pitch : plan.x_bytes * plan.segment + padding;
   plan.x_offset = weight_rows * plan.pitch;
   plan.stage_bytes = plan.x_offset + staged_tokens * plan.x_pitch;
   // Which experts are wanted is known early only if the groups are settled.
@@ -87,7 +87,8 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   // the on-chip memory differently cannot share a multiprocessor.
   const int64_t block_bytes = experts * ffn_weight_bytes(product) / blocks;
   const int half = ffn_gpu_half_of_shared_bytes(context);
-  const bool fits_half = !ffn_suits_planes(product) && (!product->norm.is_present || ffn_can_hold_x(product, half));
+  const bool fits_half =
+      !ffn_suits_planes(product) && ffn_holds_x(product, half) == ffn_holds_x(product, gpu->shared_bytes);
   const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES && fits_half;
   const int shared_bytes = is_short ? half : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
@@ -101,5 +102,6 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
                                  .threads = FFN_RING_THREADS,
                                  .shared_bytes = shared_bytes,
                                  .overlaps = true};
-  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+  ffn_product copy;
+  return ffn_gpu_start(context, &launch, (const void *[]){ffn_product_after_norm(product, &plan.held, &copy), &plan});
 }
