@@ -19,7 +19,8 @@ struct tile_in_memory {
   uint64_t reciprocal = 0;  // of the columns, times 2^40
   uint32_t first_column = 0;
   int runs, count;
-  int slice_bits = 0, slice = 0;  // see slices.cuh
+  // See slices.cuh. The rows of a run lie 2^spread_bits times as far apart as they are long.
+  int slices = 1, slice = 0, slice_distance = 0, spread_bits = 0;
 
   __device__ tile_in_memory(const ffn_transform &job, const ffn_hadamard_plan &plan, int64_t tile, const void *data,
                             int64_t stride) {
@@ -43,7 +44,9 @@ struct tile_in_memory {
         reciprocal(UINT64_C(1) << 40 >> job.bits),
         runs(1),
         count(ffn_run_length(&job)),
-        slice_bits(slice_bits) {}
+        slices(1 << slice_bits),
+        slice_distance(1 << job.bits),
+        spread_bits(slice_bits) {}
 
   __device__ bool subtracts_slice(int other) const { return __popc(slice & other) % 2; }
 
@@ -184,7 +187,7 @@ DEVICE void store_products(const ffn_transform &job, Entries at, const float *ti
     UNROLL
     for (int i = 0; i < 4; i++)
       if (a + i < job.order)
-        store_scaled<DTYPE, WIDTH>(ffn_element(target, DTYPE, (a + i) * size << out.slice_bits), sums[i], job.scale);
+        store_scaled<DTYPE, WIDTH>(ffn_element(target, DTYPE, (a + i) * size << out.spread_bits), sums[i], job.scale);
   }
 }
 
@@ -244,12 +247,12 @@ struct vector_loader {
       UNROLL
       for (int i = 0; i < 64; i += COUNT) load_run<DTYPE, COUNT>(sources[i / 8], i % 8, values + i);
       ROLLED
-      for (int other = 1; other < 1 << x.slice_bits; other++) {
+      for (int other = 1; other < x.slices; other++) {
         const float sign = x.subtracts_slice(other) ? -1 : 1;
         UNROLL
         for (int i = 0; i < 64; i += COUNT) {
           float more[COUNT];
-          load_run<DTYPE, COUNT>(sources[i / 8], (other << job.bits) + i % 8, more);
+          load_run<DTYPE, COUNT>(sources[i / 8], other * x.slice_distance + i % 8, more);
           UNROLL
           for (int j = 0; j < COUNT; j++) values[i + j] = fmaf(sign, more[j], values[i + j]);
         }

@@ -14,7 +14,7 @@ enum {
 typedef enum { FFN_LOAD_ELEMENTS = 0, FFN_LOAD_VECTORS = 3, FFN_LOAD_PRODUCTS = 4 } ffn_hadamard_load;
 
 // Where a run lies while it is transformed.
-typedef enum { FFN_RUN_FITS, FFN_RUN_IN_SLICES, FFN_RUN_SPILLS } ffn_hadamard_room;
+typedef enum { FFN_RUN_FITS, FFN_RUN_IN_SLICES, FFN_RUN_IN_A_CLUSTER, FFN_RUN_SPILLS } ffn_hadamard_room;
 
 typedef struct {
   int64_t tiles;

@@ -13,6 +13,7 @@ enum {
   THREAD_ELEMENTS = 64,
   ONE_PASS_BITS = 9,
   MOST_SLICE_BITS = 3,  // with more slices, reading the run for each is slower than spilling it
+  MOST_CLUSTER_BITS = 1,
   MAX_SPILLED_BYTES = 256 << 20,
   PORTABLE_SHARED_BYTES = 64 << 10,
 };
@@ -101,9 +102,19 @@ static int staging_bytes(const ffn_context *context, const ffn_transform *job, f
   return wanted && total <= shared_limit(context) ? (int)bytes : 0;
 }
 
+static ffn_hadamard_room room_for(const ffn_context *context, const ffn_transform *job) {
+  const int slice_bits = choose_slice_bits(context, job);
+  if (!slice_bits) return fits(context, job) ? FFN_RUN_FITS : FFN_RUN_SPILLS;
+  const ffn_transform slice = slice_of(*job, slice_bits);
+  const bool has_clusters = context->max_tier == FFN_TIER_SM90 && slice_bits <= MOST_CLUSTER_BITS;
+  return has_clusters && staging_bytes(context, &slice, load_for(context, job)) ? FFN_RUN_IN_A_CLUSTER
+                                                                                : FFN_RUN_IN_SLICES;
+}
+
 bool ffn_hadamard_needs_sm80(const ffn_context *context, const ffn_transform *job) {
   const ffn_hadamard_load load = load_for(context, job);
-  return load == FFN_LOAD_PRODUCTS || staging_bytes(context, job, load);
+  return load == FFN_LOAD_PRODUCTS || staging_bytes(context, job, load) ||
+         room_for(context, job) == FFN_RUN_IN_A_CLUSTER;
 }
 
 // Shares the bits among the passes.
@@ -132,13 +143,13 @@ ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const 
   const ffn_hadamard_load load = load_for(context, whole);
   const int64_t spilling = spilling_blocks(context, whole);
   const int slice_bits = choose_slice_bits(context, whole);
-  const ffn_hadamard_room room = slice_bits ? FFN_RUN_IN_SLICES : spilling ? FFN_RUN_SPILLS : FFN_RUN_FITS;
+  const ffn_hadamard_room room = room_for(context, whole);
   const ffn_transform slice = slice_of(*whole, slice_bits), *job = &slice;
   ffn_hadamard_plan plan = plan_passes(context, job, load);
   plan.slice_bits = slice_bits;
   plan.tiles >>= slice_bits;
   plan.spilled_tiles = workspace;
-  plan.staging_bytes = spilling ? 0 : staging_bytes(context, job, load);
+  plan.staging_bytes = spilling && room != FFN_RUN_IN_A_CLUSTER ? 0 : staging_bytes(context, job, load);
   plan.swizzle = plan.staging_bytes && load == FFN_LOAD_PRODUCTS && job->bits >= 6 ? 48 : 0;
   plan.prefetches = load != FFN_LOAD_ELEMENTS && ffn_run_length(job) < LONG_RUN;
 
@@ -158,6 +169,10 @@ ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const 
   const bool persistent = spilling || plan.staging_bytes || ffn_has_matrix(job);
   launch.blocks = ffn_min(plan.tiles, persistent ? resident * (alone ? 1 : 2) : INT32_MAX);
   plan.ahead = (int)(persistent ? launch.blocks : resident);
+  if (room == FFN_RUN_IN_A_CLUSTER) {
+    launch.cluster = 1 << slice_bits;
+    launch.blocks = launch.cluster * ffn_min(plan.tiles, ffn_max(ffn_gpu_multiprocessors(context) / launch.cluster, 1));
+  }
   plan.one_pass = job->bits <= ONE_PASS_BITS;
   return ffn_gpu_start(context, &launch, (const void *[]){job, &plan, job->signs ? job->signs : &no_signs});
 }

@@ -1,7 +1,6 @@
 // What Ampere adds to the Hadamard transform of a 16-bit type: input that arrives in the background, and M on the
 // tensor cores.
-#include "gpu/device/ptx.cuh"
-#include "gpu/hadamard/slices.cuh"
+#include "gpu/hadamard/cluster.cuh"
 
 // Spreads the four rows that product_loader reads at once over the banks, if plan.swizzle has any bits.
 DEVICE int swizzled(const ffn_transform &job, const ffn_hadamard_plan &plan, int element) {
@@ -13,7 +12,10 @@ struct staged_input {
   static constexpr bool STAGED = true;
 
   DEVICE void fetch(const ffn_transform &job, const ffn_hadamard_plan &plan, int64_t index, char *staging) {
-    const tile_in_memory x(job, plan, index, job.x, job.x_stride);
+    fetch(job, plan, {job, plan, index, job.x, job.x_stride}, staging);
+  }
+
+  DEVICE void fetch(const ffn_transform &job, const ffn_hadamard_plan &plan, const tile_in_memory &x, char *staging) {
     const auto copy = [&](auto source_of) {
 #pragma unroll 4
       for (int i = 8 * threadIdx.x; i < x.count; i += 8 * blockDim.x)
@@ -81,7 +83,7 @@ struct product_loader {
                                               const tile_in_memory &x, float *tile) const {
     constexpr int HALVES = SQUARES == 1 ? 1 : 2;
     const int side = SQUARES ? SQUARES : squares, lane = threadIdx.x % WARP, columns = x.runs << job.bits;
-    const uint32_t bands = (side + 1) / 2, row_bits = job.bits + x.slice_bits;
+    const uint32_t bands = (side + 1) / 2, row_bits = job.bits + x.spread_bits;
     const auto top_of = [&](int column) { return column + ((column >> job.bits) * (job.order - 1) << job.bits); };
     for (uint32_t item = threadIdx.x / WARP; item / bands * 64 < columns; item += blockDim.x / WARP) {
       const int strip = item / bands * 64, down = item % bands * 2;
@@ -93,12 +95,12 @@ struct product_loader {
       for (int i = 0; i < 4; i++)
         sources[i] = x.at(DTYPE, top) + 2 * (swizzled(job, plan, top + (row_of(i) << row_bits)) - top);
       float sums[HALVES][8][4] = {};
-#pragma unroll 2
-      for (int other = 0; other < 1 << x.slice_bits; other++) {
+      ROLLED
+      for (int other = 0; other < x.slices; other++) {
         const uint32_t signs = x.subtracts_slice(other) ? 0x80008000 : 0;
 #pragma unroll(SQUARES ? SQUARES : 2)
         for (int across = 0; across < side; across++) {
-          const int offset = 2 * ((16 * across << row_bits) + (other << job.bits));
+          const int offset = 2 * ((16 * across << row_bits) + other * x.slice_distance);
           uint4 rows[4], factors[HALVES];
           UNROLL
           for (int i = 0; i < 4; i++)
@@ -135,6 +137,9 @@ struct product_loader {
 template <ffn_dtype DTYPE>
 static const void *instance(ffn_hadamard_load load, bool staged, ffn_hadamard_room room) {
   using products = product_loader<DTYPE>;
+  if (room == FFN_RUN_IN_A_CLUSTER)
+    return (const void *)(load == FFN_LOAD_VECTORS ? hadamard_in_a_cluster<DTYPE, vector_loader<DTYPE>, staged_input>
+                                                   : hadamard_in_a_cluster<DTYPE, products, staged_input>);
   if (load == FFN_LOAD_VECTORS) return (const void *)hadamard<DTYPE, vector_loader<DTYPE>, staged_input, false>;
   if (room == FFN_RUN_IN_SLICES) return (const void *)hadamard_in_slices<DTYPE, products>;
   if (room == FFN_RUN_SPILLS) return (const void *)hadamard<DTYPE, products, direct_input, true>;
