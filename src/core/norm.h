@@ -1,6 +1,7 @@
 // The norm before a product, with its defaults filled in. The API layer has validated it.
 #pragma once
 
+#include "core/e4m3_rows.h"
 #include "core/operand.h"
 
 // value = (x - mean) · factor, rounded to step_dtype; then value · (gain + offset) + bias, rounded to the type of x.
@@ -20,4 +21,5 @@ typedef struct {
   ffn_dtype dtype;
   void *to;
   int64_t to_stride;
+  ffn_e4m3_rows narrow_out;  // if it has codes, it is written instead, from the same values
 } ffn_normalizing;

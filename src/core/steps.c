@@ -82,8 +82,9 @@ static void tidy_x(ffn_steps *list, ffn_product *p) {
   p->x = (ffn_operand){job.to, job.to_stride, 1};
 }
 
-// If the back end wants x in E4M3, `maker` writes it so, or else a step does. The memory is taken either way.
-static void narrow_x(ffn_steps *list, ffn_product *p, ffn_product *maker) {
+// If the back end wants x in E4M3, the step that makes x writes it so, if it has a `narrow_out`. Or else a new step
+// does. The memory is taken either way.
+static void narrow_x(ffn_steps *list, ffn_product *p, ffn_e4m3_rows *narrow_out) {
   const ffn_backend *backend = list->backend;
   if (!backend->may_narrow_x || !backend->may_narrow_x(list->context, p)) return;
   const int64_t rows = p->m / p->groups.rows_per_x, runs = ffn_ceil_div(p->k, FFN_E4M3_RUN);
@@ -93,8 +94,8 @@ static void narrow_x(ffn_steps *list, ffn_product *p, ffn_product *maker) {
   if (is_empty(p) || !backend->narrows_x(p)) return;
   p->narrow_x = to;
   const bool follows_sort = list->count && list->steps[list->count - 1].kind == FFN_STEP_SORT;
-  if (maker && maker->narrow_x.codes)
-    maker->narrow_out = to;
+  if (narrow_out)
+    *narrow_out = to;
   else
     add(list, FFN_STEP_NARROW)->narrowing = (ffn_narrowing){p->x, rows, p->k, p->x_dtype, to, follows_sort};
 }
@@ -113,12 +114,12 @@ ffn_input ffn_steps_input(ffn_steps *list, const ffn_product *p, int64_t first_t
   const int64_t stride = ffn_tidy_stride(p->x_dtype, p->k);
   void *copy = ffn_steps_take(list, tokens * tidy_row_bytes(p));
   list->owes_norm = p->k > 0;
-  list->owed_norm = (ffn_normalizing){p->norm, input.x, tokens, p->k, p->x_dtype, copy, stride};
+  list->owed_norm = (ffn_normalizing){p->norm, input.x, tokens, p->k, p->x_dtype, copy, stride, {0}};
   return (ffn_input){.x = {copy, stride, 1}};
 }
 
-// The first product that reads a normalised x makes it if it can, and else a step does.
-static void settle_norm(ffn_steps *list, const ffn_input *input, ffn_product *p) {
+// The first product that reads a normalised x makes it if it can, and else a step does, which is returned.
+static ffn_normalizing *settle_norm(ffn_steps *list, const ffn_input *input, ffn_product *p) {
   const ffn_normalizing *job = &list->owed_norm;
   ffn_product with_norm = *p;
   with_norm.x = job->from;
@@ -127,10 +128,13 @@ static void settle_norm(ffn_steps *list, const ffn_input *input, ffn_product *p)
   with_norm.normalized.mailboxes = ffn_steps_take(list, list->backend->norm_mailbox_bytes);
   with_norm.normalized.is_wanted = input->has_several_readers;
   list->owes_norm = false;
-  if (list->runs && !is_empty(p) && list->backend->applies_norm(list->context, &with_norm))
+  if (list->runs && !is_empty(p) && list->backend->applies_norm(list->context, &with_norm)) {
     *p = with_norm;
-  else
-    add(list, FFN_STEP_NORMALIZE)->normalizing = *job;
+    return NULL;
+  }
+  ffn_normalizing *step = &add(list, FFN_STEP_NORMALIZE)->normalizing;
+  *step = *job;
+  return step;
 }
 
 ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, const ffn_input *input, int64_t rows) {
@@ -138,8 +142,8 @@ ffn_product *ffn_steps_multiply(ffn_steps *list, const ffn_product *product, con
   part.m = rows;
   part.x = input->x;
   part.norm = input->norm;
-  if (list->owes_norm) settle_norm(list, input, &part);
-  narrow_x(list, &part, NULL);
+  ffn_normalizing *norm = list->owes_norm ? settle_norm(list, input, &part) : NULL;
+  narrow_x(list, &part, norm && !input->has_several_readers ? &norm->narrow_out : NULL);
   // A product that applies the norm takes x as it lies, and no room was counted for a copy of that.
   if (!part.norm.is_present && needs_tidy_x(list, &part)) tidy_x(list, &part);
   return add_product(list, &part);
@@ -157,7 +161,7 @@ ffn_product *ffn_steps_multiply_result(ffn_steps *list, const ffn_product *produ
   // declared constant. So nothing can still be writing the second one's weights or groups.
   second.constant_weights |= !is_empty(first);
   second.groups.settled = second.groups.experts && !is_empty(first);
-  narrow_x(list, &second, first);
+  narrow_x(list, &second, first->narrow_x.codes ? &first->narrow_out : NULL);
   if (second.weight[0].permuted && needs_tidy_x(list, &second)) tidy_x(list, &second);  // it is aligned already
   return add_product(list, &second);
 }

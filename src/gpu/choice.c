@@ -4,11 +4,13 @@
 #include "gpu/device/token_tiles.h"
 #include "gpu/direct/plan.h"
 #include "gpu/experts/plan.h"
+#include "gpu/fp8/parameters.h"
 #include "gpu/fp8/plan.h"
 #include "gpu/general/plan.h"
 #include "gpu/hadamard/plan.h"
 #include "gpu/mma/plan.h"
 #include "gpu/packed/plan.h"
+#include "gpu/portable/parameters.h"
 #include "gpu/portable/plan.h"
 #include "gpu/ring/plan.h"
 #include "gpu/runtime/device.h"
@@ -123,7 +125,10 @@ bool ffn_gpu_takes_any_x(const ffn_context *context, const ffn_product *product)
 }
 
 ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job) {
-  return ffn_run_normalize(context, kernels[NORMALIZE].name, job);
+#if FFN_HOPPER
+  if (job->narrow_out.codes) return ffn_run_normalize(context, kernels[NARROW].name, ffn_narrow_norm_kernel(), job);
+#endif
+  return ffn_run_normalize(context, kernels[NORMALIZE].name, ffn_normalize_kernel(), job);
 }
 
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job) {

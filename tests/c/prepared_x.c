@@ -133,6 +133,21 @@ TEST(formats, fp8_tensor_cores_with_a_scale_a_residual_or_no_gate, ON_GPU) {
   EXPECT(!on_hopper() || (test_avoided("sm90_decoding") && test_avoided("sm90_packed")));
 }
 
+TEST(formats, a_norm_and_e4m3_take_one_launch, ON_GPU) {
+  test_budget = 3e5;
+  FOR_EACH (operation, op, OP_LINEAR, OP_MLP)
+    FOR_EACH (norm_form, norm, NORM_RMS, NORM_LAYER)
+      FOR_EACH (int64_t, k, 16, 1040, 4240) {
+        problem_spec spec = fp8_spec(op, 37, 48, k);
+        spec.x_rounding = x_rounding_on(test_context.max_tier);
+        spec.norm = norm;
+        problem p = problem_new(FFN_DEVICE_GPU, spec);
+        if (test_next_case() && EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
+        problem_free(&p);
+      }
+  EXPECT(!on_hopper() || (test_reached("sm90_fp8") && test_avoided("portable_normalize")));
+}
+
 static char *result_of(const problem *p, uint32_t flags) {
   ffn_context context = test_context;
   context.flags = flags;

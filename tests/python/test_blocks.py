@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import needs_gpu
 from helpers import ACTIVATIONS, assert_rounded, layer
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -35,6 +36,17 @@ def test_a_stepwise_norm_has_the_bits_of_transformers(device, cls, offset):
     module, x = cls(256).to(device, torch.bfloat16), torch.randn(64, 256, device=device).bfloat16()
     norm, identity = ffnkit.Norm(module.weight.normal_(), offset=offset), torch.eye(256, device=device).bfloat16()
     assert (ffnkit.linear(x, identity, norm=norm, rounding="stepwise") == module(x)).float().mean() > 0.999
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("columns", [16, 1040, 4240])
+def test_a_norm_is_rounded_to_e4m3_as_x_is(dtype, columns):
+    x, identity = torch.randn(70, columns, device="cuda").to(dtype), torch.eye(columns, device="cuda", dtype=dtype)
+    weight = ffnkit.quantize(torch.randn(48, columns, device="cuda"), "fp8")
+    for norm, _ in norms(x):
+        in_two_calls = ffnkit.linear(ffnkit.linear(x, identity, norm=norm), weight, quantize_x=True)
+        assert torch.equal(ffnkit.linear(x, weight, norm=norm, quantize_x=True), in_two_calls)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -1,9 +1,10 @@
-// Rounds a 16-bit x to E4M3. Bound by memory or, with few rows, by latency.
+// Rounds a 16-bit x to E4M3, perhaps after a norm. Bound by memory or, with few rows, by latency.
 //
 // Sixteen lanes take a run, each with one chunk of it. A thread has a batch of chunks under way at once, so that a
 // small x needs few blocks, and leaves the multiprocessors to the product that follows.
 #include "gpu/fp8/parameters.h"
 #include "gpu/fp8/runs.cuh"
+#include "gpu/portable/normalize.cuh"
 
 // Zeros beyond the end of x.
 DEVICE uint4 load_chunk(const ffn_narrowing &job, uint32_t row, uint32_t column) {
@@ -50,3 +51,21 @@ static __global__ void __launch_bounds__(FFN_NARROW_THREADS) narrow(const __grid
 const void *ffn_narrow_kernel(ffn_dtype dtype) {
   return (const void *)(dtype == FFN_BFLOAT16 ? narrow<FFN_BFLOAT16> : narrow<FFN_FLOAT16>);
 }
+
+// A warp has a whole run, so its lanes all take the same way.
+struct narrow_copy {
+  static_assert(4 * WARP == FFN_E4M3_RUN);
+
+  DEVICE int64_t width(const ffn_normalizing &job) { return job.narrow_out.code_stride; }
+
+  DEVICE void store(const ffn_normalizing &job, int64_t token, int64_t column, four values) {
+    if (column >= width(job)) return;
+    round_each(job.dtype, values.at);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+      if (column + i >= job.columns) values.at[i] = 0;
+    store_share(job.narrow_out, token, (uint32_t)column, narrow_run(values.at));
+  }
+};
+
+const void *ffn_narrow_norm_kernel(void) { return (const void *)normalize<narrow_copy>; }

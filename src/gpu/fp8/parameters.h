@@ -40,3 +40,4 @@ typedef struct {
 
 FFN_EXTERN_C const void *ffn_fp8_kernel(bool grouped);        // takes an ffn_product and an ffn_fp8_plan
 FFN_EXTERN_C const void *ffn_narrow_kernel(ffn_dtype dtype);  // takes an ffn_narrowing
+FFN_EXTERN_C const void *ffn_narrow_norm_kernel(void);        // as ffn_normalize_kernel

@@ -1,102 +1,12 @@
-// Copies x into aligned rows and applies a norm, on any GPU. Bound by latency with few rows, and else by memory. It
-// assumes no warp width.
-//
-// A block takes one row, and reads it once for each of its sums and once more to write it. A thread adds every
-// THREADS-th run of four in order; the threads' sums are added in a fixed tree.
-#include "gpu/device/across_block.cuh"
-#include "gpu/device/norm.cuh"
-#include "gpu/device/overlap.cuh"
-#include "gpu/portable/parameters.h"
+// A norm whose result has the type of x, in aligned rows.
+#include "gpu/portable/normalize.cuh"
 
-constexpr int THREADS = FFN_PORTABLE_THREADS, TURN = 4 * THREADS, BATCH = 4;
+struct plain_copy {
+  DEVICE int64_t width(const ffn_normalizing &job) { return job.columns; }
 
-// A thread's fours in BATCH turns from `column` on, and anything beyond the row. Aligned ones are all asked for at
-// once.
-struct batch {
-  four at[BATCH];
-
-  __device__ explicit batch(float value) {
-    UNROLL
-    for (int i = 0; i < BATCH; i++) at[i] = {{value, value, value, value}};
-  }
-
-  __device__ __forceinline__ batch(ffn_dtype dtype, const void *row, int64_t stride, int64_t column, int64_t columns) {
-    const bool aligned = stride == 1 && columns % 4 == 0 && holds_aligned_four(dtype, row);
-    if (aligned && dtype == FFN_BFLOAT16) {
-      load_aligned<FFN_BFLOAT16>(row, column, columns);
-    } else if (aligned && dtype == FFN_FLOAT16) {
-      load_aligned<FFN_FLOAT16>(row, column, columns);
-    } else if (aligned) {
-      load_aligned<FFN_FLOAT32>(row, column, columns);
-    } else {
-      UNROLL
-      for (int i = 0; i < BATCH; i++, column += TURN)
-        at[i] = load_four(dtype, ffn_element(row, dtype, column * stride), stride, columns - column);
-    }
-  }
-
-  template <ffn_dtype DTYPE>
-  __device__ __forceinline__ void load_aligned(const void *row, int64_t column, int64_t columns) {
-    UNROLL
-    for (int i = 0; i < BATCH; i++)
-      at[i] = load_aligned_four(DTYPE, ffn_element(row, DTYPE, ffn_min(column + i * TURN, columns - 4)));
+  DEVICE void store(const ffn_normalizing &job, int64_t token, int64_t column, four values) {
+    store_four(job.dtype, ffn_element(job.to, job.dtype, token * job.to_stride + column), values, job.columns - column);
   }
 };
 
-// The mean of term(x) over a row. Called by every thread.
-template <class Term>
-DEVICE float mean_of(const ffn_normalizing &job, const void *row, Term term) {
-  float sum = 0;
-  ROLLED
-  for (int64_t first = 4 * threadIdx.x; first < job.columns; first += BATCH * TURN) {
-    const batch x(job.dtype, row, 1, first, job.columns);
-    const int left = (int)ffn_min(job.columns - first, BATCH * TURN);
-    UNROLL
-    for (int turn = 0; turn < BATCH; turn++) {
-      float run = 0;
-      UNROLL
-      for (int i = 0; i < 4; i++) run += turn * TURN + i < left ? term(x.at[turn].at[i]) : 0;
-      sum += run;
-    }
-  }
-  return across_block<THREADS>(sum, [](float a, float b) { return a + b; }) / (float)job.columns;
-}
-
-DEVICE batch batch_of(const ffn_addend &vector, float otherwise, int64_t column, int64_t columns) {
-  return vector.data ? batch(vector.dtype, vector.data, vector.column_stride, column, columns) : batch(otherwise);
-}
-
-DEVICE void normalize_row(const ffn_normalizing &job, const void *row, void *to) {
-  const ffn_norm_view &norm = job.norm;
-  const float mean = norm.centres ? mean_of(job, row, [](float x) { return x; }) : 0;
-  const float factor = factor_for(norm, mean_of(job, row, [&](float x) { return (x - mean) * (x - mean); }));
-  ROLLED
-  for (int64_t first = 4 * threadIdx.x; first < job.columns; first += BATCH * TURN) {
-    batch x(job.dtype, row, 1, first, job.columns);
-    const batch gains = batch_of(norm.gain, 1, first, job.columns), biases = batch_of(norm.bias, 0, first, job.columns);
-    UNROLL
-    for (int i = 0; i < BATCH; i++) {
-      const int64_t column = first + i * TURN;
-      apply_norm(norm, mean, factor, gains.at[i].at, biases.at[i].at, x.at[i].at);
-      store_four(job.dtype, ffn_element(to, job.dtype, column), x.at[i], job.columns - column);
-    }
-  }
-}
-
-// They usually come from memory, and are wanted only after the sums.
-DEVICE void prefetch_vector(const ffn_addend &vector, int64_t columns) {
-  constexpr int APART = 32;
-  if (vector.data && APART * threadIdx.x < columns)
-    prefetch_nearby(ffn_element(vector.data, vector.dtype, APART * threadIdx.x * vector.column_stride));
-}
-
-static __global__ void __launch_bounds__(THREADS) normalize(const __grid_constant__ ffn_normalizing job) {
-  let_next_kernel_start(true);
-  wait_for_earlier_kernels();
-  prefetch_vector(job.norm.gain, job.columns);
-  prefetch_vector(job.norm.bias, job.columns);
-  for (int64_t row = blockIdx.x; row < job.rows; row += gridDim.x)
-    normalize_row(job, address_in(job.dtype, job.from, row, 0), ffn_element(job.to, job.dtype, row * job.to_stride));
-}
-
-const void *ffn_normalize_kernel(void) { return (const void *)normalize; }
+const void *ffn_normalize_kernel(void) { return (const void *)normalize<plain_copy>; }

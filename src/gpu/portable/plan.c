@@ -33,10 +33,11 @@ ffn_status ffn_run_dequantize(const ffn_context *context, const char *name, cons
   return ffn_gpu_start(context, &launch, (const void *[]){job});
 }
 
-ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const ffn_normalizing *job) {
+ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const void *kernel,
+                             const ffn_normalizing *job) {
   enum { MAX_BLOCKS = 1 << 20 };
   const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = ffn_normalize_kernel(),
+                                 .kernel = kernel,
                                  .blocks = ffn_min(job->rows, MAX_BLOCKS),
                                  .threads = FFN_PORTABLE_THREADS,
                                  .overlaps = true};
