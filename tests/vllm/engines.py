@@ -97,3 +97,11 @@ def operations_of(engine):
         generate(engine, PROMPTS[1:2])
     names = {event.name for event in profile.events() if event.name.startswith("ffnkit::")}
     return {name.removeprefix("ffnkit::").removeprefix("quantized_") for name in names}
+
+
+def runs_a_norm(engine):
+    """Whether an MLP is given a vector, in a model that has no biases."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        generate(engine, PROMPTS[1:2])
+    shapes = [shape for event in profile.events() if event.name == "ffnkit::mlp" for shape in event.input_shapes]
+    return any(len(shape) == 1 for shape in shapes)

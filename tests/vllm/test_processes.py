@@ -41,10 +41,10 @@ def test_two_ranks(model, kind, whole_experts, tmp_path):
 
 COMPILING = """
 import sys, transformers
-from engines import assert_generates_like, operations_of, start
+from engines import assert_generates_like, operations_of, runs_a_norm, start
 engine, _ = start(sys.argv[1], enforce_eager=False)
 assert_generates_like(engine, transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]))
-print("It ran", sorted(operations_of(engine)))
+print("It ran", sorted(operations_of(engine)), "with a norm:", runs_a_norm(engine))
 """
 
 
@@ -58,7 +58,7 @@ def test_the_compile_cache_follows_the_switch(tmp_path):
             command, env=os.environ | settings | {"FFNKIT_VLLM": switch}, capture_output=True, text=True
         )
         assert run.returncode == 0, run.stderr
-        assert f"It ran {['linear', 'mlp'] if switch == '1' else []}" in run.stdout
+        assert f"It ran {['linear', 'mlp'] if switch == '1' else []} with a norm: {switch == '1'}" in run.stdout
         assert ("Directly load AOT compilation" in run.stdout) == is_cached
 
 

@@ -16,6 +16,7 @@ from ffnkit._vllm.engine import Engine, check_engine
 from ffnkit._vllm.experts import Experts, are_dense, take_experts
 from ffnkit._vllm.linears import PackedLinear, Projection, is_dense, take_linear
 from ffnkit._vllm.mlps import fuse_mlp
+from ffnkit._vllm.norms import add_pass
 from ffnkit._vllm.onlookers import onlooker
 from ffnkit._vllm.routers import take_router
 from ffnkit._vllm.summary import Summary
@@ -90,6 +91,13 @@ class Walk:
                     fuse_mlp(module, self.engine)
                     for child in module.children():
                         self.summary.taken.pop(self.paths[child][0], None)
+
+    def fuse_norms(self) -> None:
+        """They are taken only as the model is compiled, so the summary cannot count them."""
+        try:
+            add_pass()
+        except Exception as reason:
+            self.summary.left["norms"] = repr(reason)
 
     def fingerprint(self) -> str:
         """All that a compiled graph depends on, and that vLLM's config does not say."""

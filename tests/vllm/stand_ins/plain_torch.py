@@ -80,6 +80,7 @@ def _compile_as_on_a_gpu():
         mode = config.compilation_config.mode
         update(config)
         config.compilation_config.mode, config.compilation_config.compile_sizes = mode, []
+        config.compilation_config.ir_enable_torch_wrap = True  # so that the compiler's passes see its norms
 
     update = CpuPlatform.check_and_update_config
     CpuPlatform.check_and_update_config = staticmethod(update_all_but_the_mode)
