@@ -13,7 +13,7 @@
 #endif
 
 static ffn_features hardware;
-static bool prefers_widening, amx_permitted;
+static bool is_amd, amx_permitted;
 static pthread_once_t detected = PTHREAD_ONCE_INIT, asked = PTHREAD_ONCE_INIT;
 
 static bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits; }
@@ -33,7 +33,7 @@ static void detect(void) {
   if (eax < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || !has_all(eax, bit_AVX512BF16)) return;
   hardware |= FFN_HAS_AVX512_BF16 | (has_tiles ? FFN_HAS_AMX : 0);
   __get_cpuid(0, &eax, &ebx, &ecx, &edx);
-  prefers_widening = ebx != signature_AMD_ebx;
+  is_amd = ebx == signature_AMD_ebx;
 }
 
 // Linux refuses if, for one, a thread's signal stack is too small for the tile registers.
@@ -47,7 +47,12 @@ static void ask_for_amx(void) {
 static ffn_features hardware_features(void) {
   pthread_once(&detected, detect);
   // Without AMX, Intel's bfloat16 dot product would be the best tier, but it is slower than widening.
-  return prefers_widening && !(hardware & FFN_HAS_AMX) ? hardware & ~(ffn_features)FFN_HAS_AVX512_BF16 : hardware;
+  return !is_amd && !(hardware & FFN_HAS_AMX) ? hardware & ~(ffn_features)FFN_HAS_AVX512_BF16 : hardware;
+}
+
+bool ffn_cpu_streams_to_l1(void) {
+  pthread_once(&detected, detect);
+  return is_amd;
 }
 
 bool ffn_cpu_claim_amx(void) {
@@ -80,12 +85,14 @@ static ffn_features hardware_features(void) {
 #endif
 }
 
+bool ffn_cpu_streams_to_l1(void) { return false; }
 bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "AArch64"); }
 
 #else
 
 static ffn_features hardware_features(void) { return 0; }
+bool ffn_cpu_streams_to_l1(void) { return false; }
 bool ffn_cpu_claim_amx(void) { return false; }
 void ffn_cpu_name(char *name, size_t size) { snprintf(name, size, "CPU"); }
 

@@ -17,6 +17,7 @@ typedef struct {
   void *scratch;
   void *units;           // more of it, to unpack quantised weights into
   bool batch_invariant;  // the order may not depend on the number of tokens either
+  bool streams_to_l1;    // see ffn_cpu_streams_to_l1
 } ffn_cpu_block;
 
 // Columns [begin, end) of an x of [tokens, k], to be arranged as the kernel's multiply wants them.

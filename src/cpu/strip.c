@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "cpu/features.h"
+
 // The floats that a worker may pack a lone token into, for quantised weights. Such a block needs only the start of the
 // scratch, for its sums and then for two biases.
 enum { LONE_PACKING = FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW };
@@ -158,7 +160,8 @@ void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64
                                  .sums_stride = result.sums_stride,
                                  .units = memory + p->room.units,
                                  .scratch = memory + p->room.scratch,
-                                 .batch_invariant = product->batch_invariant};
+                                 .batch_invariant = product->batch_invariant,
+                                 .streams_to_l1 = ffn_cpu_streams_to_l1()};
     if (block.k == 0)
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
     else

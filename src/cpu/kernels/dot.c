@@ -14,11 +14,14 @@ enum {
   // Register tiles, in rows and tokens.
   TALL_ROWS = REGISTERS == 16 ? 6 : 8,
   TALL_TOKENS = 2,
+  LOW_ROWS = 2,  // for one token
   WIDE_ROWS = REGISTERS == 16 ? 3 : 4,
   WIDE_TOKENS = REGISTERS == 16 ? 4 : 6,
   X_CHUNK_BYTES = LANES == 16 ? 24 << 10 : 16 << 10,  // half of the first-level cache
   BAND = 4,
   AHEAD_BYTES = 512,
+  AHEAD_BYTES_TO_L1 = 2048,
+  CACHED_BYTES = 2 << 20,
 };
 
 FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t begin, int64_t end, float *packed) {
@@ -65,8 +68,10 @@ static void pack(const ffn_cpu_piece *p) {
 typedef struct {
   const char *rows[TALL_ROWS];
   int64_t ahead;  // from these weights to those to prefetch, in bytes
+  bool streams_to_l1;
   const float *x;
   int64_t tokens, steps;
+  int height;
   vec *sums;  // [token][height]
 } strip;
 
@@ -116,7 +121,8 @@ FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const stri
     UNROLL
     for (int r = 0; r < height; r++) {
       UNROLL
-      for (int64_t line = 0; line < round_bytes; line += CACHE_LINE) prefetch_to_l2(rows[r] + ahead + line);
+      for (int64_t line = 0; line < round_bytes; line += CACHE_LINE)
+        prefetch_stream(s->streams_to_l1, rows[r] + ahead + line);
     }
     UNROLL
     for (int64_t i = 0; i < round_steps; i++, x += x_step)
@@ -129,7 +135,10 @@ FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const stri
 
 FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
   const int64_t step_bytes = STEP * ffn_dtype_bytes(dtype);
-  if (s->tokens == 1) multiply_tile(dtype, TALL_ROWS, 1, s, 0, s->ahead, step_bytes);
+  if (LANES == 16 && s->height == LOW_ROWS)
+    multiply_tile(dtype, LOW_ROWS, 1, s, 0, s->ahead, step_bytes);
+  else if (s->tokens == 1)
+    multiply_tile(dtype, TALL_ROWS, 1, s, 0, s->ahead, step_bytes);
   if (s->tokens == 2) multiply_tile(dtype, TALL_ROWS, 2, s, 0, s->ahead, step_bytes);
   if (s->tokens <= TALL_TOKENS) return;
 
@@ -148,9 +157,9 @@ FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
 static void multiply_strip(ffn_dtype dtype, const strip *s) { WITH_DTYPE(multiply_strip_as, dtype, s); }
 
 // The last, partial step reads zero-padded copies of the rows.
-static void multiply_tail(ffn_dtype dtype, strip s, int height, int64_t columns) {
+static void multiply_tail(ffn_dtype dtype, strip s, int64_t columns) {
   float padded[TALL_ROWS][STEP] = {0};
-  for (int r = 0; r < height; r++) {
+  for (int r = 0; r < s.height; r++) {
     memcpy(padded[r], s.rows[r], (size_t)(columns * ffn_dtype_bytes(dtype)));
     s.rows[r] = (const char *)padded[r];
   }
@@ -170,6 +179,7 @@ typedef struct {
 // From a chunk's weights to those that are wanted next, in bytes.
 static int64_t prefetch_distance(const ffn_cpu_block *block, const tour *r, int64_t column) {
   const int64_t bytes = ffn_dtype_bytes(r->dtype);
+  if (!r->chunked && LANES == 16 && block->streams_to_l1) return AHEAD_BYTES_TO_L1;
   if (!r->chunked) return LANES == 8 && block->tokens <= TALL_TOKENS ? AHEAD_BYTES / 2 : AHEAD_BYTES;
   return (column + r->chunk < block->k ? r->chunk : r->band * block->weight->row_stride - column) * bytes;
 }
@@ -177,9 +187,11 @@ static int64_t prefetch_distance(const ffn_cpu_block *block, const tour *r, int6
 static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t column, int64_t columns) {
   const int64_t tokens = block->tokens, whole = columns / STEP * STEP;
   strip s = {.ahead = prefetch_distance(block, r, column),
+             .streams_to_l1 = block->streams_to_l1,
              .x = (const float *)block->packed_x + column * tokens,
              .tokens = tokens,
-             .steps = whole / STEP};
+             .steps = whole / STEP,
+             .height = r->height};
   for (int64_t i = 0; i < r->count; i++) {
     s.sums = (vec *)block->scratch + i * tokens * r->height;
     for (int stream = 0; stream < r->height; stream++) {  // one that has run out repeats the last row
@@ -191,7 +203,7 @@ static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t co
     strip tail = s;
     tail.x += whole * tokens;
     for (int stream = 0; stream < r->height; stream++) tail.rows[stream] += whole * ffn_dtype_bytes(r->dtype);
-    multiply_tail(r->dtype, tail, r->height, columns - whole);
+    multiply_tail(r->dtype, tail, columns - whole);
   }
 }
 
@@ -212,13 +224,21 @@ static void multiply_run(const ffn_cpu_block *block, const tour *r, int64_t begi
       }
 }
 
+static int height_for(const ffn_cpu_block *block) {
+  if (block->tokens > TALL_TOKENS) return WIDE_ROWS;
+  // The chips that prefer the first level also read memory fastest in few streams.
+  const int64_t row_bytes = block->k * ffn_dtype_bytes(native_dtype(block));
+  const bool is_large = row_bytes >= AHEAD_BYTES_TO_L1 && block->n * row_bytes >= CACHED_BYTES;
+  return LANES == 16 && block->streams_to_l1 && block->tokens == 1 && is_large ? LOW_ROWS : TALL_ROWS;
+}
+
 static void multiply(const ffn_cpu_block *block) {
   const int64_t tokens = block->tokens, k = block->k, run = LANES < 8 ? LANES * ffn_products_in_a_run(k) : k;
   // With more than one tile of tokens, a chunk of x stays in the first-level cache while a band of rows from each
   // stream passes by.
   const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4, X_CHUNK_BYTES);
   tour r = {.dtype = native_dtype(block),
-            .height = tokens <= TALL_TOKENS ? TALL_ROWS : WIDE_ROWS,
+            .height = height_for(block),
             .chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP),
             .band = chunks > 1 ? BAND : 1,
             .chunked = chunks > 1};

@@ -47,6 +47,14 @@ FFN_INLINE void vec_store_floats(float *p, vec v) { vec_store(FFN_FLOAT32, p, v)
 FFN_INLINE void prefetch_to_l1(const void *p) { __builtin_prefetch(p, 0, 3); }
 FFN_INLINE void prefetch_to_l2(const void *p) { __builtin_prefetch(p, 0, 2); }
 
+// Every chip that prefers the first level has AVX-512, so the other loops are spared the branch.
+FFN_INLINE void prefetch_stream(bool to_l1, const void *p) {
+  if (LANES == 16 && to_l1)
+    prefetch_to_l1(p);
+  else
+    prefetch_to_l2(p);
+}
+
 // Copies `count` elements that lie `stride` apart into a dense array.
 FFN_INLINE void gather_elements(ffn_dtype dtype, void *to, const void *from, int64_t stride, int64_t count) {
   for (int64_t i = 0; i < count; i++)

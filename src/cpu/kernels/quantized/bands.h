@@ -37,14 +37,14 @@ FFN_INLINE void clear_tile(vec tile[][BAND_VECTORS], int width) {
 }
 
 // The beginning of each, which no earlier step has asked for.
-FFN_INLINE void prefetch_streams(const void *first, int64_t pitch, int64_t bytes) {
+FFN_INLINE void prefetch_streams(bool to_l1, const void *first, int64_t pitch, int64_t bytes) {
   for (int64_t line = 0; line < bytes; line += CACHE_LINE)
-    for (int stream = 0; stream < LANES; stream++) prefetch_to_l2((const char *)first + stream * pitch + line);
+    for (int stream = 0; stream < LANES; stream++) prefetch_stream(to_l1, (const char *)first + stream * pitch + line);
 }
 
 // Unpacking asks for a band's worth at once, and waits. So each tile of tokens asks for a line of every stream earlier.
 FFN_INLINE void prefetch_for_tile(const band_product *p, int64_t tile) {
-  if (tile * CACHE_LINE < p->next.bytes) prefetch_streams(p->next.first + tile * CACHE_LINE, p->next.pitch, 1);
+  if (tile * CACHE_LINE < p->next.bytes) prefetch_streams(false, p->next.first + tile * CACHE_LINE, p->next.pitch, 1);
 }
 
 FFN_INLINE const char *row_of_block(const ffn_cpu_block *block, int64_t row) {
@@ -57,9 +57,9 @@ FFN_INLINE void start_streams(const ffn_cpu_block *block, int64_t stream_rows) {
   const ffn_weight_view *weight = block->weight;
   const int64_t row = ffn_stored_row(weight, block->first_row), rows = stream_rows * weight->row_step;
   if (weight->scales.data && weight->block_rows == 1)
-    prefetch_streams(ffn_array_element(&weight->scales, block->expert, row, 0),
+    prefetch_streams(block->streams_to_l1, ffn_array_element(&weight->scales, block->expert, row, 0),
                      rows * weight->scales.row_stride * ffn_element_bytes(weight->scales.dtype), SCALES_AHEAD_BYTES);
-  prefetch_streams(row_of_block(block, 0), rows * weight->row_stride, AHEAD_BYTES);
+  prefetch_streams(block->streams_to_l1, row_of_block(block, 0), rows * weight->row_stride, AHEAD_BYTES);
 }
 
 // Puts one token's sums in the order of the rows. They lie `stride` apart, with a lane for each stream. What a partial

@@ -56,7 +56,7 @@ FFN_INLINE cursor cursor_for(const band *b, const reading *r, int vector) {
   UNROLL
   for (int q = 0; q < QUADS; q++) {
     at.rows[q] = r->corner + (b->stored_rows[vector * QUADS + q] >> r->sharing_bits) * r->pitch;
-    prefetch_to_l2(at.rows[q] + r->ahead);
+    prefetch_stream(b->streams_to_l1, at.rows[q] + r->ahead);
   }
   return at;
 }

@@ -33,6 +33,7 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
   UNROLL
   for (int i = 0; i < LANES; i++) rows[i] = corner + b->stored_rows[i] * weight->row_stride;
   const int64_t ahead = b->streams ? AHEAD_BYTES : b->rows_to_next * weight->row_step * weight->row_stride;
+  const bool to_l1 = b->streams && b->streams_to_l1;
 
   for (int64_t index = 0, at = 0; index < units; index += parts, at += step_bytes) {
     if (parts == 1 && index == whole_units && !may_read_on(format, b, step_bytes)) {
@@ -46,7 +47,7 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
       for (int q = 0; q < QUADS; q++) {
         own[q] = rows[vector * QUADS + q] + at;
         UNROLL
-        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_to_l2(own[q] + ahead + line);
+        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_stream(to_l1, own[q] + ahead + line);
       }
       UNROLL
       for (int part = 0; part < parts; part++)

@@ -36,6 +36,7 @@ typedef struct {
   int64_t last_row, columns;
   int64_t rows_to_next;  // from these to the next band's, for prefetching
   bool streams;          // each row goes on where it ends, so that prefetches need reach only a little way
+  bool streams_to_l1;
   int vectors;
   int64_t stored_rows[LANES];  // [vector][quad]
   unit *units;                 // [unit][BAND_VECTORS]
@@ -47,6 +48,7 @@ FFN_INLINE void begin_band(band *b, const ffn_cpu_block *block) {
   b->weight = block->weight;
   b->unpacking = ffn_unpacking_of(block->weight);
   b->n = block->n;
+  b->streams_to_l1 = block->streams_to_l1;
   b->corner.expert = block->expert;
   b->padded = block->units;
   b->units = (unit *)(b->padded + FFN_CPU_UNIT_BYTES);
