@@ -75,7 +75,7 @@ TEST(contexts, a_green_context_and_the_whole_gpu_take_turns, ON_GPU | NATIVE) {
   test_budget = 3e5;
   ffn_context whole = test_context, part = test_context;
   cuda_or_die(cudaStreamCreateWithFlags((cudaStream_t *)&whole.stream, cudaStreamNonBlocking));
-  problem wide = problem_new(FFN_DEVICE_GPU, test_spec(OP_LINEAR, 4, 8192, 256));
+  problem wide = problem_new(FFN_DEVICE_GPU, test_spec(OP_LINEAR, 4, 8192, 1024));  // for the ring
   const unsigned usual_blocks = blocks_launched(&wide, &whole);
   CUcontext primary = current_context(), converted = NULL;
 
