@@ -8,6 +8,41 @@ FFN_INLINE words quad_load(const uint8_t *const rows[QUADS], int64_t offset) {
   return (words)_mm512_inserti32x4(v, _mm_loadu_si128((const void *)(rows[3] + offset)), 3);
 }
 
+FFN_INLINE words pick_words(words first, words second, words which) {
+  return (words)_mm512_permutex2var_epi32((__m512i)first, (__m512i)which, (__m512i)second);
+}
+
+FFN_INLINE words whole_load(const uint8_t *p) { return (words)_mm512_loadu_si512(p); }
+
+// Words 2h and 2h + 1 of two rows, as quads [word][row]. One load has lanes 0 and 2 in whole words, and another 1
+// and 3.
+FFN_INLINE words lanes_of_two_rows(const uint8_t *const rows[2], int first, int stride, uint32_t h) {
+  const words lane = lane_numbers(), low = quad_numbers() % 2, high = quad_numbers() / 2, word = 2 * h + high;
+  const words loaded[] = {whole_load(rows[0] + first), whole_load(rows[1] + first)};
+  if (stride == 16) return pick_words(loaded[0], loaded[1], 16 * low + 4 * lane + word);
+
+  const int last = first + 3 * stride - 48;
+  const uint32_t apart = (uint32_t)stride / 2;
+  const words wanted = 16 * high + apart * low + lane;  // as quads [row][lane / 2]
+  const words even = pick_words(loaded[0], loaded[1], wanted);
+  const words odd = pick_words(whole_load(rows[0] + last), whole_load(rows[1] + last), wanted + 12 - apart);
+  return pick_words(even, odd, lane % 2 * 16 + 8 * low + lane / 2 * 4 + word);
+}
+
+// Loading quads and transposing them takes 20 operations, and this 8 or 12.
+#define QUADS_GATHER_LANES
+FFN_INLINE bool quad_gather_lanes(const uint8_t *const rows[QUADS], int first, int stride, words out[4]) {
+  if (stride > 24 || stride % 2) return false;
+  UNROLL
+  for (uint32_t h = 0; h < 2; h++) {
+    const __m512i upper = (__m512i)lanes_of_two_rows(rows, first, stride, h);
+    const __m512i lower = (__m512i)lanes_of_two_rows(rows + 2, first, stride, h);
+    out[2 * h] = (words)_mm512_shuffle_i32x4(upper, lower, 0x44);
+    out[2 * h + 1] = (words)_mm512_shuffle_i32x4(upper, lower, 0xee);
+  }
+  return true;
+}
+
 FFN_INLINE words quad_broadcast(const void *p) { return (words)_mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
 
 FFN_INLINE void quad_store(void *p, words v, int q) {

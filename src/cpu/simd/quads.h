@@ -12,6 +12,8 @@
 //   quad_zip_pairs(a, b, high)        a0 a1 b0 b1, or a2 a3 b2 b3
 //   quad_float16s(v, high)            the first or the last four float16, widened
 //   quad_look_up(table, codes, out)   out[b] = table[byte b of each lane], for 16 floats
+// perhaps, with QUADS_GATHER_LANES:
+//   quad_gather_lanes(...)            a faster quad_load_lanes, which is false for strides that it does not take
 // and, where it can multiply bytes, DOT_SIMD(name) for external symbols, DOT_TAKES_WIDE_CODES,
 // DOT_TELLS_WIDE_CODES if it treats them in any way apart, and:
 //   dot_add(sums, codes, x, wide)     adds to each lane its four unsigned codes times its four signed inputs, less
@@ -72,6 +74,16 @@ FFN_INLINE void quad_transpose(words v[4]) {
   v[1] = quad_zip_pairs(low01, low23, true);
   v[2] = quad_zip_pairs(high01, high23, false);
   v[3] = quad_zip_pairs(high01, high23, true);
+}
+
+// Lane j of quad q gets the 16 bytes at rows[q] + first + j · stride, as four words. The stride is at least 16.
+FFN_INLINE void quad_load_lanes(const uint8_t *const rows[QUADS], int first, int stride, words out[4]) {
+#ifdef QUADS_GATHER_LANES
+  if (quad_gather_lanes(rows, first, stride, out)) return;
+#endif
+  UNROLL
+  for (int j = 0; j < 4; j++) out[j] = quad_load(rows, first + j * stride);
+  quad_transpose(out);
 }
 
 // Lane j is the sum of the lanes of v[j].

@@ -28,13 +28,6 @@ FFN_INLINE words raised_field(words v, int first_bit, int bits, int to_bit) {
   return moved & every_byte(((1U << bits) - 1) << to_bit);
 }
 
-// Gives lane j the 16 bytes at `first + j · stride`, as four words.
-FFN_INLINE void load_lanes(source from, int first, int stride, words out[4]) {
-  UNROLL
-  for (int j = 0; j < 4; j++) out[j] = load(from, first + j * stride);
-  quad_transpose(out);
-}
-
 // Takes one half of each lane's columns, lane by lane.
 FFN_INLINE void set_half(unit *out, int half, words lanes[4]) {
   quad_transpose(lanes);
@@ -65,9 +58,12 @@ FFN_INLINE words nibbles_of(nibble_table table, words v, bool high) {
 
 FFN_INLINE void unpack_neighbours(nibble_table table, bool high_first, source from, unit *out) {
   words packed[4];
-  UNROLL
-  for (int j = 0; j < 4; j++) packed[j] = load(from, 16 * j);
-  if (!from.as_they_lie) quad_transpose(packed);
+  if (from.as_they_lie) {
+    UNROLL
+    for (int j = 0; j < 4; j++) packed[j] = load(from, 16 * j);
+  } else {
+    quad_load_lanes(from.rows, 0, 16, packed);
+  }
   UNROLL
   for (int v = 0; v < 8; v++) out->codes[v] = nibbles_of(table, packed[v / 2], v % 2 != high_first);
 }
@@ -96,8 +92,8 @@ static inline void unpack_int8(source from, unit *out) { unpack_whole_bytes(128,
 // `head` gets each block's first words.
 FFN_INLINE void unpack_small_blocks(nibble_table table, int block_bytes, source from, unit *out, words head[4]) {
   words packed[4];
-  load_lanes(from, 0, block_bytes, head);
-  load_lanes(from, block_bytes - 16, block_bytes, packed);
+  quad_load_lanes(from.rows, 0, block_bytes, head);
+  quad_load_lanes(from.rows, block_bytes - 16, block_bytes, packed);
   UNROLL
   for (int v = 0; v < 8; v++) out->codes[v] = nibbles_of(table, packed[v % 4], v >= 4);
   out->scale[0] = quad_float16s_at(head[0], 0, 4);
@@ -139,7 +135,7 @@ static inline void unpack_q5_1(source from, unit *out) {
 
 static inline void unpack_q8_0(source from, unit *out) {
   words head[4];
-  load_lanes(from, 0, 34, head);
+  quad_load_lanes(from.rows, 0, 34, head);
   unpack_whole_bytes(128, from, 2, 34, out);
   out->scale[0] = quad_float16s_at(head[0], 0, 4);
 }
@@ -162,10 +158,9 @@ static inline void unpack_q2_k(source from, unit *out) {
   UNROLL
   for (int half = 0; half < 2; half++) {
     const words packed = load(from, 16 + 32 * from.part + 16 * half);
-    words lanes[4];
     UNROLL
-    for (int j = 0; j < 4; j++) lanes[j] = field_of_bytes(packed, 2 * j, 2);
-    set_half(out, half, lanes);
+    for (uint32_t v = 0; v < 4; v++)
+      out->codes[4 * half + v] = (words)quad_spread((vec)packed, v) >> 2 * lane_numbers() & every_byte(3);
 
     const words factor = quad_bytes(factors, 8 * from.part + half, 2);
     out->scale[half] = quad_float16s_at(tail, 12, 0) * floats_of(factor & 15);
@@ -247,7 +242,7 @@ static inline void unpack_q6_k(source from, unit *out) {
 static inline void unpack_iq4_xs(source from, unit *out) {
   const words head = load(from, 0);
   words packed[4];
-  load_lanes(from, 8 + 64 * from.part, 16, packed);
+  quad_load_lanes(from.rows, 8 + 64 * from.part, 16, packed);
   UNROLL
   for (int v = 0; v < 8; v++) out->codes[v] = nibbles_of(IQ4_TABLE, packed[v % 4], v >= 4);
 
