@@ -55,7 +55,8 @@ def test_another_signature_of_a_method_is_left_alone(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("model", "kind"), [("llama", "16 bits"), ("llama", "awq"), ("qwen3_moe", "int4")])
 def test_compiled(model, kind, tmp_path):
-    reference = written(kind, tiny(model, **WIDE if model == "llama" else WIDE_EXPERTS), tmp_path)
+    sizes = WIDE | {"num_hidden_layers": 2} if model == "llama" else WIDE_EXPERTS  # with a norm between the layers
+    reference = written(kind, tiny(model, **sizes), tmp_path)
     before = envs.compile_factors().get("FFNKIT_VLLM")
     engine, _ = start(tmp_path, enforce_eager=False)
     assert engine.llm_engine.vllm_config.compilation_config.mode
