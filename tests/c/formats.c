@@ -123,3 +123,16 @@ TEST(formats, lone_tokens_under_wide_scales, ON_BOTH) {
         test_problem(spec);
       }
 }
+
+// Some chips sum a row as one chunk up to 16384 columns, four rows at a time.
+TEST(formats, a_lone_token_against_long_rows, ON_CPU) {
+  test_budget = 2e5;
+  FOR_EACH (ffn_dtype, format, FFN_Q8_0, FFN_Q4_K, FFN_Q6_K)
+    FOR_EACH (int64_t, k, 1280, 16384, 16640) {
+      problem_spec spec = quantized_spec(OP_LINEAR, format, 1, 7, k);
+      spec.dtype = FFN_FLOAT32;
+      spec.x_rounding = x_rounding_on(test_context.max_tier);
+      spec.positive = true;
+      test_problem(spec);
+    }
+}

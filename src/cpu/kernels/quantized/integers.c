@@ -6,8 +6,8 @@
 //
 // Where the instruction would saturate on wide codes, an input is split into 16 · high + low, and the two planes go
 // through the loop as two tokens.
-#include "cpu/kernels/quantized/lone_token.h"
 #include "cpu/kernels/quantized/planes.h"
+#include "cpu/kernels/quantized/sweep.h"
 
 _Static_assert(2 * PLANE_QUADS * 4 <= FFN_CPU_PACKED_UNIT, "both planes fit");
 
@@ -121,7 +121,10 @@ static void multiply_band(const band_product *p) {
 static void multiply(const ffn_cpu_block *block) {
   const bool lone = is_lone(block->weight, block->tokens, block->batch_invariant);
   const int64_t unit_bytes = x_unit_bytes(ffn_unpacking_of_format(block->weight->format).codes, lone);
-  multiply_bands(block, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
+  if (lone && can_sweep(block))
+    sweep(block);
+  else
+    multiply_bands(block, unit_bytes, lone ? lone_token_loop(block->weight) : multiply_band);
 }
 
 const ffn_cpu_kernel DOT_SIMD(ffn_cpu_integers) = {

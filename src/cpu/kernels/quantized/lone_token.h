@@ -35,7 +35,8 @@ FFN_INLINE void visit_unit(void *state, unpacker *unpack, source from, int64_t i
 }
 
 // All but the last argument are constants.
-FFN_INLINE void multiply_lone_token(ffn_format format, unpacker *unpack, bool has_zeros, const band_product *p) {
+FFN_INLINE void multiply_lone_token(ffn_format format, unpacker *unpack, bool has_zeros, bool sweeps,
+                                    const band_product *p) {
   const bool scales_elsewhere = ffn_row_of(format).scaling >= FFN_WITH_SCALES;
   if (scales_elsewhere) SIMD(ffn_cpu_unpack_scales)(&p->weights);
   vec totals[1][BAND_VECTORS];
@@ -47,18 +48,19 @@ FFN_INLINE void multiply_lone_token(ffn_format format, unpacker *unpack, bool ha
                       .x = p->x,
                       .totals = totals[0]};
   token.unpacking.has_zeros = has_zeros;
-  visit_units(format, unpack, &p->weights, &token);
+  visit_units(format, unpack, sweeps, &p->weights, &token);
   p->sums[0] += quad_sums(totals[0]);
 }
 
-#define DEFINE_LOOP(NAME, name, CODES, ...)                                                                        \
-  FLAT void lone_token_by_##NAME(const band_product *p) {                                                          \
-    if (takes_codes(FFN_##CODES##_CODES)) multiply_lone_token(ffn_format_of(FFN_##NAME), unpack_##name, false, p); \
+#define DEFINE_LOOP(NAME, name, CODES, ...)                                           \
+  FLAT void lone_token_by_##NAME(const band_product *p) {                             \
+    if (takes_codes(FFN_##CODES##_CODES))                                             \
+      multiply_lone_token(ffn_format_of(FFN_##NAME), unpack_##name, false, false, p); \
   }
 FFN_UNPACKERS(DEFINE_LOOP)
 
 FLAT void lone_token_by_int4_with_zeros(const band_product *p) {
-  multiply_lone_token(ffn_format_of(FFN_INT4), unpack_int4, true, p);
+  multiply_lone_token(ffn_format_of(FFN_INT4), unpack_int4, true, false, p);
 }
 
 static band_multiplier *lone_token_loop(const ffn_weight_view *weight) {

@@ -19,11 +19,24 @@ FFN_INLINE bool may_read_on(ffn_format format, const band *b, int64_t unit_bytes
   return b->weight->row_stride == row_bytes && (b->n - 1 - b->last_row) * row_bytes >= unit_bytes;
 }
 
+FFN_INLINE void prefetch_rows(bool to_l1, const uint8_t *const rows[QUADS], int64_t ahead, int64_t bytes) {
+  UNROLL
+  for (int q = 0; q < QUADS; q++) {
+    UNROLL
+    for (int64_t line = 0; line < bytes; line += CACHE_LINE) prefetch_stream(to_l1, rows[q] + ahead + line);
+  }
+}
+
+FFN_INLINE void prefetch_sweep(const uint8_t *first, int64_t bytes) {
+  UNROLL
+  for (int64_t line = 0; line < bytes; line += CACHE_LINE) prefetch_to_l1(first + line);
+}
+
 // A step is a unit, or a block that has two. All rows take each step in turn, so that memory serves them together.
-// The first two arguments are constants.
-FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, void *state) {
+// A band that `sweeps` is described in sweep.h. The first three arguments are constants.
+FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, bool sweeps, const band *b, void *state) {
   const ffn_pack pack = ffn_row_of(format).pack;
-  const int parts = pack.columns > UNIT ? 2 : 1, vectors = b->vectors;
+  const int parts = pack.columns > UNIT ? 2 : 1, vectors = sweeps ? 1 : b->vectors;
   const int64_t step_bytes = (int64_t)parts * UNIT / pack.columns * pack.bytes;
   const int64_t units = ffn_ceil_div(b->columns, UNIT), whole_units = b->columns / UNIT;
 
@@ -34,6 +47,7 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
   for (int i = 0; i < LANES; i++) rows[i] = corner + b->stored_rows[i] * weight->row_stride;
   const int64_t ahead = b->streams ? AHEAD_BYTES : b->rows_to_next * weight->row_step * weight->row_stride;
   const bool to_l1 = b->streams && b->streams_to_l1;
+  const uint8_t *next_band = rows[0] + QUADS * weight->row_stride + SWEEP_AHEAD_BYTES;
 
   for (int64_t index = 0, at = 0; index < units; index += parts, at += step_bytes) {
     if (parts == 1 && index == whole_units && !may_read_on(format, b, step_bytes)) {
@@ -44,11 +58,11 @@ FFN_INLINE void visit_units(ffn_format format, unpacker *unpack, const band *b, 
     for (int vector = 0; vector < vectors; vector++) {
       const uint8_t *own[QUADS];
       UNROLL
-      for (int q = 0; q < QUADS; q++) {
-        own[q] = rows[vector * QUADS + q] + at;
-        UNROLL
-        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) prefetch_stream(to_l1, own[q] + ahead + line);
-      }
+      for (int q = 0; q < QUADS; q++) own[q] = rows[vector * QUADS + q] + at;
+      if (sweeps)
+        prefetch_sweep(next_band + QUADS * at, QUADS * step_bytes);
+      else
+        prefetch_rows(to_l1, own, ahead, step_bytes);
       UNROLL
       for (int part = 0; part < parts; part++)
         visit_unit(state, unpack, (source){own, part, false}, index + part, vector);

@@ -15,6 +15,7 @@ enum {
   BAND_VECTORS = 4,                       // of rows, at most, so that a band has LANES rows
   AHEAD_BYTES = LANES == 16 ? 384 : 256,  // that a stream of rows is prefetched by
   SCALES_AHEAD_BYTES = 2 * CACHE_LINE,
+  SWEEP_AHEAD_BYTES = 2048,  // beyond a band
 };
 
 // The second of each pair is for the last 16 columns of a lane, and is written only if the weight is fine.

@@ -13,8 +13,10 @@ FFN_INLINE void visit_unit(void *units, unpacker *unpack, source from, int64_t i
   unpack(from, (unit *)units + index * BAND_VECTORS + vector);
 }
 
-#define DEFINE_UNPACKING(NAME, name, ...) \
-  FLAT void unpack_band_of_##NAME(const band *b) { visit_units(ffn_format_of(FFN_##NAME), unpack_##name, b, b->units); }
+#define DEFINE_UNPACKING(NAME, name, ...)                                      \
+  FLAT void unpack_band_of_##NAME(const band *b) {                             \
+    visit_units(ffn_format_of(FFN_##NAME), unpack_##name, false, b, b->units); \
+  }
 FFN_UNPACKERS(DEFINE_UNPACKING)
 
 void SIMD(ffn_cpu_unpack)(const band *b) {
