@@ -74,6 +74,8 @@ def norms_left(function, format):
     if format:
         weight = ffnkit.quantize(weight, format)
     module = make_fx(lambda x, residual: function(x, residual, weight, gain))(x, residual)
+    first, second = [node for node in module.graph.nodes if "linear" in str(node.target)][:2]
+    first.prepend(second)  # out of order, as vLLM's passes may leave it
     fold_norms(module.graph)
     module.graph.lint()
     module.recompile()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ffnkit import _native
@@ -76,6 +77,7 @@ def _fold(norm: fx.Node) -> None:
 
 
 def fold_norms(graph: fx.Graph) -> None:
+    stable_topological_sort(graph)  # vLLM's own fusions may leave it unsorted
     graph.eliminate_dead_code()
     for node in list(graph.nodes):
         if _operator_of(node) == "vllm_ir::fused_add_rms_norm":
