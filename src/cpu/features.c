@@ -21,6 +21,7 @@ static bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits
 static void detect(void) {
   enum { YMM_STATE = 0x6, ZMM_STATE = 0xe0, TILE_STATE = 0x60000, AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24 };
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0, saved_state = 0;
+  is_amd = __get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx;
   if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return;
   __asm__("xgetbv" : "=a"(saved_state), "=d"(edx) : "c"(0));  // the registers that the system saves
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(saved_state, YMM_STATE) || !has_all(ebx, bit_AVX2))
@@ -32,8 +33,6 @@ static void detect(void) {
   const bool has_tiles = has_all(saved_state, TILE_STATE) && has_all(edx, AMX_BF16 | AMX_TILE);
   if (eax < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || !has_all(eax, bit_AVX512BF16)) return;
   hardware |= FFN_HAS_AVX512_BF16 | (has_tiles ? FFN_HAS_AMX : 0);
-  __get_cpuid(0, &eax, &ebx, &ecx, &edx);
-  is_amd = ebx == signature_AMD_ebx;
 }
 
 // Linux refuses if, for one, a thread's signal stack is too small for the tile registers.

@@ -4,7 +4,6 @@
 #include "gpu/device/token_tiles.h"
 #include "gpu/direct/plan.h"
 #include "gpu/experts/plan.h"
-#include "gpu/fp8/parameters.h"
 #include "gpu/fp8/plan.h"
 #include "gpu/general/plan.h"
 #include "gpu/hadamard/plan.h"
@@ -126,7 +125,7 @@ bool ffn_gpu_takes_any_x(const ffn_context *context, const ffn_product *product)
 
 ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *job) {
 #if FFN_HOPPER
-  if (job->narrow_out.codes) return ffn_run_normalize(context, kernels[NARROW].name, ffn_narrow_norm_kernel(), job);
+  if (job->narrow_out.codes) return ffn_run_narrow_norm(context, kernels[NARROW].name, job);
 #endif
   return ffn_run_normalize(context, kernels[NORMALIZE].name, ffn_normalize_kernel(), job);
 }

@@ -14,15 +14,16 @@ FFN_INLINE words pick_words(words first, words second, words which) {
 
 FFN_INLINE words whole_load(const uint8_t *p) { return (words)_mm512_loadu_si512(p); }
 
-// Words 2h and 2h + 1 of two rows, as quads [word][row]. One load has lanes 0 and 2 in whole words, and another 1
-// and 3.
+// Words 2h and 2h + 1 of two rows, as quads [word][row].
 FFN_INLINE words lanes_of_two_rows(const uint8_t *const rows[2], int first, int stride, uint32_t h) {
   const words lane = lane_numbers(), low = quad_numbers() % 2, high = quad_numbers() / 2, word = 2 * h + high;
   const words loaded[] = {whole_load(rows[0] + first), whole_load(rows[1] + first)};
   if (stride == 16) return pick_words(loaded[0], loaded[1], 16 * low + 4 * lane + word);
 
-  const int last = first + 3 * stride - 48;
-  const uint32_t apart = (uint32_t)stride / 2;
+  // Lanes 0 and 2 are whole words of the load that begins with lane 0. Lanes 1 and 3 are whole words of one that ends
+  // with lane 3, which is then at word 12.
+  const int last = first + 3 * stride + 16 - (int)sizeof(words);
+  const uint32_t apart = (uint32_t)stride / 2;          // words from a lane to the next but one
   const words wanted = 16 * high + apart * low + lane;  // as quads [row][lane / 2]
   const words even = pick_words(loaded[0], loaded[1], wanted);
   const words odd = pick_words(whole_load(rows[0] + last), whole_load(rows[1] + last), wanted + 12 - apart);

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/fp8/parameters.h"
+#include "gpu/portable/plan.h"
 #include "gpu/runtime/launch.h"
 #include "gpu/wgmma/given_shape.h"
 #include "gpu/wgmma/maps.h"
@@ -74,6 +75,10 @@ ffn_status ffn_run_narrow(const ffn_context *context, const char *name, const ff
                                  .threads = FFN_NARROW_THREADS,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
+ffn_status ffn_run_narrow_norm(const ffn_context *context, const char *name, const ffn_normalizing *job) {
+  return ffn_run_normalize(context, name, ffn_narrow_norm_kernel(), job);
 }
 
 // The copy engine takes two codes as one 16-bit element, so that a stage is the same boxes as in the wgmma kernel.

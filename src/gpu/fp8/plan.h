@@ -10,4 +10,5 @@ bool ffn_fp8_accepts(const ffn_product *product);
 static inline bool ffn_has_narrow_x(const ffn_product *product) { return product->narrow_x.codes; }
 
 ffn_status ffn_run_narrow(const ffn_context *context, const char *name, const ffn_narrowing *job);
+ffn_status ffn_run_narrow_norm(const ffn_context *context, const char *name, const ffn_normalizing *job);
 ffn_status ffn_run_fp8(const ffn_context *context, const char *name, const ffn_product *product);

@@ -66,6 +66,8 @@ struct warp_multiplier {
 };
 
 // Each adder takes its splits in order, and then the adders are added in a fixed tree.
+//
+// The sums lie as [split][token][tile][half][column]. An item is the same four columns of both halves.
 static __global__ void __launch_bounds__(FFN_ADDING_THREADS)
     add_splits(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_general_plan plan) {
   const uint32_t half_width = ffn_general_half_width(&plan), fours = half_width / 4, row_items = plan.tiles * fours;

@@ -130,7 +130,10 @@ DEVICE void multiply_round_of_planes(const warp_work &work, int input, warp_sums
   }
   UNROLL
   for (int half = 0; half < 2; half++) {
-    half ? wgmma_wait<0>() : wgmma_wait<1>();
+    if (half)
+      wgmma_wait<0>();
+    else
+      wgmma_wait<1>();
     pin_registers(terms[half]);
     UNROLL
     for (int i = 0; i < TOKENS / 2; i++) sums_of_half(sums, half)[i] += terms[half][i];

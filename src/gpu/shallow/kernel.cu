@@ -41,7 +41,10 @@ class own_pairs {
             bits[i][j] = known == FFN_FLOAT32 ? __ldca((const uint32_t *)at) : __ldca((const uint16_t *)at);
       }
     };
-    DTYPE == FFN_FLOAT32 &&dtype == FFN_FLOAT32 ? load_as(FFN_FLOAT32) : load_as(FFN_FLOAT16);
+    if (DTYPE == FFN_FLOAT32 && dtype == FFN_FLOAT32)
+      load_as(FFN_FLOAT32);
+    else
+      load_as(FFN_FLOAT16);
   }
 
   __device__ __forceinline__ void store(ffn_dtype dtype, uint32_t first_row) {
