@@ -99,9 +99,10 @@ def served_error(folder, reference, tokens):
     """Of the log-probabilities of the prompt, and of one more token."""
     with serving(folder, folder / "log") as client:
         request = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 0}
-        answer = client.post("/v1/completions", json=request | {"return_token_ids": True}).raise_for_status().json()
-    (choice,) = answer["choices"]
-    return error_of(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), reference, tokens + choice["token_ids"])
+        answer = client.post("/v1/completions", json=request | {"return_tokens_as_token_ids": True})
+    (choice,) = answer.raise_for_status().json()["choices"]
+    last = int(choice["logprobs"]["tokens"][-1].removeprefix("token_id:"))
+    return error_of(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), reference, [*tokens, last])
 
 
 def error_of(scores, reference, tokens):
