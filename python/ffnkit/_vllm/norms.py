@@ -20,7 +20,8 @@ _NORMALISED = 0  # of the results of vLLM's operator; the other is the sum
 
 
 def _operator_of(node: fx.Node) -> str | None:
-    return node.target.name() if isinstance(node.target, torch._ops.OpOverload) else None
+    operator: Any = node.target
+    return operator.name() if isinstance(node.target, torch._ops.OpOverload) else None
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
