@@ -226,10 +226,11 @@ static void multiply_run(const ffn_cpu_block *block, const tour *r, int64_t begi
 
 static int height_for(const ffn_cpu_block *block) {
   if (block->tokens > TALL_TOKENS) return WIDE_ROWS;
+  if (LANES != 16 || !block->streams_to_l1 || block->tokens > 1) return TALL_ROWS;
   // The chips that prefer the first level also read memory fastest in few streams.
   const int64_t row_bytes = block->k * ffn_dtype_bytes(native_dtype(block));
   const bool is_large = row_bytes >= AHEAD_BYTES_TO_L1 && block->n * row_bytes >= CACHED_BYTES;
-  return LANES == 16 && block->streams_to_l1 && block->tokens == 1 && is_large ? LOW_ROWS : TALL_ROWS;
+  return is_large ? LOW_ROWS : TALL_ROWS;
 }
 
 static void multiply(const ffn_cpu_block *block) {

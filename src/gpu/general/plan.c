@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "core/error.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/general/parameters.h"
 #include "gpu/runtime/launch.h"
@@ -240,6 +241,7 @@ static ffn_general_plan choose_plan(const ffn_context *context, const ffn_produc
   const bool hopper = FFN_HOPPER && context->max_tier == FFN_TIER_SM90;
   if (hopper) consider_warpgroups(&s, plan);
   if (!hopper || !p->batch_invariant) consider_warps(&s, plan);  // the two round differently
+  if (!s.best.stages) return s.best;
   plan_copies(p, &s.best);
   s.best.adders = 1;
   while (s.best.adders * SPLITS_OF_AN_ADDER < s.best.splits) s.best.adders *= 2;
@@ -257,6 +259,7 @@ static const void *kernel_for(const ffn_product *p, const ffn_general_plan *plan
 
 ffn_status ffn_run_general(const ffn_context *context, const char *name, const ffn_product *product, void *workspace) {
   ffn_general_plan plan = choose_plan(context, product);
+  if (!plan.stages) return ffn_fail(FFN_UNSUPPORTED, "the GPU has too little shared memory for %s", name);
   plan.split_sums = workspace;
   const void *arguments[] = {product, &plan};
   const ffn_gpu_launch launch = {.name = name,
