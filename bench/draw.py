@@ -105,6 +105,7 @@ def run(seed: int, device: str, seconds: float) -> tuple[float, str]:
     draw = Draw(seed, device)
     operation = draw.random.choice(OPERATIONS)
     ours, theirs = (time(call, device, seconds) for call in operation(draw))
+    torch.cuda.empty_cache()  # of the graphs' memory, which a later capture could not take back
     return theirs / ours, f"--seed {seed}: {operation.__name__} {' '.join(draw.words)}, {ours:.1f} us"
 
 
