@@ -2,10 +2,11 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "bench/fit/measure.h"
 
-#define CONSTANT(name, value) {#name, offsetof(ffn_wgmma_costs, name)},
+#define CONSTANT(name, streamed, cached) {#name, offsetof(ffn_wgmma_costs, name)},
 static const struct {
   const char *name;
   size_t offset;
@@ -75,13 +76,16 @@ static void report(const char *label, const ffn_wgmma_costs *costs, const timing
          100 * q.worst);
 }
 
-int main(void) {
-  const timings all = measure_all();
+int main(int count, char **arguments) {
+  const bool cached = count == 2 && strcmp(arguments[1], "--cached") == 0;
+  if (count > 1 && !cached) return fputs("Usage: ffnkit-fit [--cached]\n", stderr), 2;
+  const timings all = measure_all(cached);
+  const ffn_wgmma_costs *built = ffn_wgmma_costs_for(&all.products[0].product);
   printf("%d products, at %.0f MHz and %.3f TB/s\n", all.count, all.chip.clock_mhz, all.chip.memory_bytes_per_us / 1e6);
-  report("as built", &ffn_wgmma_fitted_costs, &all);
-  ffn_wgmma_costs fitted = fit(ffn_wgmma_fitted_costs, &all);
+  report("as built", built, &all);
+  ffn_wgmma_costs fitted = fit(*built, &all);
   report("refitted", &fitted, &all);
-  for (int i = 0; i < FFN_COUNT(constants); i++) printf("  X(%s, %.4g)\n", constants[i].name, *constant_in(&fitted, i));
+  for (int i = 0; i < FFN_COUNT(constants); i++) printf("  %s %.4g\n", constants[i].name, *constant_in(&fitted, i));
   free(all.products);
   return 0;
 }

@@ -3,10 +3,12 @@
 #include <math.h>
 
 #include "core/backend.h"
+#include "gpu/device/caching.h"
 #include "gpu/wgmma/given_shape.h"
 #include "harness/buffer.h"
 
-enum { CHAIN = 6, REPLAYS = 3, WEIGHT_BYTES = 2000 << 20, ROW_BYTES = 256 << 20 };
+enum { CHAIN = 6, REPLAYS = 2, CACHED_PRODUCTS = 600, WEIGHT_BYTES = 2000 << 20, ROW_BYTES = 256 << 20 };
+enum { GATED = 1, TRANSPOSED = 2 };
 static const double HOPELESS = 1.6;  // times the best estimate
 static const int64_t token_counts[] = {17, 48, 96, 160, 256, 400, 704, 1024, 2048, 4099};
 
@@ -45,7 +47,7 @@ static char *random_bfloat16(int64_t bytes) {
 static void launch(bench *b, const ffn_wgmma_shape *shape) {
   ffn_product product = b->current->product;
   const int64_t bytes = ffn_weight_bytes(&product);
-  if (b->next_weights + bytes > WEIGHT_BYTES) b->next_weights = 0;
+  if (!product.constant_weights || b->next_weights + bytes > WEIGHT_BYTES) b->next_weights = 0;
   product.weight[0].data = b->weights + b->next_weights;
   product.weight[1].data = b->weights + b->next_weights + bytes / 2;
   b->next_weights += bytes;
@@ -76,8 +78,10 @@ static double time_chain(bench *b, const ffn_wgmma_shape *shape) {
 static void time_shape(void *user_data, const ffn_wgmma_shape *shape) {
   bench *b = user_data;
   timed_product *timed = b->current;
-  const double estimate = ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, &b->chip, &timed->product, shape);
-  if (estimate > HOPELESS * b->best_estimate) return;
+  const double estimate =
+      ffn_wgmma_microseconds(ffn_wgmma_costs_for(&timed->product), &b->chip, &timed->product, shape);
+  const double launch_time = ffn_wgmma_costs_for(&timed->product)->launch_us;
+  if (estimate - launch_time > HOPELESS * (b->best_estimate - launch_time)) return;
   if (timed->count == MAX_SHAPES) die("expected at most %d shapes", MAX_SHAPES);
   double best = INFINITY;
   for (int i = 0; i < REPLAYS; i++) best = fmin(best, time_chain(b, shape));
@@ -85,8 +89,10 @@ static void time_shape(void *user_data, const ffn_wgmma_shape *shape) {
   timed->microseconds[timed->count++] = best;
 }
 
-static void time_product(bench *b, timed_product *timed, int64_t m, int64_t n, int64_t k, bool gated) {
-  const ffn_weight_view weight = {.format = ffn_format_of(FFN_BFLOAT16), .row_stride = k, .column_stride = 1};
+static void time_product(bench *b, timed_product *timed, int64_t m, int64_t n, int64_t k, int options) {
+  const bool gated = options & GATED, transposed = options & TRANSPOSED;
+  const ffn_weight_view weight = {
+      .format = ffn_format_of(FFN_BFLOAT16), .row_stride = transposed ? 1 : k, .column_stride = transposed ? n : 1};
   timed->count = 0;
   timed->product = (ffn_product){.m = m,
                                  .n = n,
@@ -94,7 +100,7 @@ static void time_product(bench *b, timed_product *timed, int64_t m, int64_t n, i
                                  .x_dtype = FFN_BFLOAT16,
                                  .paired = gated,
                                  .activates = gated,
-                                 .constant_weights = true,
+                                 .constant_weights = b->context.flags & FFN_CONSTANT_WEIGHTS,
                                  .x = {b->x, k, 1},
                                  .weight = {weight, weight},
                                  .groups.rows_per_x = 1,
@@ -106,12 +112,44 @@ static void time_product(bench *b, timed_product *timed, int64_t m, int64_t n, i
   const ffn_tile_layout layout = ffn_tile_layout_of(&timed->product);
   const ffn_wgmma_shape chosen = ffn_wgmma_choose_shape(&b->chip, &timed->product, layout);
   b->current = timed;
-  b->best_estimate = ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, &b->chip, &timed->product, &chosen);
+  b->best_estimate = ffn_wgmma_microseconds(ffn_wgmma_costs_for(&timed->product), &b->chip, &timed->product, &chosen);
   ffn_wgmma_each_shape(&b->chip, &timed->product, layout, time_shape, b);
 }
 
-timings measure_all(void) {
-  bench b = {.context = {.size = sizeof b.context, .device = FFN_DEVICE_GPU}};
+static void time_models(bench *b, timings *all) {
+  for (int i = 0; i < FFN_COUNT(models); i++)
+    for (int j = 0; j < FFN_COUNT(token_counts) && !models[i].experts; j++) {
+      time_product(b, &all->products[all->count++], token_counts[j], models[i].intermediate, models[i].hidden, GATED);
+      time_product(b, &all->products[all->count++], token_counts[j], models[i].hidden, models[i].intermediate, 0);
+    }
+}
+
+static double next_fraction(uint32_t *state) {
+  *state = *state * 1664525 + 1013904223;
+  return *state * 0x1p-32;
+}
+
+// Evenly in the logarithm. Half of them are whole lines of the cache.
+static int64_t draw_size(uint32_t *state, double least, double most) {
+  const int64_t size = (int64_t)(least * pow(most / least, next_fraction(state)));
+  return ffn_round_up(size, next_fraction(state) < 0.5 ? FFN_TILE_DEPTH : FFN_CHUNK_ELEMENTS);
+}
+
+static void time_random_sizes(bench *b, timings *all) {
+  const double most_work = 7e10;
+  uint32_t state = 1;
+  while (all->count < CACHED_PRODUCTS) {
+    const int64_t m = draw_size(&state, 16, 8192), n = draw_size(&state, 16, 32768), k = draw_size(&state, 48, 32768);
+    const int options = (next_fraction(&state) < 0.25 ? GATED : 0) | (next_fraction(&state) < 0.35 ? TRANSPOSED : 0);
+    const bool is_cached = n * k * FFN_OPERAND_BYTES * (options & GATED ? 2 : 1) <= FFN_MOST_CACHED_BYTES;
+    const bool fits = m * ffn_max(n, k) * FFN_OPERAND_BYTES <= ROW_BYTES && (double)(m * n * k) <= most_work;
+    if (is_cached && fits) time_product(b, &all->products[all->count++], m, n, k, options);
+  }
+}
+
+timings measure_all(bool cached) {
+  bench b = {
+      .context = {.size = sizeof b.context, .device = FFN_DEVICE_GPU, .flags = cached ? 0 : FFN_CONSTANT_WEIGHTS}};
   if (ffn_gpu_backend.resolve(&b.context)) die("%s", ffn_last_error());
   if (b.context.max_tier != FFN_TIER_SM90) die("expected a Hopper GPU");
   cuda_or_die(cudaStreamCreate((cudaStream_t *)&b.context.stream));
@@ -124,12 +162,9 @@ timings measure_all(void) {
   if (ffn_gpu_backend.enter(&b.context, &previous)) die("%s", ffn_last_error());
   b.chip = ffn_wgmma_chip_of(&b.context);
 
-  timings all = {b.chip, 0, allocate_or_die(sizeof(timed_product) * 2 * FFN_COUNT(models) * FFN_COUNT(token_counts))};
-  for (int i = 0; i < FFN_COUNT(models); i++)
-    for (int j = 0; j < FFN_COUNT(token_counts) && !models[i].experts; j++) {
-      time_product(&b, &all.products[all.count++], token_counts[j], models[i].intermediate, models[i].hidden, true);
-      time_product(&b, &all.products[all.count++], token_counts[j], models[i].hidden, models[i].intermediate, false);
-    }
+  const size_t most = cached ? CACHED_PRODUCTS : 2 * FFN_COUNT(models) * FFN_COUNT(token_counts);
+  timings all = {b.chip, 0, allocate_or_die(sizeof(timed_product) * most)};
+  (cached ? time_random_sizes : time_models)(&b, &all);
   ffn_gpu_backend.leave(previous);
   return all;
 }

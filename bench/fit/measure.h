@@ -1,4 +1,4 @@
-// Times the wgmma kernel in each shape that might be the best, for the products of real models.
+// Times the wgmma kernel in each shape that might be the best.
 #pragma once
 
 #include "gpu/wgmma/cost.h"
@@ -18,5 +18,6 @@ typedef struct {
   timed_product *products;
 } timings;
 
-// Ends the program unless GPU 0 is a Hopper.
-timings measure_all(void);
+// The products of real models or, if `cached`, of random sizes whose weights stay in the cache. Ends the program unless
+// GPU 0 is a Hopper.
+timings measure_all(bool cached);

@@ -7,6 +7,7 @@
 #include "gpu/fp8/plan.h"
 #include "gpu/general/plan.h"
 #include "gpu/hadamard/plan.h"
+#include "gpu/light/plan.h"
 #include "gpu/mma/plan.h"
 #include "gpu/packed/plan.h"
 #include "gpu/portable/parameters.h"
@@ -14,6 +15,7 @@
 #include "gpu/ring/plan.h"
 #include "gpu/runtime/device.h"
 #include "gpu/shallow/plan.h"
+#include "gpu/thin/plan.h"
 #include "gpu/wgmma/plan.h"
 
 typedef struct {
@@ -63,17 +65,20 @@ static const entry kernels[] = {
 
 // The first of these that accepts a product takes it.
 #if FFN_NVIDIA
+    {"sm80_thin", FFN_TIER_SM80, .accepts = ffn_thin_is_best, .run = ffn_run_thin, .takes_any_x = true},
+    {"sm80_light", FFN_TIER_SM80, .accepts = ffn_light_is_best, .run = ffn_run_light, .takes_any_x = true},
     {"sm80_outer", FFN_TIER_SM80, .accepts = ffn_shallow_is_best, .run = ffn_run_shallow, .takes_any_x = true},
     {"sm80_small", FFN_TIER_SM80, .accepts = ffn_direct_is_best, .run = ffn_run_direct, .takes_any_x = true},
     {"sm80_slender", FFN_TIER_SM80, .accepts = ffn_general_is_best, .run_in = ffn_run_general},
 #endif
 #if FFN_HOPPER
     {"sm90_fp8", FFN_TIER_SM90, .accepts = ffn_has_narrow_x, .run = ffn_run_fp8},
-    {"sm90_ring", FFN_TIER_SM90, .accepts = ffn_ring_accepts, .run = ffn_run_ring, .applies_norm = true},
+    {"sm90_ring", FFN_TIER_SM90, .accepts = ffn_ring_beats_wgmma, .run = ffn_run_ring, .applies_norm = true},
     {"sm90_wgmma", FFN_TIER_SM90, .accepts = ffn_can_load_tiles, .run = ffn_run_wgmma},
+    {"sm90_copying", FFN_TIER_SM90, .accepts = ffn_copying_accepts, .run_in = ffn_run_copying},
     {"sm90_packed_few", FFN_TIER_SM90, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens,
      .applies_norm = true},
-    {"sm90_decoding", FFN_TIER_SM90, .accepts = ffn_decoding_accepts, .run = ffn_run_decoding},
+    {"sm90_decoding", FFN_TIER_SM90, .accepts = ffn_decoding_accepts, .run_in = ffn_run_decoding},
     {"sm90_packed", FFN_TIER_SM90, .accepts = ffn_any_tokens_accepts, .run = ffn_run_any_tokens},
 #endif
 #if FFN_NVIDIA
@@ -101,11 +106,16 @@ bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product
          kernel_for(context, product)->applies_norm;
 }
 
+static bool copies_weights(const ffn_context *context, const ffn_product *p) {
+  return FFN_HOPPER && context->max_tier == FFN_TIER_SM90 && ffn_copying_workspace_bytes(p);
+}
+
 // Only the general kernel takes such rows, and it neither gathers them nor decodes weights.
-static bool has_awkward_rows(const ffn_product *p) {
+static bool has_awkward_rows(const ffn_context *context, const ffn_product *p) {
   if (p->x.column_stride != 1) return p->x.row_stride != 1 || p->groups.experts || ffn_has_quantized_weight(p);
   const int64_t pitch = p->x.row_stride | p->k;  // one row has no stride, but its workspace should be like that of two
   if (pitch == ffn_tidy_stride(p->x_dtype, pitch)) return false;
+  if (copies_weights(context, p)) return true;
   const bool weight_has_whole_chunks = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS == 0;
   return p->groups.experts || ffn_has_quantized_weight(p) || (ffn_suits_tensor_cores(p) && weight_has_whole_chunks);
 }
@@ -114,7 +124,7 @@ static bool has_awkward_rows(const ffn_product *p) {
 bool ffn_gpu_needs_tidy_x(const ffn_context *context, const ffn_product *product) {
   const bool takes_portable = product->x_dtype == FFN_FLOAT32 && ffn_has_quantized_weight(product);
   if (context->max_tier < FFN_TIER_SM80 || takes_portable) return false;
-  return product->batch_invariant || product->weight[0].permuted || has_awkward_rows(product);
+  return product->batch_invariant || product->weight[0].permuted || has_awkward_rows(context, product);
 }
 
 bool ffn_gpu_takes_any_x(const ffn_context *context, const ffn_product *product) {
@@ -127,7 +137,7 @@ ffn_status ffn_gpu_normalize(const ffn_context *context, const ffn_normalizing *
 #if FFN_HOPPER
   if (job->narrow_out.codes) return ffn_run_narrow_norm(context, kernels[NARROW].name, job);
 #endif
-  return ffn_run_normalize(context, kernels[NORMALIZE].name, ffn_normalize_kernel(), job);
+  return ffn_run_normalize(context, kernels[NORMALIZE].name, ffn_normalize_kernel, job);
 }
 
 ffn_status ffn_gpu_tidy(const ffn_context *context, const ffn_tidying *job) {
@@ -142,7 +152,14 @@ ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job) 
 
 #if FFN_NVIDIA
 int64_t ffn_gpu_product_workspace(const ffn_context *context, const ffn_product *product) {
-  return context->max_tier >= FFN_TIER_SM80 ? ffn_general_workspace_bytes(product) : 0;
+  if (context->max_tier < FFN_TIER_SM80) return 0;
+  const int64_t bytes = ffn_general_workspace_bytes(product);
+#if FFN_HOPPER
+  const int64_t for_wgmma =
+      ffn_max(ffn_decoding_workspace_bytes(context, product), ffn_copying_workspace_bytes(product));
+  if (context->max_tier == FFN_TIER_SM90) return ffn_max(bytes, for_wgmma);
+#endif
+  return bytes;
 }
 #endif
 

@@ -25,7 +25,7 @@ TEST(products, small_odd_operands_are_read_directly, ON_GPU) {
   uint64_t state = 1;
   test_budget = 3e5;
   for (int i = 0; i < (test_quick ? 60 : 400); i++) {
-    const int64_t m = PICK(&state, 1, 8, 9, 17, 33, 65), n = PICK(&state, 2, 15, 16, 17, 130, 257);
+    const int64_t m = PICK(&state, 5, 8, 9, 17, 33, 65), n = PICK(&state, 2, 15, 16, 17, 130, 257);
     test_problem(draw_spec(&state, m, n, PICK(&state, 2, 15, 39, 40, 64, 72, 129, 512, 1365)));
   }
   expect_tensor_cores("sm80_direct");
@@ -46,7 +46,7 @@ TEST(products, a_short_k_with_many_outputs, ON_GPU) {
   test_budget = 3e5;
   for (int i = 0; i < (test_quick ? 24 : 200); i++) {
     const int64_t m = PICK(&state, 33, 128, 130, 700), k = PICK(&state, 1, 2, 16, 17, 32, 33, 65, 201);
-    problem_spec spec = draw_spec(&state, m, 700000 / m + PICK(&state, 0, 1, 64), k);
+    problem_spec spec = draw_spec(&state, m, 1000000 / m + PICK(&state, 0, 1, 64), k);
     spec.has_residual = spec.op != OP_GROUPED_LINEAR && i % 3 == 0;
     if (i % 5 == 0) spec.layout = LAYOUT_SCATTERED;
     test_problem(spec);
@@ -54,11 +54,67 @@ TEST(products, a_short_k_with_many_outputs, ON_GPU) {
   EXPECT(test_context.max_tier < FFN_TIER_SM80 || (test_reached("sm80_outer") && test_reached("sm80_shallow")));
 }
 
+static problem_spec draw_dense_spec(uint64_t *state, int64_t m, int64_t n, int64_t k) {
+  problem_spec spec = draw_spec(state, m, n, k);
+  spec.weight_dtype = 0;
+  if (spec.op != OP_GROUPED_LINEAR) {
+    spec.has_residual = PICK(state, false, false, true);
+    return spec;
+  }
+  spec.op = OP_GEMM;
+  spec.layout = (weight_layout)PICK(state, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED);
+  spec.transpose_a = PICK(state, false, true);
+  spec.alpha = 2;
+  spec.beta = spec.addend_dtype ? -1 : 0;
+  return spec;
+}
+
+TEST(products, small_layers_with_a_short_k, ON_GPU) {
+  uint64_t state = 5;
+  test_budget = 3e5;
+  for (int i = 0; i < (test_quick ? 60 : 300); i++) {
+    const int64_t m = PICK(&state, 5, 31, 33, 64, 97, 300), n = PICK(&state, 3, 31, 33, 64, 65, 1001);
+    problem_spec spec = draw_dense_spec(&state, m, n, PICK(&state, 1, 3, 16, 31, 32, 33, 64, 95));
+    if (i % 5 == 0 && spec.op != OP_GEMM) spec.layout = i % 2 ? LAYOUT_SCATTERED : LAYOUT_REVERSED;
+    test_problem(spec);
+  }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_reached("sm80_light"));
+}
+
+// Either side may be the long one, and its lines may lie either way. A long k is split among blocks.
+TEST(products, a_matrix_times_a_few_vectors, ON_GPU) {
+  uint64_t state = 6;
+  test_budget = 3e5;
+  for (int i = 0; i < (test_quick ? 80 : 600); i++) {
+    const int64_t few = PICK(&state, 1, 1, 2, 3, 4), many = PICK(&state, 1, 2, 5, 31, 130, 2051);
+    const int64_t k = many > 200 ? PICK(&state, 1, 7, 65, 300) : PICK(&state, 17, 70, 1537, 5000, 30001);
+    problem_spec spec = i % 2 ? draw_dense_spec(&state, few, many, k) : draw_dense_spec(&state, many, few, k);
+    if (i % 5 == 0 && spec.op != OP_GEMM) spec.layout = i % 3 ? LAYOUT_SCATTERED : LAYOUT_REVERSED;
+    spec.integers = i % 4 < 3;
+    test_problem(spec);
+  }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_reached("sm80_thin"));
+}
+
+TEST(products, ragged_weights_are_copied_for_many_tokens, ON_HOPPER) {
+  uint64_t state = 7;
+  test_budget = 3e5;
+  for (int i = 0; i < (test_quick ? 16 : 100); i++) {
+    const int64_t n = PICK(&state, 131, 257, 1001), k = PICK(&state, 333, 1365);
+    problem_spec spec = draw_dense_spec(&state, PICK(&state, 192, 401), n, k);
+    if (i % 8 == 0) spec = draw_dense_spec(&state, 700, 21, 2048), spec.layout = LAYOUT_TRANSPOSED;
+    spec.dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
+    spec.padding = 0;
+    test_problem(spec);
+  }
+  EXPECT(test_reached("sm90_copying"));
+}
+
 TEST(products, few_outputs_split_a_long_k, ON_GPU) {
   uint64_t state = 3;
   test_budget = 1e6;
   for (int i = 0; i < (test_quick ? 24 : 100); i++) {
-    const int64_t m = PICK(&state, 1, 5, 17, 70), n = PICK(&state, 2, 8, 33, 64);
+    const int64_t m = PICK(&state, 5, 17, 70), n = PICK(&state, 5, 8, 33, 64);
     test_problem(draw_spec(&state, m, n, PICK(&state, 2048, 7168, 16385, 40008, 40009)));
   }
   expect_tensor_cores("sm80_small");

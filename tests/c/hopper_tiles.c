@@ -4,28 +4,32 @@
 #include <string.h>
 
 #include "core/backend.h"
+#include "gpu/wgmma/decoding_tiling.h"
 #include "gpu/wgmma/given_shape.h"
-#include "tests/c/test.h"
+#include "tests/c/quantized_specs.h"
+
+static const ffn_wgmma_chip h100 = {1980, 3352320, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
 static const struct {
   int64_t m, n, k;    // of a gated product
   bool tall, splits;  // without splits, it has a tail
   int pair;
 } sizes[] = {
-    {408, 8712, 520, true, false, 1}, {392, 6664, 1800, true, false, 2}, {1016, 11272, 1032, false, false, 2},
-    {392, 648, 10248, true, true, 1}, {264, 776, 6152, true, true, 2},   {504, 392, 8200, false, true, 1},
+    {584, 4296, 520, false, false, 2}, {144, 72, 1288, false, true, 1},  {200, 200, 3144, false, true, 2},
+    {312, 12680, 520, true, false, 1}, {264, 8712, 520, true, false, 2}, {288, 200, 3400, true, true, 2},
 };
 
 TEST(host, an_h100_divides_those_sizes_as_listed, ONCE) {
-  const ffn_wgmma_chip h100 = {1980, 3352320, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
   for (int i = 0; i < COUNT(sizes); i++) {
-    const ffn_product product = {.m = sizes[i].m,
-                                 .n = sizes[i].n,
-                                 .k = sizes[i].k,
-                                 .x_dtype = FFN_BFLOAT16,
-                                 .paired = true,
-                                 .activates = true,
-                                 .weight[0].format = ffn_format_of(FFN_BFLOAT16)};
+    const ffn_product product = {
+        .m = sizes[i].m,
+        .n = sizes[i].n,
+        .k = sizes[i].k,
+        .x_dtype = FFN_BFLOAT16,
+        .paired = true,
+        .activates = true,
+        .x = {NULL, sizes[i].k, 1},
+        .weight[0] = {.format = ffn_format_of(FFN_BFLOAT16), .row_stride = sizes[i].k, .column_stride = 1}};
     const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&h100, &product, (ffn_tile_layout){0});
     EXPECT_THAT(shape.tall == sizes[i].tall && shape.pair == sizes[i].pair &&
                     (sizes[i].splits ? shape.splits > 1 : shape.tail_columns > 0),
@@ -34,15 +38,14 @@ TEST(host, an_h100_divides_those_sizes_as_listed, ONCE) {
 }
 
 TEST(host, the_model_follows_the_clock_and_the_memory, ONCE) {
-  const ffn_wgmma_chip h100 = {1980, 3352320, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
   FOR_EACH (int64_t, m, 32, 8192) {
     const ffn_product product = {
         .m = m, .n = 28672, .k = 8192, .x_dtype = FFN_FLOAT16, .weight[0].format = ffn_format_of(FFN_FLOAT16)};
     const ffn_wgmma_shape shape = ffn_wgmma_choose_shape(&h100, &product, (ffn_tile_layout){0});
     ffn_wgmma_chip slower = h100;
     *(m == 32 ? &slower.memory_bytes_per_us : &slower.clock_mhz) /= 2;
-    const double ratio = ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, &slower, &product, &shape) /
-                         ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, &h100, &product, &shape);
+    const double ratio = ffn_wgmma_microseconds(ffn_wgmma_costs_for(&product), &slower, &product, &shape) /
+                         ffn_wgmma_microseconds(ffn_wgmma_costs_for(&product), &h100, &product, &shape);
     EXPECT_THAT(ratio > 1.8 && ratio <= 2, "half the limit takes %.2f times as long", ratio);
   }
 }
@@ -59,6 +62,7 @@ TEST(products, tails_and_splits, ON_GPU) {
                                 .alpha = 1,
                                 .integers = true};
     test_problem(gated);
+    test_problem(gated);  // every second case has constant weights, and so other tiles
     if (test_quick || test_context.max_tier != FFN_TIER_SM90) continue;
 
     problem_spec spec = gated;
@@ -75,6 +79,39 @@ TEST(products, tails_and_splits, ON_GPU) {
   }
 }
 
+// Tokens, weight rows and inputs: short tiles and long ones, with whole waves before the shared ones or none, with a k
+// that ends within a segment, and with tiles that three blocks share.
+static const int64_t shared_sizes[][3] = {{64, 36000, 4160}, {128, 18200, 8192}, {100, 70000, 2112},
+                                          {256, 9200, 8256}, {768, 6144, 2048},  {600, 11900, 4096}};
+
+TEST(host, an_h100_shares_the_tiles_of_those_sizes, ONCE) {
+  for (int i = 0; i < COUNT(shared_sizes); i++) {
+    const int64_t *size = shared_sizes[i];
+    const ffn_product product = {.m = size[0], .n = size[1], .k = size[2], .weight[0].format = ffn_format_of(FFN_INT4)};
+    EXPECT_THAT(ffn_choose_decoding_tiling(&h100, &product).shared_units > 0,
+                "size %d is no longer shared; find one that is", i);
+  }
+}
+
+TEST(formats, decoded_tiles_that_blocks_share, ON_HOPPER) {
+  test_budget = 5e6;
+  for (int i = 0; i < (test_quick ? 1 : 3) * COUNT(shared_sizes); i++) {
+    const int64_t *size = shared_sizes[i % COUNT(shared_sizes)];
+    const bool gated = i % 4 == 1 || i % 4 == 2;
+    problem_spec spec = quantized_spec(gated ? OP_GATED_LINEAR : OP_LINEAR, i % 5 == 2 ? FFN_Q8_0 : FFN_INT4, size[0],
+                                       size[1] / (gated ? 2 : 1), size[2]);
+    if (i % 5 != 2)
+      spec.quantized[0] = spec.quantized[1] = (weight_spec){.format = FFN_INT4, .block_rows = 1, .block_columns = 64};
+    spec.dtype = i % 5 < 3 ? FFN_BFLOAT16 : FFN_FLOAT16;
+    spec.activation.function = FFN_RELU;
+    spec.integers = true;
+    spec.has_residual = i >= COUNT(shared_sizes);
+    spec.out_dtype = gated || spec.has_residual ? 0 : FFN_FLOAT32;
+    test_problem(spec);
+  }
+  EXPECT(test_avoided("sm90_packed") && test_avoided("portable_tile"));
+}
+
 typedef struct {
   ffn_context context;
   ffn_wgmma_chip chip;
@@ -84,7 +121,8 @@ typedef struct {
   int shapes[2];  // wide and tall ones that have been compared
 } comparison;
 
-// `offset` is in bytes. An output that is not aligned takes the slow epilogue, which other tests compare with float64.
+// `offset` is in bytes. In tall tiles, an output that is not aligned takes the slow epilogue, which other tests compare
+// with float64.
 static const char *run_in_shape(comparison *c, ffn_wgmma_shape shape, int offset) {
   memset(c->out.host, POISON, c->out.bytes);
   buffer_upload(&c->out);
@@ -94,13 +132,20 @@ static const char *run_in_shape(comparison *c, ffn_wgmma_shape shape, int offset
   return c->out.host + offset;
 }
 
+static void find_the_slow_bits(void *user_data, const ffn_wgmma_shape *shape) {
+  comparison *c = user_data;
+  if (c->expected || !shape->tall || shape->splits > 1) return;
+  const size_t bytes = c->out.bytes - FFN_OPERAND_BYTES;
+  c->expected = memcpy(allocate_or_die(bytes), run_in_shape(c, *shape, FFN_OPERAND_BYTES), bytes);
+}
+
 static void compare_in_shape(void *user_data, const ffn_wgmma_shape *shape) {
   comparison *c = user_data;
-  if (shape->splits > 1) return;
-  const size_t bytes = c->out.bytes - FFN_OPERAND_BYTES;
-  if (!c->expected) c->expected = memcpy(allocate_or_die(bytes), run_in_shape(c, *shape, FFN_OPERAND_BYTES), bytes);
-  EXPECT_THAT(memcmp(run_in_shape(c, *shape, 0), c->expected, bytes) == 0, "other bits in %s tiles of %d by %d",
-              shape->tall ? "tall" : "wide", shape->tokens, shape->width);
+  if (shape->splits > 1 || !c->expected) return;
+  for (int offset = 0; offset <= (shape->tall ? 0 : FFN_OPERAND_BYTES); offset += FFN_OPERAND_BYTES)
+    EXPECT_THAT(memcmp(run_in_shape(c, *shape, offset), c->expected, c->out.bytes - FFN_OPERAND_BYTES) == 0,
+                "other bits in %s tiles of %d by %d, at offset %d", shape->tall ? "tall" : "wide", shape->tokens,
+                shape->width, offset);
   c->shapes[shape->tall]++;
 }
 
@@ -111,6 +156,7 @@ static void expect_the_slow_bits(const ffn_product *product) {
     return;
   c.chip = ffn_wgmma_chip_of(&c.context);
   c.out = buffer_new(FFN_DEVICE_GPU, (size_t)(product->m * product->n + 1) * FFN_OPERAND_BYTES);
+  ffn_wgmma_each_shape(&c.chip, product, ffn_tile_layout_of(product), find_the_slow_bits, &c);
   ffn_wgmma_each_shape(&c.chip, product, ffn_tile_layout_of(product), compare_in_shape, &c);
   ffn_gpu_backend.leave(previous);
   EXPECT(c.shapes[0] > 0 && c.shapes[1] > 0 && buffer_guards_intact(&c.out));

@@ -28,6 +28,8 @@ static inline bool ffn_suits_tensor_cores(const ffn_product *p) {
   return ffn_common_dtype(p) == FFN_FLOAT16 || ffn_common_dtype(p) == FFN_BFLOAT16;
 }
 
+FFN_INLINE int64_t ffn_weight_rows(const ffn_product *p) { return p->n * ffn_weight_count(p); }
+
 // Native operands of which one or both are float32. See planes.cuh.
 static inline bool ffn_suits_planes(const ffn_product *p) {
   const ffn_dtype weights = ffn_native_dtype(p->weight[0].format);
@@ -40,6 +42,9 @@ static inline bool ffn_runs_aligned(const void *data, int64_t stride) {
   return (uintptr_t)data % FFN_CHUNK_BYTES == 0 && stride % FFN_CHUNK_ELEMENTS == 0;
 }
 
+// Whether a stage's pieces of those runs lie across the lines of the cache.
+static inline bool ffn_straddles_lines(int64_t stride) { return stride % FFN_TILE_DEPTH != 0; }
+
 static inline bool ffn_experts_aligned(const ffn_product *p) {
   return (p->weight[0].expert_stride | ffn_last_weight(p)->expert_stride) % FFN_CHUNK_ELEMENTS == 0;
 }
@@ -47,6 +52,14 @@ static inline bool ffn_experts_aligned(const ffn_product *p) {
 // Runs of `length` elements that are aligned and do not overlap, as the copy engine requires.
 static inline bool ffn_has_tidy_runs(const void *data, int64_t length, int64_t stride) {
   return ffn_runs_aligned(data, stride) && stride >= length && stride < FFN_MAX_COPY_STRIDE;
+}
+
+// Whether x and the weights lie in whole aligned chunks, once x has been tidied, as the kernels with a ring want them.
+static inline bool ffn_lies_in_chunks(const ffn_product *p) {
+  const ffn_weight_view *w = &p->weight[0];
+  const bool transposed = w->column_stride != 1;
+  if (p->k % FFN_CHUNK_ELEMENTS || (transposed && !ffn_suits_tensor_cores(p))) return false;
+  return ffn_runs_aligned(w->data, transposed ? w->column_stride : w->row_stride);
 }
 
 static inline bool ffn_can_load_x(const ffn_product *p, bool transposed) {

@@ -46,6 +46,10 @@ DEVICE uint64_t load_in_order(const uint64_t *word) {
   return value;
 }
 
+DEVICE void store_in_order(uint64_t *word, uint64_t value) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
 DEVICE uint64_t exchange_in_order(uint64_t *word, uint64_t value) {
   asm volatile("atom.acq_rel.gpu.global.exch.b64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
   return value;

@@ -108,12 +108,6 @@ DEVICE void store_matrices(uint32_t address, uint4 m) {
 #undef STORE_MATRICES
 }
 
-// One 8 × 8 matrix of 16-bit elements, laid out as load_matrices leaves it.
-DEVICE uint32_t transpose_matrix(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // ---- Clusters ----
 
 #define SPECIAL_REGISTER(function, name)          \

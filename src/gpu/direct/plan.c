@@ -12,13 +12,16 @@ enum {
 
   // Limits of where it wins. Work counts turns, and a tile's start and end as some more.
   TILE_WORK = 4,
-  TINY_WORK = 2600,
-  NARROW_WORK = 6000,  // of few outputs, or in planes
-  SMALL_WORK = 20000,  // twice that in planes, which slow the general kernel down more
+  TINY_WORK = 150,        // of operands that a kernel with a ring would take
+  FEW_TOKENS_WORK = 900,  // with a short k
+  RAGGED_WORK = 1800,
+  WORK_IN_PLANES = 6000,
+  SMALL_WORK = 13000,  // beside the general kernel
   LONGEST_K = 32768,   // for few tiles, which the general kernel can split further
-  LONGEST_K_IN_PLANES = 10240,
+  LONGEST_BEST_K = 10240,
+  FEW_OUTPUTS = 24,
   SHORT_K = 256,          // which fills too little of a ring's stage
-  MOST_BYTES = 80 << 20,  // of weights; the general kernel has more loads under way
+  MOST_BYTES = 40 << 20,  // of weights; the general kernel has more loads under way
   MOST_PREFETCHED_BYTES = 24 << 20,
 };
 
@@ -43,18 +46,20 @@ static bool has_work_up_to(const ffn_product *p, int most) {
 bool ffn_direct_is_best(const ffn_product *p) {
   if (!accepts(p)) return false;
   const bool has_few_tokens = p->m <= FFN_DIRECT_TILE;
-  if (has_few_tokens && p->k <= SHORT_K)
-    return !p->norm.is_present && (p->weight[0].column_stride == 1 || has_work_up_to(p, TINY_WORK));
+  if (has_few_tokens && p->k <= SHORT_K) {
+    const bool has_ragged_rows = p->weight[0].column_stride == 1 && !ffn_lies_in_chunks(p);
+    return !p->norm.is_present && (has_ragged_rows || has_work_up_to(p, FEW_TOKENS_WORK));
+  }
   if (ffn_suits_planes(p))
-    return count_turns(p) >= FEWEST_TURNS_TO_SPLIT && p->k <= LONGEST_K_IN_PLANES && has_work_up_to(p, NARROW_WORK);
-  return !has_few_tokens && has_work_up_to(p, p->n < FFN_DIRECT_TILE ? NARROW_WORK : TINY_WORK);
+    return count_turns(p) >= FEWEST_TURNS_TO_SPLIT && p->k <= LONGEST_BEST_K && has_work_up_to(p, WORK_IN_PLANES);
+  if (has_few_tokens && (p->norm.is_present || p->n > FEW_OUTPUTS || p->k > LONGEST_BEST_K)) return false;
+  return has_work_up_to(p, (p->n | p->k) % FFN_CHUNK_ELEMENTS ? RAGGED_WORK : TINY_WORK);
 }
 
 bool ffn_direct_is_better(const ffn_product *p) {
-  const int factor = ffn_suits_planes(p) ? 2 : 1;
   const bool reads_long_rows_once =
       p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1 && ffn_weight_bytes(p) <= MOST_BYTES;
-  return accepts(p) && (reads_long_rows_once || has_work_up_to(p, factor * SMALL_WORK));
+  return accepts(p) && (reads_long_rows_once || has_work_up_to(p, SMALL_WORK));
 }
 
 static bool starts_on_chunks(const void *data, ffn_dtype dtype, int64_t row_stride) {

@@ -100,6 +100,7 @@ DEVICE void consume_tiles(const ffn_product &p, const ffn_fp8_plan &plan, const 
     wait_for_earlier_kernels();
     const int tokens = tiles.tokens.count - 16 * warp, own_token = threadIdx.x % 16;
     const uint32_t own_row = own_token < tokens ? (uint32_t)tiles.tokens.out_row(16 * warp + own_token) : 0;
+    if (p.residual.data && own_token < tokens) prefetch_residual(p, plan, own_row, tiles.column);
     half_sums sums[2] = {};
     const bool has_tokens = __any_sync(~0U, warp / 4 * FFN_WGMMA_ROWS < tiles.tokens.count);  // known to be uniform
     if (has_tokens && !GROUPED && plan.halves == 1)

@@ -52,20 +52,19 @@ const void *ffn_narrow_kernel(ffn_dtype dtype) {
   return (const void *)(dtype == FFN_BFLOAT16 ? narrow<FFN_BFLOAT16> : narrow<FFN_FLOAT16>);
 }
 
-// A warp has a whole run, so its lanes all take the same way.
 struct narrow_copy {
-  static_assert(4 * WARP == FFN_E4M3_RUN);
-
   DEVICE int64_t width(const ffn_normalizing &job) { return job.narrow_out.code_stride; }
 
-  DEVICE void store(const ffn_normalizing &job, int64_t token, int64_t column, four values) {
-    if (column >= width(job)) return;
-    round_each(job.dtype, values.at);
+  template <ffn_dtype DTYPE>
+  DEVICE void store(const ffn_normalizing &job, int64_t token, int64_t column, eight &values) {
+    round_each(DTYPE ? DTYPE : job.dtype, values);
+    const int left = (int)ffn_min(job.columns - column, 8);
     UNROLL
-    for (int i = 0; i < 4; i++)
-      if (column + i >= job.columns) values.at[i] = 0;
-    store_share(job.narrow_out, token, (uint32_t)column, narrow_run(values.at));
+    for (int i = 0; i < 8; i++)
+      if ((DTYPE ? 0 : i) >= left) values[i] = 0;
+    const auto share = narrow_run(values);
+    if (column < width(job)) store_share(job.narrow_out, token, (uint32_t)column, share);
   }
 };
 
-const void *ffn_narrow_norm_kernel(void) { return (const void *)normalize<narrow_copy>; }
+const void *ffn_narrow_norm_kernel(ffn_dtype chunk_dtype) { return normalize_instance<narrow_copy>(chunk_dtype); }

@@ -3,12 +3,14 @@
 
 #include "gpu/device/fragments.cuh"
 #include "gpu/fp8/loads.cuh"
+#include "gpu/wgmma/passes.cuh"
 #include "gpu/wgmma/splits.cuh"
 
 // A thread's share of a warp's 16 tokens by one half. Of every 8 columns it has two for one token, and the same two for
 // the token 8 later.
 constexpr int HALF_SUMS = FFN_FP8_HALF / 2, HALF_OCTETS = FFN_FP8_HALF / 8;
 using half_sums = float[HALF_SUMS];
+constexpr int LINE_COLUMNS = LINE_BYTES / FFN_OPERAND_BYTES;
 
 // The hidden layer is rounded to x's type first, so that it makes no difference which kernel narrows it.
 template <int COUNT, class ColumnOf>
@@ -26,6 +28,16 @@ DEVICE void add_residual_and_store(const ffn_product &p, int64_t row, int64_t co
   if (column >= p.n) return;
   values = add(values, p.beta, p.residual, row, column, p.n - column);
   store_four(p.out_dtype, ffn_element(p.out, p.out_dtype, row * p.out_stride + column), values, p.n - column);
+}
+
+// Into the L2 cache, while the tile is multiplied. Two lanes have each row.
+DEVICE void prefetch_residual(const ffn_product &p, const ffn_fp8_plan &plan, int64_t row, int first_column) {
+  const ffn_addend &residual = p.residual;
+  const int end = min(first_column + plan.tiles.tile_outputs, (int)p.n);
+  ROLLED
+  for (int column = first_column + threadIdx.x % WARP / 16 * LINE_COLUMNS; column < end; column += 2 * LINE_COLUMNS)
+    prefetch_line(
+        ffn_element(residual.data, residual.dtype, row * residual.row_stride + column * residual.column_stride));
 }
 
 // Calls finish(values, column) with the results of each half that has any.
@@ -55,6 +67,11 @@ struct warp_output {
 
   __device__ uint32_t row_of(int token) const { return __shfl_sync(~0U, own_row, token); }
 
+  // The lane's, among the matrices of 16 columns in the staging.
+  __device__ uint32_t square_row(int square) const {
+    return shared_address(staging) + swizzled_chunk(threadIdx.x % 16, 2 * square + threadIdx.x % WARP / 16);
+  }
+
   __device__ __forceinline__ void store_codes(const half_sums &values, int column) const {
     const int lane = threadIdx.x % WARP;
     const auto column_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
@@ -81,20 +98,41 @@ struct warp_output {
     __syncwarp();
   }
 
+  // Of the type of out. It comes the way that the results leave.
+  template <ffn_dtype DTYPE>
+  __device__ __forceinline__ void add_residual(half_sums &values, int column) const {
+    const int lane = threadIdx.x % WARP, chunk = lane % LINE_CHUNKS;
+    uint4 chunks[FFN_FP8_HALF / LINE_COLUMNS][4];
+    UNROLL
+    for (int i = 0; i < 4 * FFN_COUNT(chunks); i++) {
+      const int token = i % 4 * 4 + lane / LINE_CHUNKS,
+                own_column = column + i / 4 * LINE_COLUMNS + chunk * FFN_CHUNK_ELEMENTS;
+      const uint16_t *source = (const uint16_t *)p.residual.data + row_of(token) * p.residual.row_stride + own_column;
+      chunks[i / 4][i % 4] = token < tokens && own_column < (int)p.n ? *(const uint4 *)source : uint4{};
+    }
+    UNROLL
+    for (int line = 0; line < FFN_COUNT(chunks); line++) {
+      UNROLL
+      for (int i = 0; i < 4; i++)
+        *(uint4 *)(staging + swizzled_chunk(4 * i + lane / LINE_CHUNKS, chunk)) = chunks[line][i];
+      __syncwarp();
+      UNROLL
+      for (int i = 0; i < LINE_COLUMNS / 16; i++)
+        add_residual_square<DTYPE>(p, load_matrices(square_row(i)), &values[line * LINE_COLUMNS / 2 + 8 * i]);
+      __syncwarp();
+    }
+  }
+
   // A line's columns of all the tokens at a time.
   template <ffn_dtype DTYPE>
-  __device__ __forceinline__ void store_lines(const half_sums &values, int column) const {
-    constexpr int LINE_COLUMNS = LINE_BYTES / FFN_OPERAND_BYTES;
+  __device__ __forceinline__ void store_lines(half_sums &values, int column) const {
+    if (p.residual.data) add_residual<DTYPE>(values, column);
     const int lane = threadIdx.x % WARP, chunk = lane % LINE_CHUNKS;
-    const auto pair = [&](int i) { return narrow_pair(DTYPE, values[i], values[i + 1]); };
     UNROLL
     for (int first = 0; first < FFN_FP8_HALF; first += LINE_COLUMNS) {
       UNROLL
-      for (int i = 0; i < LINE_COLUMNS / 16; i++) {
-        const int at = first / 2 + 8 * i;
-        store_matrices<false>(shared_address(staging) + swizzled_chunk(lane % 16, 2 * i + lane / 16),
-                              {pair(at), pair(at + 2), pair(at + 4), pair(at + 6)});
-      }
+      for (int i = 0; i < LINE_COLUMNS / 16; i++)
+        store_matrices<false>(square_row(i), narrow_square<DTYPE>(&values[first / 2 + 8 * i]));
       __syncwarp();
       const int own_column = column + first + chunk * FFN_CHUNK_ELEMENTS;
       UNROLL
@@ -136,7 +174,7 @@ struct warp_output {
   }
 
   __device__ __forceinline__ void finish(const ffn_fp8_plan &plan, half_sums (&sums)[2], int first_column) const {
-    activate_halves(p, plan, sums[0], sums[1], first_column, [&](const half_sums &values, int column) INLINED {
+    activate_halves(p, plan, sums[0], sums[1], first_column, [&](half_sums &values, int column) INLINED {
       if (p.narrow_out.codes)
         store_codes(values, column);
       else if (!plan.stores_lines)
@@ -149,12 +187,18 @@ struct warp_output {
   }
 };
 
+template <ffn_dtype DTYPE>
+DEVICE void store_chunk(const ffn_product &p, int64_t row, int column, float (&values)[8]) {
+  const void *residual = ffn_element(p.residual.data, DTYPE, row * p.residual.row_stride + column);
+  if (p.residual.data) add_residual_square<DTYPE>(p, *(const uint4 *)residual, values);
+  store_run<DTYPE, 8>(p.out, row * p.out_stride + column, values);
+}
+
 // A lane's eight columns of a run of results.
-DEVICE void store_eight(const ffn_product &p, const ffn_fp8_plan &plan, int64_t row, int column,
-                        const float (&values)[8]) {
+DEVICE void store_eight(const ffn_product &p, const ffn_fp8_plan &plan, int64_t row, int column, float (&values)[8]) {
   if (plan.stores_lines && column < (int)p.n) {
-    if (p.out_dtype == FFN_BFLOAT16) return store_run<FFN_BFLOAT16, 8>(p.out, row * p.out_stride + column, values);
-    return store_run<FFN_FLOAT16, 8>(p.out, row * p.out_stride + column, values);
+    if (p.out_dtype == FFN_BFLOAT16) return store_chunk<FFN_BFLOAT16>(p, row, column, values);
+    return store_chunk<FFN_FLOAT16>(p, row, column, values);
   }
   add_residual_and_store(p, row, column, {{values[0], values[1], values[2], values[3]}});
   add_residual_and_store(p, row, column + 4, {{values[4], values[5], values[6], values[7]}});

@@ -35,9 +35,9 @@ typedef struct {
   ffn_fp8_scaling scaling[2];
   int halves;         // of a tile
   bool has_columns;   // a bias, alpha, or scales by row
-  bool stores_lines;  // out has a 16-bit type, and rows of whole aligned chunks; there is no residual
+  bool stores_lines;  // out has a 16-bit type, and rows of whole aligned chunks; so has any residual
 } ffn_fp8_plan;
 
-FFN_EXTERN_C const void *ffn_fp8_kernel(bool grouped);        // takes an ffn_product and an ffn_fp8_plan
-FFN_EXTERN_C const void *ffn_narrow_kernel(ffn_dtype dtype);  // takes an ffn_narrowing
-FFN_EXTERN_C const void *ffn_narrow_norm_kernel(void);        // as ffn_normalize_kernel
+FFN_EXTERN_C const void *ffn_fp8_kernel(bool grouped);                   // takes an ffn_product and an ffn_fp8_plan
+FFN_EXTERN_C const void *ffn_narrow_kernel(ffn_dtype dtype);             // takes an ffn_narrowing
+FFN_EXTERN_C const void *ffn_narrow_norm_kernel(ffn_dtype chunk_dtype);  // as ffn_normalize_kernel

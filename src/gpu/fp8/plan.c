@@ -78,7 +78,7 @@ ffn_status ffn_run_narrow(const ffn_context *context, const char *name, const ff
 }
 
 ffn_status ffn_run_narrow_norm(const ffn_context *context, const char *name, const ffn_normalizing *job) {
-  return ffn_run_normalize(context, name, ffn_narrow_norm_kernel(), job);
+  return ffn_run_normalize(context, name, ffn_narrow_norm_kernel, job);
 }
 
 // The copy engine takes two codes as one 16-bit element, so that a stage is the same boxes as in the wgmma kernel.
@@ -176,6 +176,12 @@ static ffn_fp8_scaling scaling_of(const ffn_weight_view *w) {
                            by_row ? w->row_step * w->scales.row_stride : 0};
 }
 
+// Or none.
+static bool has_residual_like_out(const ffn_product *p) {
+  const ffn_addend *r = &p->residual;
+  return !r->data || (r->dtype == p->out_dtype && r->column_stride == 1 && ffn_runs_aligned(r->data, r->row_stride));
+}
+
 ffn_status ffn_run_fp8(const ffn_context *context, const char *name, const ffn_product *p) {
   const ffn_wgmma_chip chip = ffn_wgmma_chip_of(context);
   const shape s = choose_shape(&chip, p);
@@ -183,7 +189,7 @@ ffn_status ffn_run_fp8(const ffn_context *context, const char *name, const ffn_p
                        .scaling = {scaling_of(&p->weight[0]), scaling_of(ffn_last_weight(p))},
                        .halves = s.halves,
                        .stores_lines = p->out_dtype != FFN_FLOAT32 && p->n % FFN_CHUNK_ELEMENTS == 0 &&
-                                       ffn_runs_aligned(p->out, p->out_stride) && !p->residual.data};
+                                       ffn_runs_aligned(p->out, p->out_stride) && has_residual_like_out(p)};
   plan.has_columns =
       plan.scaling[0].by_row || plan.scaling[1].by_row || p->bias[0].data || p->bias[1].data || p->alpha != 1;
   if (!map_operands(p, &plan.tiles))

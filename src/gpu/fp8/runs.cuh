@@ -40,15 +40,8 @@ DEVICE float *scale_of_run(const ffn_e4m3_rows &rows, int64_t row, int64_t run) 
 }
 
 // For lanes that hold neighbouring columns, from `column` on.
-template <int COUNT>
-DEVICE void store_share(const ffn_e4m3_rows &rows, int64_t row, uint32_t column, const narrow_share<COUNT> &share) {
-  uint32_t words[COUNT / 4];
-  UNROLL
-  for (int i = 0; i < COUNT / 4; i++) words[i] = share.pairs[2 * i] | (uint32_t)share.pairs[2 * i + 1] << 16;
-  uint8_t *target = rows.codes + row * rows.code_stride + column;
-  if constexpr (COUNT == 4)
-    *(uint32_t *)target = words[0];
-  else
-    *(uint2 *)target = {words[0], words[1]};
+DEVICE void store_share(const ffn_e4m3_rows &rows, int64_t row, uint32_t column, const narrow_share<8> &share) {
+  const auto word = [&](int i) { return share.pairs[2 * i] | (uint32_t)share.pairs[2 * i + 1] << 16; };
+  *(uint2 *)(rows.codes + row * rows.code_stride + column) = {word(0), word(1)};
   if (column % FFN_E4M3_RUN == 0) *scale_of_run(rows, row, column / FFN_E4M3_RUN) = share.scale;
 }

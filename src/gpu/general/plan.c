@@ -19,8 +19,9 @@ enum {
   FEWEST_STAGES = 2,
   PRODUCTS_OF_PLANES = 6,
 
-  LONG_K = 16384,
-  LONG_K_IN_PLANES = 2048,
+  SLENDER_K = 8192,
+  LONG_K = 20480,  // for each tile
+  LONG_K_IN_PLANES = 4096,
   FEW_ROWS = 512,
   FEW_TILES = 8,
 };
@@ -32,7 +33,6 @@ static const double ROUND_CYCLES = 1300, ROUND_CYCLES_IN_PLANES = 3200;
 static const double SPLIT_CYCLES = 3500, EACH_SPLIT_CYCLES = 60;
 static const double BLOCK_BYTES = 28, CHIP_BYTES = 1800;
 
-static int64_t weight_rows(const ffn_product *p) { return p->n * ffn_weight_count(p); }
 static ffn_dtype weight_dtype(const ffn_product *p) { return ffn_native_dtype(p->weight[0].format); }
 
 static bool has_lines(int64_t row_stride, int64_t column_stride) {
@@ -50,15 +50,18 @@ bool ffn_general_accepts(const ffn_product *p) {
 }
 
 static bool may_split(const ffn_product *p) { return !p->batch_invariant && !p->groups.experts; }
-static bool is_slender(const ffn_product *p) { return may_split(p) && p->k >= LONG_K && weight_rows(p) <= FEW_ROWS; }
+static bool is_slender(const ffn_product *p) {
+  return may_split(p) && p->k >= SLENDER_K && ffn_weight_rows(p) <= FEW_ROWS;
+}
 
 bool ffn_general_is_best(const ffn_product *p) {
-  const int64_t tiles = ffn_ceil_div(p->m, FFN_GENERAL_MOST_TOKENS) * ffn_ceil_div(weight_rows(p), 64);
-  const bool ring_would_do = p->m <= 2 && weight_rows(p) >= 128;
+  const int64_t tiles = ffn_ceil_div(p->m, FFN_GENERAL_MOST_TOKENS) * ffn_ceil_div(ffn_weight_rows(p), 64);
+  const bool ring_would_do = p->m <= 2 && ffn_weight_rows(p) >= 128;
   // With few rows, most of each of the ring's products is wasted. In planes, that bounds it.
   const bool wastes_planes =
-      ffn_suits_planes(p) && may_split(p) && weight_rows(p) <= 2 * FEW_ROWS && p->k >= LONG_K_IN_PLANES;
-  return (wastes_planes || (is_slender(p) && tiles <= FEW_TILES && !ring_would_do)) && ffn_general_accepts(p);
+      ffn_suits_planes(p) && may_split(p) && ffn_weight_rows(p) <= 2 * FEW_ROWS && p->k >= LONG_K_IN_PLANES;
+  const bool needs_many_splits = is_slender(p) && tiles <= FEW_TILES && p->k >= LONG_K * tiles && !ring_would_do;
+  return (wastes_planes || needs_many_splits) && ffn_general_accepts(p);
 }
 
 // A call with a workspace costs the host more, so a product has one only if its types or sizes are likely to bring it
@@ -67,8 +70,8 @@ int64_t ffn_general_workspace_bytes(const ffn_product *p) {
   const bool ragged = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS;
   const bool is_likely = ffn_suits_planes(p) || (ffn_suits_tensor_cores(p) && (ragged || is_slender(p)));
   const int64_t splits = ffn_min(p->k / SHORTEST_SPLIT, MOST_SPLITS);
-  if (!is_likely || !may_split(p) || splits < 2 || weight_rows(p) > MOST_SPLIT_BYTES) return 0;
-  const int64_t token_bytes = splits * ffn_round_up(weight_rows(p), WIDEST_TILE) * (int64_t)sizeof(float);
+  if (!is_likely || !may_split(p) || splits < 2 || ffn_weight_rows(p) > MOST_SPLIT_BYTES) return 0;
+  const int64_t token_bytes = splits * ffn_round_up(ffn_weight_rows(p), WIDEST_TILE) * (int64_t)sizeof(float);
   return ffn_min(ffn_min(p->m, MOST_SPLIT_BYTES) * token_bytes, MOST_SPLIT_BYTES);
 }
 
@@ -204,7 +207,7 @@ static void consider(search *s, ffn_general_plan *plan) {
   plan->input_warps = FFN_GENERAL_WARPS / (plan->row_warps * plan->token_warps);
   if (p->batch_invariant && plan->input_warps > 1) return;
   plan->token_tiles = (uint32_t)ffn_ceil_div(p->m, (int64_t)plan->token_warps * plan->warp_tokens);
-  plan->tiles = (uint32_t)ffn_ceil_div(weight_rows(p), 2 * (int64_t)ffn_general_half_width(plan));
+  plan->tiles = (uint32_t)ffn_ceil_div(ffn_weight_rows(p), 2 * (int64_t)ffn_general_half_width(plan));
   const int64_t room = ffn_general_workspace_bytes(p) / bytes_of_a_split(p, plan);
   const int64_t most = ffn_min(ffn_min(room, p->k / SHORTEST_SPLIT), MOST_SPLITS);
   for (int64_t each = 0; each <= 2; each++) {

@@ -22,8 +22,11 @@ FFN_EXTERN_C const void *ffn_act_and_mul_kernel(ffn_dtype dtype, bool aligned, b
 FFN_EXTERN_C const void *ffn_portable_dot_kernel(ffn_dtype dtype, int tokens, bool grouped);
 FFN_EXTERN_C const void *ffn_portable_tile_kernel(ffn_dtype dtype, bool grouped);
 
-FFN_EXTERN_C const void *ffn_normalize_kernel(void);   // takes an ffn_normalizing, in any number of blocks
+FFN_EXTERN_C const void *ffn_normalize_kernel(
+    ffn_dtype chunk_dtype);                            // takes an ffn_normalizing, in any number of blocks
 FFN_EXTERN_C const void *ffn_dequantize_kernel(void);  // takes an ffn_decoding, in any number of blocks
+
+FFN_EXTERN_C const void *ffn_align_kernel(ffn_dtype dtype);  // takes an ffn_tidying, with a thread for each chunk
 
 // A block copies `span` columns of one row. If `staged`, that is the whole row, which passes through shared memory.
 typedef struct {

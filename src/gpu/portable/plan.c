@@ -1,4 +1,5 @@
 #include "gpu/portable/plan.h"
+#include "gpu/device/held_plan.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/portable/parameters.h"
 #include "gpu/runtime/launch.h"
@@ -33,12 +34,32 @@ ffn_status ffn_run_dequantize(const ffn_context *context, const char *name, cons
   return ffn_gpu_start(context, &launch, (const void *[]){job});
 }
 
-ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const void *kernel,
+static bool is_in_chunks_of(ffn_dtype dtype, const ffn_addend *vector) {
+  return !vector->data || (vector->dtype == dtype && ffn_is_in_chunks(vector));
+}
+
+// The 16-bit type in whose aligned chunks all the operands lie, or 0.
+static ffn_dtype chunk_dtype_of(const ffn_normalizing *job) {
+  if (job->dtype == FFN_FLOAT32 || !ffn_runs_aligned(job->from.data, job->from.row_stride | job->columns)) return 0;
+  return is_in_chunks_of(job->dtype, &job->norm.gain) && is_in_chunks_of(job->dtype, &job->norm.bias) ? job->dtype : 0;
+}
+
+ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const void *(*kernel_for)(ffn_dtype),
                              const ffn_normalizing *job) {
   enum { MAX_BLOCKS = 1 << 20 };
   const ffn_gpu_launch launch = {.name = name,
-                                 .kernel = kernel,
+                                 .kernel = kernel_for(chunk_dtype_of(job)),
                                  .blocks = ffn_min(job->rows, MAX_BLOCKS),
+                                 .threads = FFN_PORTABLE_THREADS,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){job});
+}
+
+static ffn_status align(const ffn_context *context, const char *name, const ffn_tidying *job) {
+  const int64_t chunks = job->rows * ffn_ceil_div(job->columns * ffn_dtype_bytes(job->dtype), FFN_TIDY_BYTES);
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_align_kernel(job->dtype),
+                                 .blocks = ffn_ceil_div(chunks, FFN_PORTABLE_THREADS),
                                  .threads = FFN_PORTABLE_THREADS,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){job});
@@ -47,10 +68,11 @@ ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const
 // Few rows are spread over many blocks, which take no shared memory from the neighbouring kernels.
 ffn_status ffn_run_tidy(const ffn_context *context, const char *name, const ffn_tidying *job) {
   enum { MANY_ROWS = 64, MOST_STAGED_BYTES = 60 << 10, STATIC_BYTES = 16 };
+  if (!job->permutation.data) return align(context, name, job);
   const int64_t row_bytes = job->to_stride * ffn_dtype_bytes(job->dtype);
   const bool whole_rows = job->rows > MANY_ROWS;
   ffn_tidy_plan plan = {.span = whole_rows ? job->columns : 2 * FFN_PORTABLE_THREADS,
-                        .staged = whole_rows && job->permutation.data && row_bytes <= MOST_STAGED_BYTES};
+                        .staged = whole_rows && row_bytes <= MOST_STAGED_BYTES};
   plan.spans = (uint32_t)ffn_ceil_div(job->columns, plan.span);
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_tidy_kernel(job->dtype),

@@ -1,4 +1,4 @@
-// Copies an x of any strides into aligned rows, permuting its columns if asked to. It assumes no warp width.
+// Copies an x of any strides into aligned rows, and permutes its columns. It assumes no warp width.
 //
 // A thread writes two neighbouring columns at a time. Few rows are bound by latency, so the first indices are read
 // while the previous kernel ends. Many rows would be bound by scattered reads, which shared memory serves faster.
@@ -54,8 +54,7 @@ static __global__ void __launch_bounds__(THREADS)
   if (expert == NO_EXPERT) return wait_for_earlier_kernels();
   const uint32_t row = job.groups.order ? job.groups.order[position] : position;
   const auto source_of = [&](int64_t column) {
-    column = ffn_min(column, end - 1);
-    return job.permutation.data ? ffn_listed_index(&job.permutation, expert, column, job.columns) : column;
+    return ffn_listed_index(&job.permutation, expert, ffn_min(column, end - 1), job.columns);
   };
   pair_of<int64_t> sources[BATCH];
   const auto look_up = [&](int64_t first) {

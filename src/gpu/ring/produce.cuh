@@ -41,7 +41,8 @@ DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, const Sched
   const int pitch = loads_x ? plan.x_pitch : plan.pitch;
   for_each_stage(p, plan, tiles, loads_x, [&](const char *own_row, int rows, int bytes) {
     ring.wait_until_empty();
-    Loader::load(warp, stages + ring.stage * plan.stage_bytes, pitch, own_row, rows, bytes, ring.full(), !loads_x);
+    Loader::load(warp, stages + ring.stage * plan.stage_bytes, pitch, own_row, rows, bytes, ring.full(),
+                 !loads_x && plan.evicts_weights_first);
     ring.advance();
     return true;
   });

@@ -1,21 +1,18 @@
-// Native operands of any types, strides and alignment, with a short k and many outputs. Bound by writing those, so it
+// 16-bit operands of any strides and alignment, with a short k and many outputs. Bound by writing those, so it
 // has no ring to set up, and several blocks on a multiprocessor hide each other's waits.
 //
-// A block has 128 tokens by 128 weight rows. Its threads load them element by element, split any float32 into planes,
-// and leave them aligned in shared memory. A warp multiplies 16 tokens by all the rows, and adds in order of k.
+// A block has 128 tokens by 128 weight rows. Its threads load them element by element, a stage ahead, and
+// leave them aligned in shared memory. A warp multiplies 16 tokens by all the rows, and adds in order of k.
 #include "gpu/device/epilogue.cuh"
-#include "gpu/device/planes.cuh"
+#include "gpu/device/ptx.cuh"
 #include "gpu/shallow/parameters.h"
 
 constexpr int HALF = FFN_SHALLOW_HALF, PITCH = FFN_SHALLOW_PITCH, WARP_TOKENS = 16, STEP = 16;
-constexpr int X_ROW = 2 * HALF;  // in a plane, after the weights' rows
+constexpr int X_ROW = 2 * HALF;  // in a stage, after the weights' rows
 using half_sums = float[HALF / 8][4];
 
-template <ffn_dtype DTYPE>
-constexpr int PLANES = DTYPE == FFN_FLOAT32 ? 3 : 1;
-
 // A thread's pairs of so many rows: the same two inputs of every 16th. Zeros stand for what does not exist.
-template <ffn_dtype DTYPE, int ROWS>
+template <int ROWS>
 class own_pairs {
   static constexpr int APART = 16, COUNT = ROWS / APART;
   uint32_t bits[COUNT][2] = {};
@@ -23,68 +20,51 @@ class own_pairs {
 
  public:
   // Neighbouring lanes read neighbouring elements, whichever way those lie.
-  __device__ __forceinline__ own_pairs(ffn_dtype dtype, ffn_operand matrix, int64_t first_row, int rows,
-                                       int first_input, int k) {
+  __device__ __forceinline__ own_pairs(ffn_operand matrix, int64_t first_row, int rows, int first_input, int k) {
     const int along = threadIdx.x % APART, across = threadIdx.x / APART;
     row = matrix.column_stride == 1 ? across : along;
     input = 2 * (matrix.column_stride == 1 ? along : across);
-    const auto load_as = [&](ffn_dtype known) INLINED {
-      const char *first = address_in(known, matrix, first_row + row, first_input + input);
-      const int64_t to_second = matrix.column_stride * ffn_dtype_bytes(known);
+    const char *first = address_of_16_bits(matrix, first_row + row, first_input + input);
+    UNROLL
+    for (int j = 0; j < 2; j++, first += matrix.column_stride * FFN_OPERAND_BYTES) {
+      const int left = first_input + input + j < k ? rows - row : 0;
+      const char *at = first;
       UNROLL
-      for (int j = 0; j < 2; j++, first += to_second) {
-        const int left = first_input + input + j < k ? rows - row : 0;
-        const char *at = first;
-        UNROLL
-        for (int i = 0; i < COUNT; i++, at = computed_once(ffn_element(at, known, APART * matrix.row_stride)))
-          if (APART * i < left)
-            bits[i][j] = known == FFN_FLOAT32 ? __ldca((const uint32_t *)at) : __ldca((const uint16_t *)at);
-      }
-    };
-    if (DTYPE == FFN_FLOAT32 && dtype == FFN_FLOAT32)
-      load_as(FFN_FLOAT32);
-    else
-      load_as(FFN_FLOAT16);
+      for (int i = 0; i < COUNT; i++, at = computed_once(at + APART * matrix.row_stride * FFN_OPERAND_BYTES))
+        if (APART * i < left) bits[i][j] = __ldca((const uint16_t *)at);
+    }
   }
 
-  __device__ __forceinline__ void store(ffn_dtype dtype, uint32_t first_row) {
+  __device__ __forceinline__ void store(uint32_t first_row) const {
     const uint32_t target = first_row + row * PITCH + input * FFN_OPERAND_BYTES;
-    if (DTYPE == FFN_FLOAT32 && dtype != FFN_FLOAT32) {
-      UNROLL
-      for (int i = 0; i < 2 * COUNT; i++) bits[i / 2][i % 2] = __float_as_uint(widen(dtype, bits[i / 2][i % 2]));
-    }
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
-      planes<DTYPE == FFN_FLOAT32 ? FFN_FLOAT32 : FFN_BFLOAT16, 1> pair;
-      if constexpr (DTYPE == FFN_FLOAT32)
-        pair.split(0, __uint_as_float(bits[i][0]), __uint_as_float(bits[i][1]));
-      else
-        pair.at[0][0] = __byte_perm(bits[i][0], bits[i][1], 0x5410);
-      UNROLL
-      for (int plane = 0; plane < PLANES<DTYPE>; plane++)
-        in_shared<uint32_t>(target + plane * FFN_SHALLOW_PLANE_BYTES + i * APART * PITCH) = pair.at[plane][0];
-    }
+    for (int i = 0; i < COUNT; i++)
+      in_shared<uint32_t>(target + i * APART * PITCH) = __byte_perm(bits[i][0], bits[i][1], 0x5410);
   }
 };
 
-// Everything is asked for before anything is waited for.
-template <ffn_dtype DTYPE>
-DEVICE void stage_inputs(const ffn_product &p, row_span tokens, int column, int input, uint32_t stage) {
-  const ffn_dtype weight_dtype = ffn_native_dtype(p.weight[0].format);
-  const auto half = [&](int which) INLINED {
-    const ffn_weight_view &w = p.weight[p.paired ? which : 0];
-    const int row = (int)first_row_of_half(p, which, column, HALF);
-    return own_pairs<DTYPE, HALF>(weight_dtype, {w.data, w.row_stride, w.column_stride}, row, (int)p.n - row, input,
-                                  (int)p.k);
-  };
-  own_pairs<DTYPE, FFN_SHALLOW_TOKENS> x(p.x_dtype, p.x, tokens.first, tokens.count, input, (int)p.k);
-  own_pairs<DTYPE, HALF> halves[] = {half(0), half(1)};
-  if (input > 0) __syncthreads();  // the last have been multiplied
-  x.store(p.x_dtype, stage + X_ROW * PITCH);
-  UNROLL
-  for (int i = 0; i < 2; i++) halves[i].store(weight_dtype, stage + i * HALF * PITCH);
-  __syncthreads();
-}
+// A thread's share of one stage.
+class own_inputs {
+  own_pairs<FFN_SHALLOW_TOKENS> x;
+  own_pairs<HALF> halves[2];
+
+  DEVICE own_pairs<HALF> of_half(const ffn_product &p, int half, int column, int input) {
+    const ffn_weight_view &w = p.weight[p.paired ? half : 0];
+    const int row = (int)first_row_of_half(p, half, column, HALF);
+    return {{w.data, w.row_stride, w.column_stride}, row, (int)p.n - row, input, (int)p.k};
+  }
+
+ public:
+  __device__ __forceinline__ own_inputs(const ffn_product &p, row_span tokens, int column, int input)
+      : x(p.x, tokens.first, tokens.count, input, (int)p.k),
+        halves{of_half(p, 0, column, input), of_half(p, 1, column, input)} {}
+
+  __device__ __forceinline__ void store(uint32_t stage) const {
+    x.store(stage + X_ROW * PITCH);
+    UNROLL
+    for (int i = 0; i < 2; i++) halves[i].store(stage + i * HALF * PITCH);
+  }
+};
 
 // `inputs` is the address of the step's in the first row.
 template <ffn_dtype DTYPE>
@@ -92,27 +72,12 @@ DEVICE void multiply_step(half_sums (&sums)[2], uint32_t inputs, int warp) {
   const int lane = threadIdx.x % WARP;
   const uint32_t x_at = inputs + (X_ROW + warp * WARP_TOKENS + lane % 16) * PITCH + lane / 16 * FFN_CHUNK_BYTES;
   const uint32_t weights_at = inputs + (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * FFN_CHUNK_BYTES;
-  planes<FFN_FLOAT32, 4> x[1];
-  UNROLL
-  for (int plane = 0; plane < PLANES<DTYPE>; plane++)
-    x[0].set(plane, load_matrices(x_at + plane * FFN_SHALLOW_PLANE_BYTES));
+  const uint4 x = load_matrices(x_at);
   UNROLL
   for (int row = 0; row < 2 * HALF; row += 16) {
-    const auto sums_of = [&](int, int later) -> float(&)[4] { return sums[row / HALF][row % HALF / 8 + later]; };
-    planes<FFN_FLOAT32, 2> weights[2];
-    UNROLL
-    for (int plane = 0; plane < PLANES<DTYPE>; plane++) {
-      const uint4 pairs = load_matrices(weights_at + plane * FFN_SHALLOW_PLANE_BYTES + row * PITCH);
-      UNROLL
-      for (int i = 0; i < 4; i++) weights[i / 2].at[plane][i % 2] = (&pairs.x)[i];
-    }
-    if constexpr (DTYPE == FFN_FLOAT32) {
-      multiply_planes(x, weights, sums_of);
-    } else {
-      UNROLL
-      for (int i = 0; i < 2; i++)
-        multiply_16x8<DTYPE>(sums_of(0, i), x[0].fragment(0), weights[i].at[0][0], weights[i].at[0][1]);
-    }
+    const uint4 weights = load_matrices(weights_at + row * PITCH);
+    multiply_16x8<DTYPE>(sums[row / HALF][row % HALF / 8], x, weights.x, weights.y);
+    multiply_16x8<DTYPE>(sums[row / HALF][row % HALF / 8 + 1], x, weights.z, weights.w);
   }
 }
 
@@ -210,18 +175,21 @@ static __global__ void __launch_bounds__(FFN_SHALLOW_THREADS, 2)
   let_next_kernel_start(false);
 
   half_sums sums[2] = {};
+  own_inputs own(p, tokens, column, 0);
   ROLLED
   for (int input = 0; input < (int)p.k; input += FFN_SHALLOW_DEPTH) {
-    stage_inputs<DTYPE>(p, tokens, column, input, shared_address(shared));
+    own.store(shared_address(shared));
+    __syncthreads();
+    if (input + FFN_SHALLOW_DEPTH < (int)p.k) own = {p, tokens, column, input + FFN_SHALLOW_DEPTH};
     ROLLED
     for (int step = 0; step < FFN_SHALLOW_DEPTH && input + step < (int)p.k && own_tokens.count > 0; step += STEP)
       multiply_step<DTYPE>(sums, shared_address(shared) + FFN_OPERAND_BYTES * step, warp);
+    __syncthreads();
   }
-  __syncthreads();
   if (own_tokens.count > 0)
     finish(p, plan, own_tokens, column, sums, shared_address(shared) + warp * WARP_TOKENS * FFN_SHALLOW_SUMS_PITCH);
 }
 
 const void *ffn_shallow_kernel(ffn_dtype dtype) {
-  return instance_for(dtype, [](auto type) { return shallow<type.value>; });
+  return (const void *)(dtype == FFN_BFLOAT16 ? shallow<FFN_BFLOAT16> : shallow<FFN_FLOAT16>);
 }

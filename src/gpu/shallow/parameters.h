@@ -11,8 +11,8 @@ enum {
 
   // In bytes. The padding puts eight rows in different banks.
   FFN_SHALLOW_PITCH = FFN_OPERAND_BYTES * FFN_SHALLOW_DEPTH + FFN_CHUNK_BYTES,
-  FFN_SHALLOW_PLANE_BYTES = (2 * FFN_SHALLOW_HALF + FFN_SHALLOW_TOKENS) * FFN_SHALLOW_PITCH,
   FFN_SHALLOW_SUMS_PITCH = (FFN_SHALLOW_HALF + 8) * sizeof(float),
+  FFN_SHALLOW_SHARED_BYTES = FFN_SHALLOW_TOKENS * FFN_SHALLOW_SUMS_PITCH,  // which is more than a stage
 };
 
 typedef struct {
@@ -20,5 +20,4 @@ typedef struct {
   bool stores_pairs;  // every even column of the output starts an aligned pair
 } ffn_shallow_plan;
 
-// `dtype` is that of both operands if it has 16 bits, and else float32.
 FFN_EXTERN_C const void *ffn_shallow_kernel(ffn_dtype dtype);

@@ -2,8 +2,15 @@
 
 #include <math.h>
 
-#define COST_VALUE(name, value) value,
-const ffn_wgmma_costs ffn_wgmma_fitted_costs = {FFN_WGMMA_COSTS(COST_VALUE)};
+#include "gpu/device/caching.h"
+
+#define STREAMED_COST(name, streamed, cached) streamed,
+#define CACHED_COST(name, streamed, cached) cached,
+
+const ffn_wgmma_costs *ffn_wgmma_costs_for(const ffn_product *p) {
+  static const ffn_wgmma_costs streamed = {FFN_WGMMA_COSTS(STREAMED_COST)}, cached = {FFN_WGMMA_COSTS(CACHED_COST)};
+  return p->constant_weights || ffn_weight_bytes(p) > FFN_MOST_CACHED_BYTES ? &streamed : &cached;
+}
 
 enum { MANY_WAVES = 8 };
 
@@ -14,7 +21,7 @@ typedef struct {
   const ffn_wgmma_shape *shape;
   double waves, busy;  // the second is a share of the chip
   double weight_bytes;
-  bool rereads, paired;
+  bool rereads, paired, x_straddles, weights_straddle;
   int last_tokens;  // of a tile in the last wave
 } estimate;
 
@@ -36,11 +43,14 @@ static double tile_area(const estimate *e, int tokens) {
 static double step_time(const estimate *e, int tokens) {
   const ffn_wgmma_costs *costs = e->costs;
   const double throttling = e->rereads && !e->paired && e->waves > MANY_WAVES ? 1 + costs->throttling_share : 1;
-  const double rows = (double)(ffn_min(e->product->m, tokens) + e->shape->width);
+  const double x_rows = (double)ffn_min(e->product->m, tokens), rows = x_rows + e->shape->width;
+  const double straddling_rows =
+      e->x_straddles * x_rows + e->weights_straddle * e->shape->width / (double)e->shape->pair;
+  const double copying = costs->copy_cycles_per_step + rows * costs->copy_cycles_per_row;
   const double limits[] = {
       tile_area(e, tokens) * costs->tensor_cycles_per_area * throttling / e->chip->clock_mhz,
       costs->load_latency_us / (e->shape->stages - 1),
-      (costs->copy_cycles_per_step + rows * costs->copy_cycles_per_row) / e->chip->clock_mhz,
+      (copying + straddling_rows * costs->straddling_cycles_per_row) / e->chip->clock_mhz,
   };
   return soft_maximum(limits, FFN_COUNT(limits));
 }
@@ -52,13 +62,17 @@ static double block_time(const estimate *e) {
 }
 
 static double cache_time(const estimate *e) {
+  const ffn_wgmma_costs *costs = e->costs;
   const ffn_wgmma_shape *shape = e->shape;
   const double columns = (double)shape->unit_columns;
   const double tail_readings = (double)((shape->tail_rows - shape->unit_rows) * shape->tail_columns) / columns;
   const double x_bytes = (double)(e->product->m * e->product->k * ffn_dtype_bytes(e->product->x_dtype));
-  const double bytes = e->weight_bytes * ((double)shape->unit_rows + tail_readings) + x_bytes * columns;
-  const double rate =
-      e->paired && e->rereads ? e->costs->paired_cache_bytes_per_cycle : e->costs->cache_bytes_per_cycle;
+  const double weight_readings =
+      ((double)shape->unit_rows + tail_readings) * (1 + e->weights_straddle * costs->straddling_weight_share);
+  const double bytes =
+      e->weight_bytes * weight_readings + x_bytes * columns * (1 + e->x_straddles * costs->straddling_x_share);
+  double rate = e->paired && e->rereads ? costs->paired_cache_bytes_per_cycle : costs->cache_bytes_per_cycle;
+  if (e->x_straddles || e->weights_straddle) rate = costs->straddling_cache_bytes_per_cycle;
   return bytes / rate / e->chip->clock_mhz;
 }
 
@@ -70,7 +84,8 @@ static double memory_time(const estimate *e) {
 
 static double start_time(const estimate *e) {
   const ffn_wgmma_costs *costs = e->costs;
-  double time = costs->start_us * e->busy + costs->start_us_per_row * e->shape->width;
+  double time = costs->launch_us + costs->start_us * e->busy;
+  time += costs->start_us_per_row * e->shape->width + costs->start_us_per_token * e->shape->tokens;
   if (e->paired) time += e->rereads ? costs->reread_pair_start_us : costs->pair_start_us;
   if (!e->rereads) time += costs->wave_start_us * (e->waves - 1);
   if (e->shape->tall) time += costs->tall_start_us;
@@ -86,9 +101,13 @@ static double split_time(const estimate *e) {
 
 static double end_time(const estimate *e) {
   if (e->shape->splits > 1) return split_time(e);
-  if (!e->product->paired) return 0;
   const double area = (e->waves - 1) * tile_area(e, e->shape->tokens) + tile_area(e, e->last_tokens);
-  return area * e->costs->gate_cycles_per_area / e->chip->clock_mhz;
+  return area * (e->product->paired ? e->costs->gate_cycles_per_area : e->costs->store_cycles_per_area) /
+         e->chip->clock_mhz;
+}
+
+static bool straddles(int64_t row_stride, int64_t column_stride) {
+  return ffn_straddles_lines(column_stride == 1 ? row_stride : column_stride);
 }
 
 double ffn_wgmma_microseconds(const ffn_wgmma_costs *costs, const ffn_wgmma_chip *chip, const ffn_product *p,
@@ -103,6 +122,8 @@ double ffn_wgmma_microseconds(const ffn_wgmma_costs *costs, const ffn_wgmma_chip
                       .weight_bytes = (double)ffn_weight_bytes(p),
                       .rereads = shape->unit_rows > 1,
                       .paired = shape->pair == 2,
+                      .x_straddles = straddles(p->x.row_stride, p->x.column_stride),
+                      .weights_straddle = straddles(p->weight[0].row_stride, p->weight[0].column_stride),
                       .last_tokens = shape->tail_columns ? shape->tail_tokens : shape->tokens};
   const double limits[] = {block_time(&e), cache_time(&e), memory_time(&e)};
   const double time = start_time(&e) + soft_maximum(limits, FFN_COUNT(limits)) + end_time(&e);

@@ -8,7 +8,7 @@
 // A small layer has too few such tiles to fill the chip, and sums cross between blocks only slowly. So a tile may have
 // a half or a quarter of those rows. The warpgroups then repeat the rows, in phases that take the steps in turn.
 //
-// Each sum adds its products in order of k. Then any phases are added in order, and then any splits.
+// Each sum adds its products in order of k. Then any phases, splits or earlier shares are added, each in order.
 #pragma once
 
 #include "gpu/decoding/operands.cuh"
@@ -24,7 +24,7 @@ struct decoding_consumer {
   const ffn_decoding_plan &own;
   int phase;
   pipeline ring, x_ring;
-  listed_tiles<!LONG> tiles;
+  listed_tiles<LONG> tiles;
   uint32_t first_x = kept_for_warp((uint32_t)wgmma_descriptor(memory.x(0)));
 
   // Beside the sums of 128 tokens, four warpgroups have registers for only half of a step's weights. They ask for the
@@ -82,6 +82,20 @@ struct decoding_consumer {
     multiply_tile<MOST>(decoder, rows, sums, shrunk);
   }
 
+  // Returns whether this block finishes the tile.
+  __device__ __forceinline__ bool complete_share(float (&sums)[MOST / 2], consumers team) const {
+    const auto sums_of = [&](uint32_t block) { return left_sums<MOST / 2>(own.shares, block, team); };
+    if (tiles.end_step < memory.plan.steps) {
+      sums_of(blockIdx.x).leave(sums, tiles.tokens.count);
+      __syncwarp();
+      return false;
+    }
+    ROLLED
+    for (int back = __shfl_sync(~0U, tiles.current().earlier_blocks, 0); back > 0; back--)
+      sums_of(blockIdx.x - back).add_to(sums, tiles.tokens.count);
+    return true;
+  }
+
   __device__ __forceinline__ void run() {
     constexpr consumers TEAM = {ffn_decoding_warpgroups(LONG) * WARPGROUP};
     x_ring.stage = phase;
@@ -103,8 +117,16 @@ struct decoding_consumer {
       tiles.read_tile();
       wait_for_copies<0>();
       factor *= tensor_scale_of(p, tiles.tokens.expert, warp_rows(own, TEAM.own() / WARP).half);
-      const float2 factors = {factor * inverse_of_power(shrunk.of_row[0]), factor * inverse_of_power(shrunk.of_row[1])};
-      finish_decoded_tile<DTYPE>(p, memory, own, tiles, TEAM, sums, factors);
+      UNROLL
+      for (int i = 0; i < MOST / 2; i++) sums[i] *= factor * inverse_of_power(shrunk.of_row[i / 2 % 2]);
+      if (own.shares.units && !complete_share(sums, TEAM)) continue;
+      if constexpr (LONG) {
+        if (memory.plan.stores_lines) {
+          finish_long_tile<DTYPE>(p, memory, {tiles.tokens, tiles.column}, TEAM, sums);
+          continue;
+        }
+      }
+      finish_decoded_tile<DTYPE>(p, memory, own, tiles, TEAM, sums);
     }
     if (memory.plan.splits > 1) wait_for_cluster();
   }
@@ -128,12 +150,12 @@ static __global__ void __launch_bounds__((ffn_decoding_warpgroups(LONG) + 1) * W
   x_ring.init(grouped ? GATHER_THREADS : 1, 2 << own.half_shift >> 4);  // the warps of one phase
   fence_barrier_init();
   let_next_kernel_start(p.constant_weights && (!grouped || p.groups.settled));
-  listed_tiles<!LONG>::make_list(p, memory);
+  listed_tiles<LONG>::make_list(p, memory, own);
   __syncthreads();
 
   if (warp < 4) {
     shrink_registers<64>();
-    produce_for_decoding(p, memory, own, x_ring, listed_tiles<!LONG>(p, memory), warp);
+    produce_for_decoding(p, memory, own, x_ring, listed_tiles<LONG>(p, memory), warp);
   } else {
     grow_registers<LONG ? 216 : 104>();
     decoding_consumer<DTYPE, LONG>{p, memory, own, warp_rows(own, warp - 4).phase, ring, x_ring, {p, memory}}.run();

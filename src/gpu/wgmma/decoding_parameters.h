@@ -9,10 +9,19 @@ enum {
   FFN_DECODING_TOKEN_STEP = 64,
   FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS,
   FFN_MOST_LISTED_TILES = 63,  // of a block
-  FFN_TILE_LIST_BYTES = ((FFN_MOST_LISTED_TILES + 1) * 4 + 2 * FFN_DECODING_MAX_TOKENS) * sizeof(int),
+  FFN_TILE_LIST_BYTES = ((FFN_MOST_LISTED_TILES + 1) * 8 + 2 * FFN_DECODING_MAX_TOKENS) * sizeof(int),
+  FFN_FLAGS_OF_A_BLOCK = 16,  // one for each consumer warp
 };
 
 FFN_CONSTEXPR int ffn_decoding_warpgroups(bool is_long) { return is_long ? 2 : 4; }
+
+// The last units of work, if they are cut along k into an equal share for each block. See shares.cuh.
+typedef struct {
+  uint32_t units;
+  uint32_t segments;  // of each
+  uint64_t *flags;
+  float *sums;  // a tile's for each block
+} ffn_shares;
 
 typedef struct {
   ffn_staging staging;
@@ -22,7 +31,8 @@ typedef struct {
   int phases;               // which divide the stages of x
   int x_stage_chunks;
   int round_tokens;   // whose sums are in shared memory together
-  bool has_one_tile;  // for each block, whose sums then need no staging
+  bool has_one_tile;  // for each block to finish, whose sums then need no staging
+  ffn_shares shares;
 } ffn_decoding_plan;
 
 // These take an ffn_product, an ffn_wgmma_plan and an ffn_decoding_plan.

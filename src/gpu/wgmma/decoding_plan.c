@@ -1,6 +1,7 @@
 #include "core/error.h"
 #include "gpu/device/token_tiles.h"
-#include "gpu/wgmma/decoding_parameters.h"
+#include "gpu/runtime/device.h"
+#include "gpu/wgmma/decoding_tiling.h"
 #include "gpu/wgmma/given_shape.h"
 #include "gpu/wgmma/maps.h"
 #include "gpu/wgmma/plan.h"
@@ -11,89 +12,17 @@ enum {
   MOST_X_BYTES = 128 << 10,  // that are kept from the weights for those
   SMALL_THINGS_BYTES = FFN_TILE_LIST_BYTES + FFN_WGMMA_BARRIER_BYTES + sizeof(ffn_group_table),
   LONG_BAND_TILES = 4,  // whose x stays in the cache
-
-  // In cycles. In a turn, each warpgroup takes one step.
-  TURN = 550,
-  TURN_FOR_A_TOKEN = 6,
-  LONG_TURN = 1130,
-  EPILOGUE_FOR_A_TOKEN = 16,
-  SPLIT = 2500,
-  SPLIT_FOR_64_SUMS = 16,
+  FLAGS_BYTES = FFN_FLAGS_OF_A_BLOCK * sizeof(uint64_t),
+  TILE_SUMS_BYTES = FFN_DECODING_MAX_TOKENS * FFN_WGMMA_MAX_WIDTH * sizeof(float),
 };
 
 bool ffn_decoding_accepts(const ffn_product *p) {
   return ffn_choose_decoder(p, FFN_IN_WGMMA) != FFN_NO_DECODER && p->k % FFN_TILE_DEPTH == 0 && ffn_has_boxes(p);
 }
 
-static bool is_long(int tokens) { return tokens == FFN_LONG_TILE_TOKENS; }
-
-static int whole_width(int tokens) { return ffn_decoding_warpgroups(is_long(tokens)) * FFN_WGMMA_ROWS; }
-
-static int phases_of(const ffn_wgmma_shape *shape) { return whole_width(shape->tokens) / shape->width; }
-
-// About 128 bytes of each row, for each phase.
-static int segment_of(const ffn_product *p, const ffn_wgmma_shape *shape) {
-  return (ffn_format_bytes(p->weight[0].format, 256) < 256 ? 256 : 128) * phases_of(shape);
-}
-
-static ffn_wgmma_shape shape_of(const ffn_product *p, int tokens, int width, int splits) {
-  return (ffn_wgmma_shape){.tall = true,
-                           .tokens = tokens,
-                           .width = width,
-                           .pair = 1,
-                           .splits = splits,
-                           .warpgroups = ffn_decoding_warpgroups(is_long(tokens)),
-                           .cluster = splits,
-                           .stage_bytes = tokens * FFN_TILE_DEPTH * FFN_OPERAND_BYTES,
-                           .unit_rows = ffn_ceil_div(ffn_tokens_to_expect(p), tokens),
-                           .unit_columns = ffn_ceil_div(p->n * ffn_weight_count(p), width)};
-}
-
-static int64_t waves_of(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *shape) {
-  return ffn_ceil_div(shape->unit_rows * shape->unit_columns, chip->resident[shape->cluster]);
-}
-
-static bool can_run(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_wgmma_shape *shape) {
-  if (shape->splits == 1 && phases_of(shape) == 1) return true;
-  if (p->batch_invariant || chip->resident[shape->cluster] == 0 || waves_of(chip, shape) > 1) return false;
-  return shape->splits == 1 || shape->splits <= p->k / segment_of(p, shape);
-}
-
-static int64_t cycles_of(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_wgmma_shape *shape) {
-  const int64_t segment = segment_of(p, shape), columns = ffn_ceil_div(p->k, segment * shape->splits) * segment;
-  const int64_t turns = ffn_ceil_div(ffn_min(columns, p->k) / FFN_TILE_DEPTH, phases_of(shape));
-  const int64_t tokens = ffn_min(p->m, shape->tokens);
-  const int64_t turn = is_long(shape->tokens) ? LONG_TURN : TURN + TURN_FOR_A_TOKEN * shape->tokens;
-  const int64_t epilogue = EPILOGUE_FOR_A_TOKEN * tokens * whole_width(shape->tokens) / FFN_WGMMA_MAX_WIDTH;
-  const int64_t split = SPLIT + tokens * shape->width / 64 * SPLIT_FOR_64_SUMS;
-  return waves_of(chip, shape) * (turns * turn + epilogue) + (shape->splits > 1 ? split : 0);
-}
-
-static int room_for(int64_t tokens) {
-  return (int)ffn_round_up(ffn_min(ffn_max(tokens, 1), FFN_DECODING_MAX_TOKENS), FFN_DECODING_TOKEN_STEP);
-}
-
-static ffn_wgmma_shape choose_shape(const ffn_wgmma_chip *chip, const ffn_product *p) {
-  // Real routing is uneven, so a group's tile has some room to spare. More would leave the weights too few stages.
-  if (p->groups.experts)
-    return shape_of(p, room_for(ffn_min(ffn_tokens_to_expect(p) * 5 / 4, p->groups.most_rows)), FFN_WGMMA_MAX_WIDTH, 1);
-  const int most = p->m > FFN_DECODING_MAX_TOKENS ? FFN_LONG_TILE_TOKENS : room_for(p->m);
-  ffn_wgmma_shape best = shape_of(p, most, whole_width(most), 1);
-  int64_t fewest = INT64_MAX;
-  for (int tokens = most; tokens >= FFN_DECODING_TOKEN_STEP; tokens /= 2) {
-    for (int width = whole_width(tokens); width >= (is_long(tokens) ? whole_width(tokens) : FFN_WGMMA_ROWS);
-         width /= 2) {
-      for (int splits = 1; splits <= FFN_WGMMA_MAX_SPLITS; splits++) {
-        const ffn_wgmma_shape shape = shape_of(p, tokens, width, splits);
-        if (!can_run(chip, p, &shape)) break;
-        const int64_t cycles = cycles_of(chip, p, &shape);
-        if (cycles >= fewest) continue;
-        fewest = cycles;
-        best = shape;
-      }
-    }
-  }
-  return best;
+int64_t ffn_decoding_workspace_bytes(const ffn_context *context, const ffn_product *p) {
+  const int64_t blocks = ffn_may_share_tiles(p) ? ffn_gpu_facts_of(context)->multiprocessors : 0;
+  return blocks * (FLAGS_BYTES + TILE_SUMS_BYTES);
 }
 
 static int sums_bytes(const ffn_wgmma_shape *shape, int tokens) {
@@ -110,7 +39,6 @@ static int tokens_of_a_round(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *
 // The weights get what the sums and x do not need.
 static void divide_memory(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_wgmma_shape *shape,
                           ffn_decoding_plan *own) {
-  own->has_one_tile = !p->groups.experts && waves_of(chip, shape) == 1;
   own->round_tokens = own->has_one_tile ? shape->tokens : tokens_of_a_round(chip, shape, own);
   if (!own->has_one_tile) shape->staging_bytes = sums_bytes(shape, own->round_tokens);
   shape->staging_bytes += FFN_TILE_LIST_BYTES;
@@ -123,15 +51,37 @@ static void divide_memory(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_
   shape->stages = x_stages / own->phases * own->phases;
 }
 
-ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const ffn_product *product) {
+static int64_t count_clusters(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_decoding_tiling *t) {
+  const int64_t resident = chip->resident[t->shape.cluster];
+  if (t->shared_units) return resident;
+  const int64_t units = ffn_token_tiles(p, t->shape.tokens) * t->shape.unit_columns;
+  // A last wave that few blocks take part in would leave memory idle. With groups, the kernel evens out the waves.
+  const bool evens_out = t->shape.unit_rows == 1 && !p->groups.experts;
+  const int64_t clusters = evens_out ? ffn_ceil_div(units, ffn_ceil_div(units, resident)) : ffn_min(units, resident);
+  return clusters * ffn_ceil_div(units, clusters * FFN_MOST_LISTED_TILES);  // whole waves
+}
+
+static ffn_shares shares_in(void *workspace, const ffn_wgmma_chip *chip, const ffn_product *p,
+                            const ffn_decoding_tiling *t) {
+  return (ffn_shares){.units = (uint32_t)t->shared_units,
+                      .segments = (uint32_t)ffn_ceil_div(p->k, t->segment),
+                      .flags = workspace,
+                      .sums = (float *)((char *)workspace + (ptrdiff_t)chip->resident[1] * FLAGS_BYTES)};
+}
+
+ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const ffn_product *product, void *workspace) {
   const ffn_wgmma_chip chip = ffn_wgmma_chip_of(context);
-  ffn_wgmma_shape shape = choose_shape(&chip, product);
-  const ffn_stage_size size = {shape.width / 2, segment_of(product, &shape)};
+  const ffn_decoding_tiling chosen = ffn_choose_decoding_tiling(&chip, product);
+  ffn_wgmma_shape shape = chosen.shape;
+  const ffn_stage_size size = {shape.width / 2, chosen.segment};
+  const bool is_long = ffn_is_long_tile(&shape), may_trade_halves = is_long && shape.splits == 1;  // in the staging
   ffn_decoding_plan own = {.stage_bytes = ffn_staged_bytes(product, size),
                            .segment = (uint32_t)size.segment,
                            .half_shift = __builtin_ctz((unsigned)size.half_rows),
-                           .phases = phases_of(&shape),
-                           .x_stage_chunks = shape.stage_bytes / FFN_CHUNK_BYTES};
+                           .phases = chosen.phases,
+                           .x_stage_chunks = shape.stage_bytes / FFN_CHUNK_BYTES,
+                           .has_one_tile = !product->groups.experts && chosen.waves == 1 && !may_trade_halves};
+  if (chosen.shared_units) own.shares = shares_in(workspace, &chip, product, &chosen);
   divide_memory(&chip, product, &shape, &own);
   const ffn_status status =
       ffn_plan_staging(product, ffn_choose_decoder(product, FFN_IN_WGMMA), size, true, &own.staging);
@@ -140,17 +90,16 @@ ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const 
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
   ffn_divide_steps(&plan, size.segment / FFN_TILE_DEPTH);
-  if (is_long(shape.tokens)) plan.band = LONG_BAND_TILES;
+  if (is_long) plan.band = LONG_BAND_TILES;
   plan.weights_ring_bytes = own.stages * own.stage_bytes;
   const matrices x = {product->x.data, product->k, product->m, product->x.row_stride, 1, 0};
   if (!product->groups.experts && !map_operand(&plan.x, x, false, 1, shape.tokens))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
 
-  const void *kernel = (product->x_dtype == FFN_BFLOAT16 ? ffn_decoding_kernel_bfloat16
-                                                         : ffn_decoding_kernel_float16)(is_long(shape.tokens));
+  const void *kernel =
+      (product->x_dtype == FFN_BFLOAT16 ? ffn_decoding_kernel_bfloat16 : ffn_decoding_kernel_float16)(is_long);
   ffn_gpu_launch launch = ffn_wgmma_launch_of(name, kernel, product, &chip, &shape);
   launch.threads = 128 * (shape.warpgroups + 1);
-  const int64_t tiles = ffn_token_tiles(product, shape.tokens) * shape.unit_columns;
-  launch.blocks *= ffn_ceil_div(tiles, launch.blocks * FFN_MOST_LISTED_TILES);  // whole waves
+  launch.blocks = count_clusters(&chip, product, &chosen) * shape.cluster;
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan, &own});
 }

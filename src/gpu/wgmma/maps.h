@@ -15,8 +15,12 @@ static inline bool map_matrices(CUtensorMap *map, matrices m, int box_lines, int
   const CUtensorMapSwizzle swizzle = box_length == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_length == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                         : CU_TENSOR_MAP_SWIZZLE_32B;
-  // A stage takes 128 bytes of each line. Memory is faster if the next 128 are fetched with them.
-  const CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  // A stage takes 128 bytes of each line. Memory is faster if the next 128 are fetched with them, but the cache is
+  // slower if they straddle its lines.
+  enum { MOST_CACHED_ELEMENTS = 32 << 20 };
+  const bool fetches_ahead = !ffn_straddles_lines(m.line_stride) || m.count * m.lines > MOST_CACHED_ELEMENTS / m.length;
+  const CUtensorMapL2promotion promotion =
+      fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const cuuint64_t sizes[] = {(cuuint64_t)m.length, (cuuint64_t)m.lines, (cuuint64_t)m.count};
   const cuuint64_t strides[] = {FFN_OPERAND_BYTES * (cuuint64_t)m.line_stride,
                                 FFN_OPERAND_BYTES * (cuuint64_t)(m.count > 1 ? m.stride : m.line_stride)};

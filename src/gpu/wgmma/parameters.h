@@ -35,8 +35,9 @@ typedef struct {
   CUtensorMap out;
   ffn_tile_layout layout;
   bool has_whole_chunks;  // the output and any residual have the type of x, and aligned rows
-  bool stores_lines;  // so, without splits, the epilogue stays in registers; for wide tiles, `out` describes the output
-  bool scales_or_adds;  // there is an alpha, a bias or a residual
+  bool stores_lines;      // the epilogue stays in registers; for wide tiles of whole chunks, `out` describes the output
+  bool scales_or_adds;    // there is an alpha, a bias or a residual
+  bool adds_only_residual;  // to sums that are not activated
   bool evicts_weights_first;
   int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
   int tile_outputs;

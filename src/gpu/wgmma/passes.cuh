@@ -50,6 +50,13 @@ DEVICE void add_residual_pair(const ffn_product &p, uint32_t pair, float *values
   values[1] = fmaf(widen(DTYPE, pair >> 16), p.beta, values[1]);
 }
 
+// Eight neighbouring values: a chunk, or a lane's of four matrices.
+template <ffn_dtype DTYPE>
+DEVICE void add_residual_square(const ffn_product &p, uint4 pairs, float *values) {
+  UNROLL
+  for (int i = 0; i < 4; i++) add_residual_pair<DTYPE>(p, (&pairs.x)[i], values + 2 * i);
+}
+
 // A warp's 16 × 16 results, for store_matrices.
 template <ffn_dtype DTYPE>
 DEVICE uint4 narrow_square(const float *values) {

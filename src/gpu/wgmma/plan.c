@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "gpu/device/caching.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/runtime/cuda/runtime.h"
 #include "gpu/wgmma/given_shape.h"
@@ -43,13 +44,17 @@ static bool can_store_lines(const ffn_product *p, ffn_tile_layout layout) {
   return lies_in_chunks(p, p->out, p->out_dtype, p->out_stride);
 }
 
+static bool can_store_elements(const ffn_product *p, ffn_tile_layout layout, const ffn_wgmma_shape *shape) {
+  return !shape->tall && !layout.interleaved && !p->residual.data && p->out_dtype == p->x_dtype;
+}
+
 static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
   const ffn_tile_layout layout = plan->layout;
   bool mapped = p->groups.experts || map_x(&plan->x, p, layout, plan->body.tile_tokens);
   if (plan->tail.units) mapped &= map_x(&plan->tail_x, p, layout, plan->tail.tile_tokens);
   for (int i = 0; i < (layout.interleaved ? 1 : ffn_weight_count(p)); i++)
     mapped &= map_weight(&plan->weight[i], p, &p->weight[i], layout, plan->tile_outputs);
-  if (tall || !plan->stores_lines) return mapped;
+  if (tall || !plan->stores_lines || !plan->has_whole_chunks) return mapped;
   const int width = plan->tile_outputs * ffn_weight_count(p);
   const int box = ffn_wgmma_box_width(ffn_wgmma_stores_sums(p, plan) ? width : width / 2);
   return mapped && map_matrices(&plan->out, (matrices){p->out, p->n, p->m, p->out_stride, 1, 0}, 16, box);
@@ -89,10 +94,12 @@ static ffn_wgmma_shape shape_for(const ffn_wgmma_chip *chip, const ffn_product *
                          p->n,
                          p->k,
                          p->x_dtype,
+                         p->x.row_stride + p->x.column_stride,
+                         p->weight[0].row_stride + p->weight[0].column_stride,
                          p->weight[0].format.code,
                          (int64_t)ffn_cuda_entered_partition()->id,
                          p->paired | p->batch_invariant << 1 | layout.x_transposed << 2 |
-                             layout.weight_transposed << 3 | layout.interleaved << 4};
+                             layout.weight_transposed << 3 | layout.interleaved << 4 | p->constant_weights << 5};
   static _Thread_local struct {
     int64_t key[FFN_COUNT(key)];
     ffn_wgmma_shape shape;
@@ -123,22 +130,24 @@ static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
 
 void ffn_begin_wgmma_plan(const ffn_product *p, const ffn_wgmma_shape *shape, ffn_wgmma_plan *plan) {
   const ffn_tile_layout layout = ffn_has_quantized_weight(p) ? (ffn_tile_layout){0} : ffn_tile_layout_of(p);
-  *plan = (ffn_wgmma_plan){.layout = layout,
-                           .has_whole_chunks = can_store_lines(p, layout),
-                           .stores_lines = shape->splits == 1 && can_store_lines(p, layout),
-                           .scales_or_adds = p->alpha != 1 || ffn_has_addend(p),
-                           .evicts_weights_first = evicts_weights_first(p, shape),
-                           .pair = shape->pair,
-                           .tile_outputs = shape->width / ffn_weight_count(p),
-                           .warpgroups = shape->warpgroups,
-                           .steps = (int)ffn_ceil_div(p->k, FFN_TILE_DEPTH),
-                           .splits = shape->splits,
-                           .stages = shape->stages,
-                           .stage_bytes = shape->stage_bytes,
-                           .staging_bytes = shape->staging_bytes,
-                           .body = grid_of(shape->tokens, shape->unit_rows, shape->unit_columns - shape->tail_columns),
-                           .tail = grid_of(shape->tail_tokens, shape->tail_rows, shape->tail_columns),
-                           .band = BAND_TILES / shape->pair};
+  *plan = (ffn_wgmma_plan){
+      .layout = layout,
+      .has_whole_chunks = can_store_lines(p, layout),
+      .stores_lines = shape->splits == 1 && (can_store_lines(p, layout) || can_store_elements(p, layout, shape)),
+      .scales_or_adds = p->alpha != 1 || ffn_has_addend(p),
+      .adds_only_residual = p->residual.data && p->alpha == 1 && !p->bias[0].data && !p->activates,
+      .evicts_weights_first = evicts_weights_first(p, shape),
+      .pair = shape->pair,
+      .tile_outputs = shape->width / ffn_weight_count(p),
+      .warpgroups = shape->warpgroups,
+      .steps = (int)ffn_ceil_div(p->k, FFN_TILE_DEPTH),
+      .splits = shape->splits,
+      .stages = shape->stages,
+      .stage_bytes = shape->stage_bytes,
+      .staging_bytes = shape->staging_bytes,
+      .body = grid_of(shape->tokens, shape->unit_rows, shape->unit_columns - shape->tail_columns),
+      .tail = grid_of(shape->tail_tokens, shape->tail_rows, shape->tail_columns),
+      .band = BAND_TILES / shape->pair};
   ffn_divide_steps(plan, 1);
 }
 
@@ -162,6 +171,7 @@ ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const 
                             const ffn_wgmma_chip *chip, ffn_wgmma_shape shape) {
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
+  plan.evicts_weights_first &= ffn_streams_weights(context, product);
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
   const int64_t next_rows = product->next.n;  // without any, there is no format to ask about

@@ -6,4 +6,10 @@
 ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product);
 
 bool ffn_decoding_accepts(const ffn_product *p);
-ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const ffn_product *product);
+int64_t ffn_decoding_workspace_bytes(const ffn_context *context, const ffn_product *product);
+ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);
+
+// The wgmma kernel, after a copy of its weights. It accepts only products that it has a workspace for.
+int64_t ffn_copying_workspace_bytes(const ffn_product *product);
+bool ffn_copying_accepts(const ffn_product *product);
+ffn_status ffn_run_copying(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);

@@ -29,11 +29,12 @@ struct chunk_output {
       add_from(DTYPE);
   }
 
+  __device__ __forceinline__ uint4 residual_at(int at) const {
+    return at < (int)p.n ? *residual_column(p, at).template at<uint4>(row) : uint4{};
+  }
+
   __device__ __forceinline__ void add_residual(eight &values, int half) const {
-    if (column_of(half) >= (int)p.n) return;
-    const uint4 pairs = *residual_column(p, column_of(half)).template at<uint4>(row);
-    UNROLL
-    for (int i = 0; i < 4; i++) add_residual_pair<DTYPE>(p, (&pairs.x)[i], &values[2 * i]);
+    add_residual_square<DTYPE>(p, residual_at(column_of(half)), values);
   }
 
   __device__ __forceinline__ void store_at(const eight &values, int at) const {
@@ -70,8 +71,39 @@ DEVICE void for_each_chunk(const sum_rows &rows, int column, uint32_t chunks, co
   }
 }
 
-// Every warp pays for each option that it tests, so the two usual ways have loops of their own.
-template <ffn_dtype DTYPE>
+// A residual takes far longer to come than to add. So a thread asks for that of so many tokens AT_ONCE.
+template <ffn_dtype DTYPE, int AT_ONCE>
+DEVICE void store_with_residual(const ffn_product &p, const sum_rows &rows, int first_column, uint32_t chunks,
+                                consumers team) {
+  const int step = team.threads / chunks, offset = team.own() % chunks * FFN_CHUNK_ELEMENTS;
+  const int half_width = chunks * FFN_CHUNK_ELEMENTS, column = first_column + offset;
+  const auto output = [&](int token) { return chunk_output<DTYPE>{p, 0, (int)rows.tokens.first + token}; };
+  if (team.own() / chunks >= step) return;
+  ROLLED
+  for (int first = team.own() / chunks; first < rows.tokens.count; first += AT_ONCE * step) {
+    uint4 residuals[AT_ONCE][2];
+    UNROLL
+    for (int i = 0; i < 2 * AT_ONCE; i++) {
+      const int token = first + i / 2 * step;
+      residuals[i / 2][i % 2] =
+          output(token).residual_at(token < rows.tokens.count ? column + i % 2 * half_width : INT_MAX);
+    }
+    UNROLL
+    for (int i = 0; i < 2 * AT_ONCE; i++) {
+      const int token = first + i / 2 * step, half = i % 2;
+      if (token >= rows.tokens.count) break;
+      float values[FFN_CHUNK_ELEMENTS];
+      UNROLL
+      for (int j = 0; j < FFN_CHUNK_ELEMENTS; j += 4)
+        load_run<FFN_FLOAT32, 4>(rows.data, token * rows.pitch + half * half_width + offset + j, values + j);
+      add_residual_square<DTYPE>(p, residuals[i / 2][half], values);
+      output(token).store_at(values, column + half * half_width);
+    }
+  }
+}
+
+// Every warp pays for each option that it tests, so the usual ways have loops of their own.
+template <ffn_dtype DTYPE, int RESIDUALS_AT_ONCE = 2>
 DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const sum_rows &rows, int first_column,
                         uint32_t chunks, consumers team) {
   using eight = float[FFN_CHUNK_ELEMENTS];
@@ -100,6 +132,8 @@ DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const 
       output.store_at(first, output.column);
       output.store_at(second, output.column + half_width);
     });
+  } else if (plan.adds_only_residual) {
+    store_with_residual<DTYPE, RESIDUALS_AT_ONCE>(p, rows, first_column, chunks, team);
   } else if (p.paired && is_swiglu(p.gate) && !plan.scales_or_adds) {
     in_whole_chunks([&](const chunk_output<DTYPE> &output, eight &gate, eight &up) {
       apply_swiglu(gate, up);

@@ -91,6 +91,7 @@ void ffn_wgmma_each_shape(const ffn_wgmma_chip *chip, const ffn_product *product
       for (int width = FFN_WGMMA_WIDTH_STEP; width <= FFN_WGMMA_MAX_WIDTH; width += FFN_WGMMA_WIDTH_STEP)
         if (m > (pair == 2 ? tokens : tokens - FFN_WGMMA_ROWS))
           consider(&s, (ffn_wgmma_shape){.tokens = tokens, .width = width, .pair = pair});
+    if (product->n % FFN_CHUNK_ELEMENTS && !layout.interleaved) continue;  // tall tiles store ragged rows slowly
     for (int tokens = FFN_WGMMA_MAX_TOKENS; tokens >= FEWEST_TALL_TOKENS; tokens -= 8)
       for (int width = 128; width <= FFN_WGMMA_MAX_WIDTH; width *= 2)
         if ((pair == 1 || m > tokens) && even_share(m, pair * ffn_ceil_div(m, pair * tokens)) == tokens)
@@ -107,7 +108,7 @@ typedef struct {
 
 static void keep_if_faster(void *user_data, const ffn_wgmma_shape *shape) {
   fastest *best = user_data;
-  const double time = ffn_wgmma_microseconds(&ffn_wgmma_fitted_costs, best->chip, best->product, shape);
+  const double time = ffn_wgmma_microseconds(ffn_wgmma_costs_for(best->product), best->chip, best->product, shape);
   if (time >= best->time) return;
   best->shape = *shape;
   best->time = time;

@@ -21,7 +21,7 @@ struct tall_consumer {
     constexpr int MOST = GROUPED ? FFN_WGMMA_MAX_GROUP_TOKENS : FFN_WGMMA_MAX_TOKENS;
     const int warpgroup = warp / 4, half_width = plan.warpgroups * FFN_WGMMA_ROWS;
     const uint32_t second_half = half_width * LINE_BYTES / 16;  // in a descriptor's units
-    tall_output<DTYPE, MOST, GROUPED> output(p, memory, tiles, warp);
+    tall_output<DTYPE, MOST, GROUPED, wgmma_schedule<GROUPED>> output(p, memory, tiles, warp, plan.warpgroups);
     while (tiles.next()) {
       output.begin_tile();
       float sums[2][MOST / 2];  // [half]

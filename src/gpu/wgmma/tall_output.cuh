@@ -47,17 +47,17 @@ DEVICE void publish_octets(bool interleaved, const float (&sums)[2][COUNT], int 
 }
 
 // One for each consumer warp. Call begin_tile before a tile's main loop, and finish_tile after it. In between it holds
-// one register, or three with groups.
-template <ffn_dtype DTYPE, int MOST, bool GROUPED>
+// one register, or three with groups. `Tiles` has the current one's tokens and column.
+template <ffn_dtype DTYPE, int MOST, bool GROUPED, class Tiles>
 class tall_output {
   static constexpr int ROUND = 32;    // tokens that are stored together
   using half_sums = float[MOST / 2];  // of every 8 tokens: two for one row, and the same two for the row 8 later
   static_assert(MOST % ROUND == 0);
 
  public:
-  __device__ tall_output(const ffn_product &p, const wgmma_memory &memory, const wgmma_schedule<GROUPED> &tiles,
-                         int warp)
-      : p(p), plan(memory.plan), memory(memory), tiles(tiles), warp(warp) {}
+  // So many warpgroups lie side by side in a half.
+  __device__ tall_output(const ffn_product &p, const wgmma_memory &memory, const Tiles &tiles, int warp, int warpgroups)
+      : p(p), plan(memory.plan), memory(memory), tiles(tiles), warp(warp), warpgroups(warpgroups) {}
 
   // Asks for a group's rows and for what the epilogue adds, to arrive during the main loop.
   __device__ __forceinline__ void begin_tile() {
@@ -83,10 +83,14 @@ class tall_output {
       publish_octets(plan.layout.interleaved, sums, tiles.tokens.count, first_row(), half_width(),
                      claim_ring_for_sums(memory));
     else if (plan.stores_lines)
-      finish_in_registers<DTYPE>(p, plan, *this, sums[0], sums[1], (tiles.tokens.count + 7) / 8 * 4);
+      finish_lines(sums);
     else
       finish_octets(p, plan.layout.interleaved, sums, tiles.tokens, tiles.column, first_row(), half_width(),
                     (float *)(memory.staging() + warp * FFN_WGMMA_TALL_STAGING));
+  }
+
+  __device__ __forceinline__ void finish_lines(half_sums (&sums)[2]) {
+    finish_in_registers<DTYPE>(p, plan, *this, sums[0], sums[1], (tiles.tokens.count + 7) / 8 * 4);
   }
 
   // ---- For finish_in_registers ----
@@ -100,36 +104,35 @@ class tall_output {
     for (int i = 0; i < MOST / 2; i++) sums[i] += of_row[i / 2 % 2];
   }
 
-  // Outside the output, it reads the last token or columns instead. The plan gives groups no residual here.
+  // It comes the way that the results leave. The plan gives groups no residual here.
   __device__ __forceinline__ void add_residual(half_sums &values, int half) const {
     if (GROUPED) return;
-    const int lane = threadIdx.x % WARP, column = first_column(half) + warp % 4 * 16 + lane % 4 * 2;
-    const matrix_column columns[] = {residual_column(p, min(column, (int)p.n - 2)),
-                                     residual_column(p, min(column + 8, (int)p.n - 2))};
+    constexpr int STAGED = 2 * ROUND, AT_ONCE = MOST <= 2 * STAGED ? MOST : STAGED;  // as the registers allow
+    const line_places at = places(half);
+    const matrix_column residual = residual_column(p, at.column);
+    uint4 chunks[AT_ONCE / 16];
     UNROLL
-    for (int first = 0; first < MOST; first += ROUND) {
+    for (int first = 0; first < MOST; first += STAGED) {
       if (first >= tiles.tokens.count) break;
-      uint32_t pairs[ROUND / 4];
       UNROLL
-      for (int i = 0; i < ROUND / 4; i++) {
-        const int token = min(first + i / 2 * 8 + lane / 4, tiles.tokens.count - 1);
-        pairs[i] = *columns[i % 2].at<uint32_t>((int)tiles.tokens.first + token);
-      }
+      for (int i = 0; i < AT_ONCE / 16 && first % AT_ONCE == 0; i++)
+        chunks[i] = first + 16 * i < at.room ? *residual.at<uint4>(out_row(first + 16 * i)) : uint4{};
+      sync_own_warpgroup();  // the staging is free
       UNROLL
-      for (int i = 0; i < ROUND / 4; i++)
-        add_residual_pair<DTYPE>(p, transpose_matrix(pairs[i]), &values[first / 2 + 2 * i]);
+      for (int token = 0; token < STAGED; token += 16)
+        in_shared<uint4>(at.of_chunk + token * LINE_BYTES) = chunks[(first % AT_ONCE + token) / 16];
+      sync_own_warpgroup();
+      UNROLL
+      for (int token = 0; token < STAGED; token += 16)
+        add_residual_square<DTYPE>(p, load_matrices<true>(at.of_square + token * LINE_BYTES),
+                                   &values[(first + token) / 2]);
     }
   }
 
   // Results are transposed through the warpgroup's staging, in alternate buffers, and leave as whole cache lines.
   __device__ __forceinline__ void store(const half_sums &values, int half) const {
-    const uint32_t lane = threadIdx.x % WARP, thread = threadIdx.x % WARPGROUP;
-    const uint32_t staging = shared_address(memory.staging()) + warp / 4 * 4 * FFN_WGMMA_TALL_STAGING;
-    const uint32_t to = staging + swizzled_chunk(lane / 16 * 8 + lane % 8, thread / WARP * 2 + lane / 8 % 2);
-    const uint32_t from = staging + swizzled_chunk(thread / 8, thread % 8);
-    const int column = first_column(half) + thread % 8 * FFN_CHUNK_ELEMENTS;
-    const matrix_column out = {p.out, p.out_stride, column};
-    const int room = column < (int)p.n ? tiles.tokens.count - thread / 8 : 0;
+    const line_places at = places(half);
+    const matrix_column out = {p.out, p.out_stride, at.column};
     const auto buffer_of = [](int token) { return token % (2 * ROUND) * LINE_BYTES; };
     sync_own_warpgroup();  // the last call may have ended in the first buffer
     UNROLL
@@ -137,13 +140,14 @@ class tall_output {
       if (first >= tiles.tokens.count) break;
       UNROLL
       for (int token = first; token < first + ROUND; token += 16)
-        store_matrices<true>(to + buffer_of(token), narrow_square<DTYPE>(&values[token / 2]));
+        store_matrices<true>(at.of_square + buffer_of(token), narrow_square<DTYPE>(&values[token / 2]));
       sync_own_warpgroup();
-      const uint4 chunks[] = {load_shared(from + buffer_of(first)), load_shared(from + buffer_of(first + 16))};
+      const uint4 chunks[] = {load_shared(at.of_chunk + buffer_of(first)),
+                              load_shared(at.of_chunk + buffer_of(first + 16))};
       UNROLL
       for (int token = first; token < first + ROUND; token += 16) {
         uint4 *target = out.at<uint4>(out_row(token));
-        if (token < room) *target = chunks[token / 16 % 2];
+        if (token < at.room) *target = chunks[token / 16 % 2];
       }
     }
   }
@@ -152,15 +156,31 @@ class tall_output {
   const ffn_product &p;
   const ffn_wgmma_plan &plan;
   const wgmma_memory &memory;
-  const wgmma_schedule<GROUPED> &tiles;
-  const int warp;
+  const Tiles &tiles;
+  const int warp, warpgroups;
   uint32_t bias = 0;  // the lanes have the warp's rows of the first half, and then of the second
   int rows[2];        // of out. A warp stores 4 of every 16 tokens, and its lanes have those in order.
 
   __device__ int first_row() const { return 16 * warp; }
-  __device__ int half_width() const { return plan.warpgroups * FFN_WGMMA_ROWS; }
+  __device__ int half_width() const { return warpgroups * FFN_WGMMA_ROWS; }
   __device__ int first_column(int half) const {
-    return (int)first_row_of_half(p, half, tiles.column, half_width()) + warp / 4 * FFN_WGMMA_ROWS;
+    return (int)first_row_of_half(p, half, tiles.column, half_width()) +
+           (warpgroups > 1 ? warp / 4 * FFN_WGMMA_ROWS : 0);
+  }
+
+  // Of 16 tokens in the warpgroup's staging, a thread has a row of one matrix, and one chunk of a line of the output.
+  struct line_places {
+    uint32_t of_square, of_chunk;
+    int column, room;  // the chunk exists in those 16 that start before `room`
+  };
+
+  __device__ __forceinline__ line_places places(int half) const {
+    const uint32_t lane = threadIdx.x % WARP, thread = threadIdx.x % WARPGROUP;
+    const uint32_t staging = shared_address(memory.staging()) + warp / 4 * 4 * FFN_WGMMA_TALL_STAGING;
+    const int column = first_column(half) + thread % 8 * FFN_CHUNK_ELEMENTS;
+    return {staging + swizzled_chunk(lane / 16 * 8 + lane % 8, thread / WARP * 2 + lane / 8 % 2),
+            staging + swizzled_chunk(thread / 8, thread % 8), column,
+            column < (int)p.n ? tiles.tokens.count - (int)thread / 8 : 0};
   }
 
   // For the one of 16 tokens that this thread stores.

@@ -136,6 +136,21 @@ class wide_output {
   __device__ int first_column(int half) const { return (int)first_row_of_half(p, half, tiles.column, HALF); }
   __device__ char *staging() const { return memory.staging() + warp * FFN_WGMMA_WIDE_STAGING; }
 
+  // For rows that the copy engine cannot write. Neighbouring lanes have neighbouring columns of those that are staged.
+  __device__ __forceinline__ void store_elements(uint32_t staged, int box, int column, int columns) const {
+    const int tokens = min(tiles.tokens.count - first_token(), 16);
+    ROLLED
+    for (int c = threadIdx.x % WARP; c < min(columns, (int)p.n - column); c += WARP) {
+      uint16_t *target = (uint16_t *)p.out + (tiles.tokens.first + first_token()) * p.out_stride + column + c;
+#pragma unroll 4
+      for (int token = 0; token < tokens; token++, target += p.out_stride) {
+        const uint32_t offset = FFN_OPERAND_BYTES * ((c / box * 16 + token) * box + c % box);
+        *target = in_shared<uint16_t>(staged + swizzled_in_box(offset, box / FFN_CHUNK_ELEMENTS));
+      }
+    }
+    __syncwarp();
+  }
+
   // Results leave through the copy engine, a line's columns at a time from alternate buffers, so the next tile starts
   // while the last stores are still under way.
   template <int COUNT>
@@ -156,7 +171,9 @@ class wide_output {
       }
       fence_before_async_use();
       __syncwarp();
-      if (elect_one_lane()) {
+      if (!plan.has_whole_chunks) {
+        store_elements(start, box, column + first, min(COLUMNS - first, LINE_COLUMNS));
+      } else if (elect_one_lane()) {
         UNROLL
         for (int c = 0; c < LINE_COLUMNS && first + c < COLUMNS; c += box)
           store_box(&plan.out, column + first + c, (int)tiles.tokens.first + first_token(),

@@ -1,0 +1,114 @@
+#include "gpu/thin/plan.h"
+
+#include <stdlib.h>
+
+#include "gpu/runtime/launch.h"
+#include "gpu/thin/parameters.h"
+
+enum {
+  WARP = 32,
+  RESIDENT_THREADS = 1024,   // on a multiprocessor
+  FEWEST_OWN_INPUTS = 6,     // fewer would only add to the sums that must meet
+  MOST_UNSPLIT_INPUTS = 16,  // of a thread, before it pays to start a cluster
+  SECTOR_BYTES = 64,
+  FEWEST_TILES = 16,
+
+  SHORTEST_K = 16,  // for each vector, unless there are MANY_LINES
+  MANY_LINES = 2800,
+  FEW_LINES = 256,
+  LINE_WORK = 16,            // a line's start and end, in elements
+  MOST_IN_CHUNKS = 3200000,  // elements
+};
+
+// The most elements of the long side with which it wins, for up to two vectors and for more.
+static const int64_t MOST_IN_16_BITS[] = {32000000, 16000000}, MOST_IN_FLOAT32[] = {60000000, 40000000};
+static const int64_t MOST_IN_CHUNKS_OF_FLOAT32[] = {12000000, 2000000};
+
+static bool accepts(const ffn_product *p) {
+  if (p->batch_invariant || p->groups.experts || !ffn_common_dtype(p)) return false;
+  if (p->k == 0 || ffn_max(ffn_max(p->m, p->n), p->k) > FFN_MAX_TILED_SIZE) return false;
+  const ffn_weight_view *gate = &p->weight[0], *up = ffn_last_weight(p);
+  if (ffn_max(llabs(gate->column_stride), llabs(p->x.column_stride)) >= FFN_MAX_TILED_SIZE) return false;
+  const bool lie_alike = gate->row_stride == up->row_stride && gate->column_stride == up->column_stride;
+  return lie_alike && ffn_min(p->m, ffn_weight_rows(p)) <= FFN_THIN_MOST_VECTORS;
+}
+
+// The other kernels take such operands faster, but cannot spread a few long lines over the GPU. The ring also reads
+// constant weights ahead.
+static bool beats_chunks(const ffn_product *p, int64_t vectors, int64_t lines) {
+  const bool weights_are_long = p->m < ffn_weight_rows(p), is_ahead = weights_are_long && p->constant_weights;
+  if (p->x_dtype == FFN_FLOAT32)
+    return !(is_ahead && lines > FEW_LINES) && lines * p->k <= MOST_IN_CHUNKS_OF_FLOAT32[vectors > 2];
+  if (is_ahead || (weights_are_long && p->weight[0].column_stride != 1)) return false;
+  return (p->k >= lines || p->k <= SHORTEST_K) && lines * p->k <= MOST_IN_CHUNKS;
+}
+
+bool ffn_thin_is_best(const ffn_product *p) {
+  if (p->norm.is_present || !accepts(p)) return false;
+  const bool is_float32 = p->x_dtype == FFN_FLOAT32;
+  const int64_t rows = ffn_weight_rows(p), vectors = ffn_min(p->m, rows), lines = ffn_max(p->m, rows);
+  if (p->k < SHORTEST_K * vectors && (lines < MANY_LINES || (vectors > 2 && p->m < rows))) return false;
+  if (ffn_lies_in_chunks(p) && (!is_float32 || p->m < rows)) return beats_chunks(p, vectors, lines);
+  return lines * (p->k + LINE_WORK) <= (is_float32 ? MOST_IN_FLOAT32 : MOST_IN_16_BITS)[vectors > 2];
+}
+
+static void describe_sides(const ffn_product *p, ffn_thin_plan *plan) {
+  const int64_t bytes = ffn_dtype_bytes(p->x_dtype);
+  const ffn_weight_view *w = &p->weight[0];
+  const ffn_thin_side x = {
+      {p->x.data, p->x.data}, p->x.row_stride * bytes, (int)(p->x.column_stride * bytes), (int)p->m, false};
+  const ffn_thin_side weights = {{w->data, ffn_last_weight(p)->data},
+                                 w->row_stride * bytes,
+                                 (int)(w->column_stride * bytes),
+                                 (int)p->n,
+                                 p->paired};
+  plan->x_is_long = p->m > ffn_weight_rows(p);
+  plan->lines = plan->x_is_long ? x : weights;
+  plan->vectors = plan->x_is_long ? weights : x;
+  plan->lines_first = plan->lines.input_bytes != bytes;
+}
+
+static int shift_to_cover(int64_t count) { return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0; }
+
+// Threads side by side should read whole sectors of memory, but not at the price of too few blocks. A team is the
+// threads that share lines.
+static int fewest_lines_shift(const ffn_thin_plan *plan, int64_t teams, int sector_shift) {
+  if (!plan->lines_first) return 0;
+  const int spread_shift = (int)ffn_max(shift_to_cover(teams / FEWEST_TILES), sector_shift - 3);
+  return (int)ffn_min(ffn_min(spread_shift, sector_shift), shift_to_cover(teams));
+}
+
+// As many threads along k as fill the GPU.
+static void divide_threads(const ffn_context *context, const ffn_product *p, int64_t teams, ffn_thin_plan *plan) {
+  const int multiprocessors = ffn_gpu_multiprocessors(context), block_shift = shift_to_cover(FFN_THIN_THREADS);
+  const int sector_shift = shift_to_cover(SECTOR_BYTES / ffn_dtype_bytes(p->x_dtype));
+  const int64_t room = (int64_t)RESIDENT_THREADS * multiprocessors / teams;
+  int64_t team_shift = ffn_min(shift_to_cover(room + 1) - 1, shift_to_cover(ffn_ceil_div(p->k, FEWEST_OWN_INPUTS)));
+  team_shift = ffn_max(team_shift, plan->lines_first ? 0 : ffn_min(sector_shift, shift_to_cover(p->k)));
+
+  const int fewest = fewest_lines_shift(plan, teams, sector_shift);
+  plan->input_shift = (int)ffn_min(team_shift, block_shift - fewest);
+  const int64_t wanted = ffn_min(shift_to_cover(ffn_ceil_div(teams, multiprocessors)), block_shift - plan->input_shift);
+  plan->line_shift = (int)ffn_max(ffn_max(wanted, fewest), shift_to_cover(WARP) - plan->input_shift);
+
+  const bool splits = context->max_tier == FFN_TIER_SM90 && p->k >> plan->input_shift > MOST_UNSPLIT_INPUTS;
+  plan->splits = splits ? (int)ffn_min(1 << (team_shift - plan->input_shift), FFN_THIN_MOST_SPLITS) : 1;
+}
+
+ffn_status ffn_run_thin(const ffn_context *context, const char *name, const ffn_product *product) {
+  ffn_thin_plan plan = {.k = (int)product->k};
+  describe_sides(product, &plan);
+  plan.prefetches = !plan.x_is_long && product->constant_weights;
+  const int64_t teams = ffn_ceil_div(ffn_max(product->m, ffn_weight_rows(product)), FFN_THIN_OWN_LINES);
+  divide_threads(context, product, teams, &plan);
+  const int vectors = 1 << shift_to_cover(ffn_min(product->m, ffn_weight_rows(product)));
+  const int threads = 1 << (plan.line_shift + plan.input_shift);
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = ffn_thin_kernel(product->x_dtype, vectors),
+                                 .blocks = ffn_ceil_div(teams, 1 << plan.line_shift) * plan.splits,
+                                 .threads = threads,
+                                 .shared_bytes = threads * FFN_THIN_OWN_LINES * vectors * (int)sizeof(float),
+                                 .cluster = plan.splits,
+                                 .overlaps = true};
+  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+}
