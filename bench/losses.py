@@ -10,14 +10,13 @@ from measure import COLD_BYTES, Call, microseconds
 from torch import Tensor
 
 Case = tuple[Call, Call, int]  # ffnkit's call, PyTorch's, and how many calls use every copy of the weights
-BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
 
 
 def matrix(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(rows, columns).mul_(columns**-0.5).to(dtype)
 
 
-def linear(m: int, n: int, k: int, dtype: torch.dtype = BFLOAT16) -> Case:
+def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     x, weight = matrix(m, k, dtype), matrix(n, k, dtype)
     copies = [weight.clone() for _ in range(int(COLD_BYTES / weight.nbytes) + 1)]
     return (
@@ -28,7 +27,6 @@ def linear(m: int, n: int, k: int, dtype: torch.dtype = BFLOAT16) -> Case:
 
 
 def gpu_cases() -> Iterator[tuple[str, Case]]:
-    yield "linear 256 x 7168, float32, 1 token", linear(1, 256, 7168, FLOAT32)
     yield "linear 64 x 262144, 256 tokens", linear(256, 64, 262144)
 
 
