@@ -101,6 +101,7 @@ static void time_product(bench *b, timed_product *timed, int64_t m, int64_t n, i
                                  .paired = gated,
                                  .activates = gated,
                                  .constant_weights = b->context.flags & FFN_CONSTANT_WEIGHTS,
+                                 .has_model_weights = b->context.flags & FFN_CONSTANT_WEIGHTS,
                                  .x = {b->x, k, 1},
                                  .weight = {weight, weight},
                                  .groups.rows_per_x = 1,

@@ -16,7 +16,8 @@ typedef struct {
   ffn_dtype x_dtype;
   bool paired;  // then it activates too
   bool activates;
-  bool constant_weights;
+  bool constant_weights;   // they may be read before earlier work has ended
+  bool has_model_weights;  // the caller declared them constant, so they are not wanted again soon
   bool may_quantize_x;
   bool batch_invariant;  // neither m nor the layout of x may change the order of any sum
   ffn_operand x;         // [m, k]

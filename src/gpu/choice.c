@@ -110,7 +110,8 @@ static bool copies_weights(const ffn_context *context, const ffn_product *p) {
   return FFN_HOPPER && context->max_tier == FFN_TIER_SM90 && ffn_copying_workspace_bytes(p);
 }
 
-// Only the general kernel takes such rows, and it neither gathers them nor decodes weights.
+// Rows that are worth a copy: the kernels that take them as they lie neither gather them nor decode weights, and are
+// slower than those that the weights would suit.
 static bool has_awkward_rows(const ffn_context *context, const ffn_product *p) {
   if (p->x.column_stride != 1) return p->x.row_stride != 1 || p->groups.experts || ffn_has_quantized_weight(p);
   const int64_t pitch = p->x.row_stride | p->k;  // one row has no stride, but its workspace should be like that of two

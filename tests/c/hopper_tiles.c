@@ -87,7 +87,8 @@ static const int64_t shared_sizes[][3] = {{64, 36000, 4160}, {128, 18200, 8192},
 TEST(host, an_h100_shares_the_tiles_of_those_sizes, ONCE) {
   for (int i = 0; i < COUNT(shared_sizes); i++) {
     const int64_t *size = shared_sizes[i];
-    const ffn_product product = {.m = size[0], .n = size[1], .k = size[2], .weight[0].format = ffn_format_of(FFN_INT4)};
+    const ffn_product product = {
+        .m = size[0], .n = size[1], .k = size[2], .x_dtype = FFN_BFLOAT16, .weight[0].format = ffn_format_of(FFN_INT4)};
     EXPECT_THAT(ffn_choose_decoding_tiling(&h100, &product).shared_units > 0,
                 "size %d is no longer shared; find one that is", i);
   }

@@ -117,6 +117,20 @@ def test_a_block_is_its_parts(device, dtype, form):
     assert_rounded(ffnkit.moe_block(*arguments, **keywords), by_parts(*arguments, **keywords), 4)
 
 
+@pytest.mark.parametrize("experts", [60, 64])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("hidden", [64, 4096])
+def test_a_routers_bias_may_have_any_type(device, hidden, batch_invariant, experts):
+    """Read as bfloat16, this float16 bias would give other shares."""
+    x = torch.randn(256, hidden, device=device).bfloat16()
+    router = torch.zeros(experts, hidden, device=device).bfloat16()
+    up, down = (torch.randn(experts, *shape, device=device).div(8).bfloat16() for shape in [(8, hidden), (hidden, 8)])
+    bias = torch.randperm(experts, device=device) / 8
+    settings = {"logits_dtype": "bfloat16", "batch_invariant": batch_invariant}
+    expected = ffnkit.moe_block(x, router, None, up, down, 2, router_bias=bias, **settings)
+    assert torch.equal(ffnkit.moe_block(x, router, None, up, down, 2, router_bias=bias.half(), **settings), expected)
+
+
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_a_block_compiles_exports_and_has_a_gradient(is_quantised):
     (x, *rest), keywords = (quantized if is_quantised else lambda *both: both)(*block("cpu", torch.float32))

@@ -9,10 +9,10 @@ template <class Element>
 static __global__ void __launch_bounds__(FFN_PORTABLE_THREADS) align(const __grid_constant__ ffn_tidying job) {
   constexpr int COUNT = FFN_TIDY_BYTES / sizeof(Element);
   const uint64_t index = (uint64_t)blockIdx.x * FFN_PORTABLE_THREADS + threadIdx.x;
-  const bool transposed = job.from.column_stride != 1;
-  const uint64_t side = transposed ? job.rows : (job.columns + COUNT - 1) / COUNT, along = index % side,
-                 across = index / side;
-  const int64_t row = transposed ? along : across, column = (transposed ? across : along) * COUNT;
+  const bool has_dense_rows = job.from.column_stride == 1;
+  const uint64_t side = has_dense_rows ? (job.columns + COUNT - 1) / COUNT : job.rows;
+  const uint64_t along = index % side, across = index / side;
+  const int64_t row = has_dense_rows ? across : along, column = (has_dense_rows ? along : across) * COUNT;
   const Element *from = (const Element *)job.from.data + row * job.from.row_stride + column * job.from.column_stride;
   let_next_kernel_start(true);
   wait_for_earlier_kernels();

@@ -121,9 +121,9 @@ class normalized_row {
 template <ffn_dtype DTYPE, class Copy>
 static __global__ void __launch_bounds__(THREADS, DTYPE ? 4 : 2)
     normalize(const __grid_constant__ ffn_normalizing job) {
-  const ffn_addend &gain = job.norm.gain;  // which would otherwise come from memory, long after x
-  if (DTYPE && gain.data && blockIdx.x == 0 && 32 * threadIdx.x < job.columns)
-    prefetch_nearby(ffn_element(gain.data, DTYPE, 32 * threadIdx.x));
+  // The gain would otherwise come from memory, long after x. Writes go through the same L2 cache, so it may be early.
+  if (DTYPE && job.norm.gain.data && blockIdx.x == 0 && threadIdx.x == 0)
+    prefetch_bulk(job.norm.gain.data, (int)ffn_min(job.columns, 4 * BATCH * TURN) * (int)ffn_dtype_bytes(job.dtype));
   let_next_kernel_start(true);
   wait_for_earlier_kernels();
   ROLLED

@@ -37,8 +37,8 @@ bool ffn_ring_beats_wgmma(const ffn_product *p) {
   enum { SHORTEST_K = 256, SHORT_K = 1400, LONG_K = 5800, MANY_ROWS = 4096, FEW_ROWS = 2800 };
   if (!ffn_ring_accepts(p)) return false;
   if (!ffn_can_load_tiles(p) || p->groups.experts || p->norm.is_present) return true;
-  if (p->k <= (p->constant_weights ? SHORTEST_K : 2 * SHORTEST_K)) return false;
-  if (p->constant_weights || p->m <= 2 || ffn_weight_bytes(p) > FFN_MOST_CACHED_BYTES) return true;
+  if (p->k <= (ffn_streams_weights(p) ? SHORTEST_K : 2 * SHORTEST_K)) return false;
+  if (ffn_streams_weights(p) || p->m <= 2) return true;
   const int64_t rows = ffn_weight_rows(p);
   return !(p->k <= SHORT_K && rows >= MANY_ROWS) && !(p->k >= LONG_K && rows <= FEW_ROWS);
 }
@@ -105,7 +105,7 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES && fits_half;
   const int shared_bytes = is_short ? half : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
-  plan.evicts_weights_first = ffn_streams_weights(context, product);
+  plan.evicts_weights_first = ffn_streams_weights(product);
   if (is_short && product->constant_weights)
     plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads
   // Only then do the blocks end far enough apart for the early ones to have memory to themselves.

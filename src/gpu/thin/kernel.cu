@@ -118,18 +118,19 @@ DEVICE float sum_of_splits(const ffn_thin_plan &plan, const float *own) {
   return total;
 }
 
+// Where a side is paired, its odd lines are up's. They are finished with gate's, which come just before.
 template <int VECTORS>
 DEVICE void finish(const ffn_product &p, const ffn_thin_plan &plan, const float *parked, int first_output) {
-  const bool by_lines = plan.lines.is_paired, by_vectors = plan.vectors.is_paired;
+  const int side_by_side = 1 << plan.line_shift, to_up = side_by_side * (plan.lines.is_paired ? VECTORS : 1);
   ROLLED
-  for (int i = threadIdx.x; i < LINES * VECTORS << plan.line_shift; i += blockDim.x) {
-    const int line = (i >> plan.line_shift) / VECTORS, vector = (i >> plan.line_shift) % VECTORS;
-    const int of_lines = first_output + (line >> by_lines << plan.line_shift) + (i & ((1 << plan.line_shift) - 1));
-    const int of_vectors = vector >> by_vectors;
-    const bool is_up = (line & by_lines) | (vector & by_vectors);
+  for (int i = threadIdx.x; i < LINES * VECTORS * side_by_side; i += blockDim.x) {
+    const int thread = i & (side_by_side - 1), which = i >> plan.line_shift;
+    const int line = which / VECTORS, vector = which % VECTORS;
+    const bool is_up = (plan.lines.is_paired && line % 2) || (plan.vectors.is_paired && vector % 2);
+    const int of_lines = first_output + (plan.lines.is_paired ? line / 2 : line) * side_by_side + thread;
+    const int of_vectors = plan.vectors.is_paired ? vector / 2 : vector;
     if (is_up || of_lines >= plan.lines.outputs || of_vectors >= plan.vectors.outputs) continue;
-    const float sum = sum_of_splits(plan, parked + i);
-    const float up = p.paired ? sum_of_splits(plan, parked + i + ((by_lines ? VECTORS : 1) << plan.line_shift)) : 0;
+    const float sum = sum_of_splits(plan, parked + i), up = p.paired ? sum_of_splits(plan, parked + i + to_up) : 0;
     finish_one(p, {}, plan.x_is_long ? of_lines : of_vectors, plan.x_is_long ? of_vectors : of_lines, sum, up);
   }
 }
@@ -140,7 +141,7 @@ static __global__ void __launch_bounds__(THREADS, VECTORS < 4 ? 4 : 2)
   extern __shared__ float parked[];
   const thread_place own(plan);
   const uint32_t split = blockIdx.x & (plan.splits - 1), tile = blockIdx.x >> (__ffs(plan.splits) - 1);
-  const int first_output = tile * (LINES >> plan.lines.is_paired) << plan.line_shift;
+  const int first_output = (tile << plan.line_shift) * (plan.lines.is_paired ? LINES / 2 : LINES);
   const int input = (split << plan.input_shift) + own.input;
   const own_lines<DTYPE, LINES> lines(plan.lines, first_output + own.line, 1 << plan.line_shift);
   const own_lines<DTYPE, VECTORS> vectors(plan.vectors, 0, 1);

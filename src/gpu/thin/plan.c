@@ -10,12 +10,13 @@ enum {
   RESIDENT_THREADS = 1024,   // on a multiprocessor
   FEWEST_OWN_INPUTS = 6,     // fewer would only add to the sums that must meet
   MOST_UNSPLIT_INPUTS = 16,  // of a thread, before it pays to start a cluster
-  SECTOR_BYTES = 64,
+  BURST_BYTES = 64,          // that memory serves at once
   FEWEST_TILES = 16,
 
   SHORTEST_K = 16,  // for each vector, unless there are MANY_LINES
   MANY_LINES = 2800,
   FEW_LINES = 256,
+  LONGEST_K = 40 << 10,
   LINE_WORK = 16,            // a line's start and end, in elements
   MOST_IN_CHUNKS = 3200000,  // elements
 };
@@ -48,6 +49,7 @@ bool ffn_thin_is_best(const ffn_product *p) {
   const bool is_float32 = p->x_dtype == FFN_FLOAT32;
   const int64_t rows = ffn_weight_rows(p), vectors = ffn_min(p->m, rows), lines = ffn_max(p->m, rows);
   if (p->k < SHORTEST_K * vectors && (lines < MANY_LINES || (vectors > 2 && p->m < rows))) return false;
+  if (p->k > LONGEST_K && lines < FEW_LINES) return false;  // a cluster would leave most of the GPU idle
   if (ffn_lies_in_chunks(p) && (!is_float32 || p->m < rows)) return beats_chunks(p, vectors, lines);
   return lines * (p->k + LINE_WORK) <= (is_float32 ? MOST_IN_FLOAT32 : MOST_IN_16_BITS)[vectors > 2];
 }
@@ -70,28 +72,29 @@ static void describe_sides(const ffn_product *p, ffn_thin_plan *plan) {
 
 static int shift_to_cover(int64_t count) { return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0; }
 
-// Threads side by side should read whole sectors of memory, but not at the price of too few blocks. A team is the
+// Threads side by side should read whole bursts, but not at the price of too few blocks. A team is the
 // threads that share lines.
-static int fewest_lines_shift(const ffn_thin_plan *plan, int64_t teams, int sector_shift) {
+static int fewest_lines_shift(const ffn_thin_plan *plan, int64_t teams, int burst_shift) {
   if (!plan->lines_first) return 0;
-  const int spread_shift = (int)ffn_max(shift_to_cover(teams / FEWEST_TILES), sector_shift - 3);
-  return (int)ffn_min(ffn_min(spread_shift, sector_shift), shift_to_cover(teams));
+  const int spread_shift = (int)ffn_max(shift_to_cover(teams / FEWEST_TILES), burst_shift - 3);
+  return (int)ffn_min(ffn_min(spread_shift, burst_shift), shift_to_cover(teams));
 }
 
 // As many threads along k as fill the GPU.
 static void divide_threads(const ffn_context *context, const ffn_product *p, int64_t teams, ffn_thin_plan *plan) {
   const int multiprocessors = ffn_gpu_multiprocessors(context), block_shift = shift_to_cover(FFN_THIN_THREADS);
-  const int sector_shift = shift_to_cover(SECTOR_BYTES / ffn_dtype_bytes(p->x_dtype));
+  const int burst_shift = shift_to_cover(BURST_BYTES / ffn_dtype_bytes(p->x_dtype));
   const int64_t room = (int64_t)RESIDENT_THREADS * multiprocessors / teams;
   int64_t team_shift = ffn_min(shift_to_cover(room + 1) - 1, shift_to_cover(ffn_ceil_div(p->k, FEWEST_OWN_INPUTS)));
-  team_shift = ffn_max(team_shift, plan->lines_first ? 0 : ffn_min(sector_shift, shift_to_cover(p->k)));
+  team_shift = ffn_max(team_shift, plan->lines_first ? 0 : ffn_min(burst_shift, shift_to_cover(p->k)));
 
-  const int fewest = fewest_lines_shift(plan, teams, sector_shift);
+  const int fewest = fewest_lines_shift(plan, teams, burst_shift);
   plan->input_shift = (int)ffn_min(team_shift, block_shift - fewest);
   const int64_t wanted = ffn_min(shift_to_cover(ffn_ceil_div(teams, multiprocessors)), block_shift - plan->input_shift);
   plan->line_shift = (int)ffn_max(ffn_max(wanted, fewest), shift_to_cover(WARP) - plan->input_shift);
 
-  const bool splits = context->max_tier == FFN_TIER_SM90 && p->k >> plan->input_shift > MOST_UNSPLIT_INPUTS;
+  const bool has_clusters = context->max_tier == FFN_TIER_SM90 && multiprocessors >= 2 * FFN_THIN_MOST_SPLITS;
+  const bool splits = has_clusters && p->k >> plan->input_shift > MOST_UNSPLIT_INPUTS;
   plan->splits = splits ? (int)ffn_min(1 << (team_shift - plan->input_shift), FFN_THIN_MOST_SPLITS) : 1;
 }
 

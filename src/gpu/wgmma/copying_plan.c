@@ -35,7 +35,7 @@ static int64_t bytes_of(const ffn_tidying *job) { return job->rows * job->to_str
 // The size of a workspace may not depend on a pointer, so weights that are only misaligned are not copied.
 int64_t ffn_copying_workspace_bytes(const ffn_product *p) {
   if (p->batch_invariant || p->groups.experts || !ffn_suits_tensor_cores(p)) return 0;
-  if (p->m < FEWEST_TOKENS || p->k < SHORTEST_K || !has_ragged_lines(p->weight) || ffn_columns_interleaved(p)) return 0;
+  if (p->m < FEWEST_TOKENS || p->k < SHORTEST_K || !has_ragged_lines(p->weight)) return 0;
   const int64_t rows = ffn_weight_rows(p);
   if (rows > MOST_WEIGHTS / p->k || rows * p->k / WEIGHTS_FOR_A_TOKEN > p->m) return 0;
   if (p->k % FFN_CHUNK_ELEMENTS && rows < FEWEST_ROWS_TO_TIDY_X) return 0;
@@ -49,7 +49,7 @@ bool ffn_copying_accepts(const ffn_product *p) {
 
 ffn_status ffn_run_copying(const ffn_context *context, const char *name, const ffn_product *p, void *workspace) {
   ffn_product with_copies = *p;
-  with_copies.constant_weights = false;
+  with_copies.constant_weights = with_copies.has_model_weights = false;
   for (int i = 0; i < ffn_weight_count(p); i++) {
     ffn_tidying job = job_for(p, &p->weight[i]);
     job.to = (char *)workspace + i * bytes_of(&job);

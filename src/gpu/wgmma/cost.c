@@ -9,7 +9,7 @@
 
 const ffn_wgmma_costs *ffn_wgmma_costs_for(const ffn_product *p) {
   static const ffn_wgmma_costs streamed = {FFN_WGMMA_COSTS(STREAMED_COST)}, cached = {FFN_WGMMA_COSTS(CACHED_COST)};
-  return p->constant_weights || ffn_weight_bytes(p) > FFN_MOST_CACHED_BYTES ? &streamed : &cached;
+  return ffn_streams_weights(p) ? &streamed : &cached;
 }
 
 enum { MANY_WAVES = 8 };

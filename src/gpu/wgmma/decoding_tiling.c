@@ -51,9 +51,9 @@ static bool can_run(const ffn_product *p, const ffn_decoding_tiling *t) {
 // A call with a workspace costs the host more, so only a product that may gain has one.
 bool ffn_may_share_tiles(const ffn_product *p) {
   if (p->batch_invariant || p->groups.experts || !ffn_has_quantized_weight(p)) return false;
-  if (p->m < FEWEST_SHARED_TOKENS || p->k > LONGEST_SHARED_K) return false;
+  if (p->m < FEWEST_SHARED_TOKENS || p->k > LONGEST_SHARED_K || p->k % FFN_TILE_DEPTH) return false;
   const bool rounds_x = p->may_quantize_x && p->weight[0].format.code == FFN_FORMAT_FP8;
-  return !rounds_x && ffn_weight_rows(p) * p->k >= FEWEST_SHARED_WEIGHTS;
+  return !rounds_x && p->x_dtype != FFN_FLOAT32 && ffn_weight_rows(p) * p->k >= FEWEST_SHARED_WEIGHTS;
 }
 
 static int64_t count_segments(const ffn_product *p, const ffn_decoding_tiling *t) {

@@ -31,21 +31,28 @@ static bool map_weight(ffn_operand_maps *maps, const ffn_product *p, const ffn_w
 }
 
 // Whether a matrix of the output's shape has x's type, and rows of whole aligned chunks.
-static bool lies_in_chunks(const ffn_product *p, const void *data, ffn_dtype dtype, int64_t row_stride) {
+static bool is_like_x_in_chunks(const ffn_product *p, const void *data, ffn_dtype dtype, int64_t row_stride) {
   return dtype == p->x_dtype && p->n % FFN_CHUNK_ELEMENTS == 0 && ffn_runs_aligned(data, row_stride) &&
          row_stride > 0 && row_stride < FFN_MAX_GATHER_STRIDE;
+}
+
+// The fast epilogues read float32 and the type of x. A router's bias may have the other 16-bit type.
+static bool has_usual_biases(const ffn_product *p) {
+  for (const ffn_addend *bias = p->bias; bias < p->bias + 2; bias++)
+    if (bias->data && bias->dtype != p->x_dtype && bias->dtype != FFN_FLOAT32) return false;
+  return true;
 }
 
 static bool can_store_lines(const ffn_product *p, ffn_tile_layout layout) {
   const ffn_addend *residual = &p->residual;
   const bool reads_pairs = !p->groups.experts && residual->column_stride == 1 &&
-                           lies_in_chunks(p, residual->data, residual->dtype, residual->row_stride);
-  if (layout.interleaved || (residual->data && !reads_pairs)) return false;
-  return lies_in_chunks(p, p->out, p->out_dtype, p->out_stride);
+                           is_like_x_in_chunks(p, residual->data, residual->dtype, residual->row_stride);
+  if (layout.interleaved || !has_usual_biases(p) || (residual->data && !reads_pairs)) return false;
+  return is_like_x_in_chunks(p, p->out, p->out_dtype, p->out_stride);
 }
 
 static bool can_store_elements(const ffn_product *p, ffn_tile_layout layout, const ffn_wgmma_shape *shape) {
-  return !shape->tall && !layout.interleaved && !p->residual.data && p->out_dtype == p->x_dtype;
+  return !shape->tall && !layout.interleaved && !p->residual.data && p->out_dtype == p->x_dtype && has_usual_biases(p);
 }
 
 static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) {
@@ -99,7 +106,7 @@ static ffn_wgmma_shape shape_for(const ffn_wgmma_chip *chip, const ffn_product *
                          p->weight[0].format.code,
                          (int64_t)ffn_cuda_entered_partition()->id,
                          p->paired | p->batch_invariant << 1 | layout.x_transposed << 2 |
-                             layout.weight_transposed << 3 | layout.interleaved << 4 | p->constant_weights << 5};
+                             layout.weight_transposed << 3 | layout.interleaved << 4 | p->has_model_weights << 5};
   static _Thread_local struct {
     int64_t key[FFN_COUNT(key)];
     ffn_wgmma_shape shape;
@@ -121,7 +128,8 @@ static const void *kernel_for(const ffn_product *p, ffn_tile_layout layout, cons
 // That keeps x and the output in the L2 cache. If they are too large, it evicts weights before they have been used.
 static bool evicts_weights_first(const ffn_product *p, const ffn_wgmma_shape *shape) {
   const int64_t bytes = ffn_dtype_bytes(p->x_dtype) * p->m * (p->k + p->n);
-  return shape->unit_rows <= MOST_READERS && bytes <= ffn_min(shape->unit_rows, 2) * CACHED_BYTES;
+  return ffn_streams_weights(p) && shape->unit_rows <= MOST_READERS &&
+         bytes <= ffn_min(shape->unit_rows, 2) * CACHED_BYTES;
 }
 
 static ffn_wgmma_grid grid_of(int tile_tokens, int64_t rows, int64_t columns) {
@@ -171,7 +179,6 @@ ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const 
                             const ffn_wgmma_chip *chip, ffn_wgmma_shape shape) {
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
-  plan.evicts_weights_first &= ffn_streams_weights(context, product);
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
   const int64_t next_rows = product->next.n;  // without any, there is no format to ask about

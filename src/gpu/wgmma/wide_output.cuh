@@ -151,7 +151,7 @@ class wide_output {
     __syncwarp();
   }
 
-  // Results leave through the copy engine, a line's columns at a time from alternate buffers, so the next tile starts
+  // Results leave a line's columns at a time, from alternate buffers. Through the copy engine, the next tile starts
   // while the last stores are still under way.
   template <int COUNT>
   __device__ __forceinline__ void store_boxes(const float (&values)[COUNT], int column) {
