@@ -37,10 +37,10 @@ def linear(
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
     options = flags(constant_weights, batch_invariant, quantize_x)
-    before = NO_NORM if norm is None else encode_norm(norm)
+    kind, gain, shift = NO_NORM if norm is None else encode_norm(norm)  # a starred argument would take longer
     after = None if activation is None else encode(activation, rounding)
     stepwise = 0 if rounding == "once" else choice("rounding", rounding, ROUNDINGS)
-    result: Tensor = call("linear", x, weight, bias, code, options, *before, residual, after, stepwise, out)
+    result: Tensor = call("linear", x, weight, bias, code, options, kind, gain, shift, residual, after, stepwise, out)
     return result
 
 
@@ -125,7 +125,8 @@ def gemm(
     ``constant_weights`` is about ``b``. See `linear` for the rest.
     """
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")
-    alpha, beta = number("alpha", alpha), number("beta", beta)
+    if type(alpha) is not float or type(beta) is not float:
+        alpha, beta = number("alpha", alpha), number("beta", beta)
     result: Tensor = call("gemm", a, b, c, alpha, beta, code, flags(constant_weights, batch_invariant), out)
     return result
 

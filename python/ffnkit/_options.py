@@ -4,6 +4,8 @@ CONSTANT_WEIGHTS, BATCH_INVARIANT, QUANTIZE_X = 1, 2, 4  # as in ffnkit.h
 
 
 def flags(constant_weights: bool, batch_invariant: bool, quantize_x: bool = False) -> int:
+    if not (constant_weights or batch_invariant or quantize_x):
+        return 0
     return (
         (CONSTANT_WEIGHTS if constant_weights else 0)
         + (BATCH_INVARIANT if batch_invariant else 0)

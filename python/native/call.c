@@ -48,13 +48,12 @@ static view_result check_thread(call *c) {
 }
 
 // What torch's dispatcher would do for this tensor before it reached a kernel must come to nothing.
-static view_result may_skip_dispatcher(call *c, const tensor *t) {
+static view_result may_skip_dispatcher(call *c, const tensor *t, void *implementation) {
   if (t->framework.intercepts) return OPAQUE;
   const view_result state = t == c->tensors ? check_thread(c) : VIEWED;
   if (state || !c->wants_gradients) return state;
-  PyObject *required = PyObject_GetAttr(t->object, names.requires_grad);
-  Py_XDECREF(required);
-  return !required ? FAILED : required == Py_True ? OPAQUE : VIEWED;
+  const int required = torch_requires_grad(t->object, implementation);
+  return required < 0 ? FAILED : required ? OPAQUE : VIEWED;
 }
 
 void call_expect_dimensions(call *c, const tensor *t, int dimensions) {
@@ -75,8 +74,9 @@ static const tensor *view(call *c, const char *name, PyObject *object, contents 
   if (!c->state && t->framework.is_torch != first->framework.is_torch)
     call_fail(c, PyExc_TypeError, "%s: expected %s, like %s, got %s", name, framework_name(first), first->name,
               framework_name(t));
-  if (!c->state && t->framework.is_torch && !c->dispatched) c->state = may_skip_dispatcher(c, t);
-  if (!c->state) c->state = tensor_view(t);
+  void *implementation = !c->state && t->framework.is_torch ? torch_implementation_of(object) : NULL;
+  if (!c->state && t->framework.is_torch && !c->dispatched) c->state = may_skip_dispatcher(c, t, implementation);
+  if (!c->state) c->state = tensor_view(t, implementation);
   if (c->state) return NULL;
 
   char expected[16], got[16];

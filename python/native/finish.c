@@ -3,6 +3,14 @@
 
 #include "call.h"
 
+enum {
+  FEW_ELEMENTS = 1 << 16,    // of an output that may be allocated before the shapes have been checked
+  BRIEF_ELEMENTS = 1 << 13,  // of all tensors, in a call that takes a few microseconds
+  BRIEF_PRODUCTS = 1 << 18,  // and of its multiply-adds
+};
+
+static double elements_of(const ffn_matrix *matrix) { return (double)matrix->rows * (double)matrix->columns; }
+
 static const framework *framework_in(const call *c) { return &c->tensors[0].framework; }
 
 // Takes a new reference, or a failure, from a call into Python.
@@ -51,6 +59,26 @@ static PyObject *allocate(call *c, PyObject *method, const tensor *like, int lea
   return adopt(c, made, &matrix->data);
 }
 
+// With no call into Python. NULL, with no failure, if this torch cannot.
+static PyObject *allocate_directly(call *c, const tensor *like, ffn_matrix *matrix) {
+  const int last = like->dimensions - 1;
+  int64_t shape[MAX_DIMENSIONS], strides[MAX_DIMENSIONS];
+  shape[last] = matrix->columns;
+  strides[last] = 1;
+  for (int i = last - 1; i >= 0; i--) {
+    shape[i] = like->shape[i];
+    strides[i] = strides[i + 1] * shape[i + 1];
+  }
+  PyObject *made = torch_empty_on_cpu(like->dimensions, shape, strides, matrix->dtype, &matrix->data);
+  return made ? call_keep(c, made) : NULL;
+}
+
+// Python makes the large ones, since it has the right exception for a lack of memory.
+static bool may_allocate_directly(const call *c, const output *o) {
+  const bool is_plain = o->like->framework.is_torch && o->like->device == FFN_DEVICE_CPU && !c->dispatched;
+  return is_plain && !c->keeps_output && elements_of(o->matrix) > 0 && elements_of(o->matrix) <= FEW_ELEMENTS;
+}
+
 static void copy(call *c, PyObject *target, PyObject *source) {
   if (!c->state) discard(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.copy, target, source, NULL));
 }
@@ -61,6 +89,7 @@ static void make_copies_and_outputs(call *c) {
       adopt(c, PyObject_CallMethodObjArgs(framework_in(c)->adapter, names.contiguous, c->tensors[i].object, NULL),
             &c->awaits_copy[i]->data);
   for (output *o = c->outputs; o < c->outputs + c->output_count && !c->state; o++) {
+    if (!o->written && may_allocate_directly(c, o)) o->written = allocate_directly(c, o->like, o->matrix);
     if (o->written) continue;
     o->written = allocate(c, c->keeps_output ? names.zeros : names.empty, o->like, o->like->dimensions - 1, o->matrix);
     if (c->keeps_output && o->given) copy(c, o->written, o->given);
@@ -82,10 +111,8 @@ static ffn_context context_for(call *c, uint32_t flags) {
 }
 
 static bool needs_much_memory(const call *c) {
-  enum { FEW_ELEMENTS = 1 << 16 };
   if (c->output_count == 0) return false;
-  const ffn_matrix *out = c->outputs[0].matrix;
-  return c->has_copies || (!c->outputs[0].written && (double)out->rows * (double)out->columns > FEW_ELEMENTS);
+  return c->has_copies || (!c->outputs[0].written && elements_of(c->outputs[0].matrix) > FEW_ELEMENTS);
 }
 
 static void prepare(call *c, runner *run, const void *args, ffn_context *context) {
@@ -111,6 +138,36 @@ static void run_without_gil(call *c, runner *run, const void *args, uint32_t fla
   check_status(c, status);
 }
 
+static bool is_brief(const call *c) {
+#ifdef Py_GIL_DISABLED
+  return false;  // nothing would guard the workspace
+#endif
+  if (c->tensors[0].device != FFN_DEVICE_CPU || c->output_count == 0) return false;
+  const ffn_matrix *out = c->outputs[0].matrix;
+  double others = 0;  // which each token may meet
+  for (const tensor *t = c->tensors + 1; t < c->tensors + c->count; t++) others += tensor_elements(t);
+  const double elements = tensor_elements(c->tensors) + others + elements_of(out);
+  return elements <= BRIEF_ELEMENTS && (double)out->rows * others <= BRIEF_PRODUCTS;
+}
+
+// Releasing the GIL and allocating a workspace would take longer than the work. So brief calls keep the first, and can
+// then share the second, of which they touch only a few pages.
+static void run_with_gil(call *c, runner *run, const void *args, uint32_t flags) {
+  static char workspace[1536 << 10];
+  ffn_context context = {.size = sizeof context, .flags = flags, .threads = 1};
+  prepare(c, run, args, &context);
+  if (c->state) return;
+  context.workspace = workspace;
+  context.workspace_bytes = sizeof workspace;
+  ffn_status status = run(&context, args, NULL);
+  if (status == FFN_WORKSPACE_TOO_SMALL) {
+    context.workspace = NULL;
+    context.workspace_bytes = 0;
+    status = run(&context, args, NULL);
+  }
+  check_status(c, status);
+}
+
 static PyObject *deliver(call *c) {
   const output *o = c->outputs;
   if (c->output_count == 0) return Py_NewRef(Py_None);
@@ -125,7 +182,10 @@ static PyObject *deliver(call *c) {
 }
 
 PyObject *call_finish(call *c, runner *run, const void *args, uint32_t flags) {
-  if (!c->state) run_without_gil(c, run, args, flags);
+  if (!c->state && is_brief(c))
+    run_with_gil(c, run, args, flags);
+  else if (!c->state)
+    run_without_gil(c, run, args, flags);
   PyObject *result = c->state == FAILED ? NULL : c->state == OPAQUE ? Py_NewRef(Py_NotImplemented) : deliver(c);
   while (c->owned_count > 0) Py_DECREF(c->owned[--c->owned_count]);
   return result;

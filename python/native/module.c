@@ -1,4 +1,5 @@
 // ffnkit._native: the operations and the library's tables. See _native.pyi.
+#include <stddef.h>
 #include <string.h>
 
 #include "operations.h"
@@ -19,7 +20,8 @@ static PyObject *run(PyObject *capsule, bool dispatched, PyObject *const *given,
   call c;
   call_begin(&c, dispatched);
   values read;
-  memset(&read, 0, sizeof read);  // an initialiser would clear only the union's first member
+  memset(&read, 0, described->args_size);  // of the union, only this operation's part
+  memset(&read.flags, 0, sizeof read - offsetof(values, flags));
   read.size = described->args_size;
   for (int i = 0; i < count && !c.state; i++) read_argument(&c, &described->arguments[i], given[i], &read);
   if (!c.state) described->complete(&c, &read, described->takes_out ? given[count] : Py_None);

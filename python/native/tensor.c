@@ -11,6 +11,8 @@ typedef struct {
 enum { NUMPY_ALIGNED = 0x100, NUMPY_NATIVE_ORDER = 0x200, NUMPY_WRITABLE = 0x400 };
 
 int64_t element_bytes(ffn_dtype dtype) {
+  if (dtype == FFN_FLOAT16 || dtype == FFN_BFLOAT16) return 2;  // the usual ones are spared the search
+  if (dtype == FFN_FLOAT32) return 4;
   ffn_pack pack = {.bytes = 1};
   ffn_dtype_name(dtype, &pack);
   return pack.bytes;
@@ -29,6 +31,12 @@ bool tensor_is_empty(const tensor *t) {
   for (int i = 0; i < t->dimensions; i++)
     if (t->shape[i] == 0) return true;
   return false;
+}
+
+double tensor_elements(const tensor *t) {
+  double elements = 1;
+  for (int i = 0; i < t->dimensions; i++) elements *= (double)t->shape[i];
+  return elements;
 }
 
 static bool set_dimensions(tensor *t, int dimensions) {
@@ -119,22 +127,22 @@ static view_result view_dlpack(tensor *t, const DLTensor *source) {
 }
 
 // Sharding and offloading free or shrink a storage under the tensors that view it. A wrapper may have none at all.
-static bool values_are_in_memory(const tensor *t) {
+static bool values_are_in_memory(const tensor *t, void *implementation) {
   torch_details details;
-  if (!t->data || !torch_details_of(t->object, &details) || details.is_negated) return false;
+  if (!t->data || !torch_details_of(t->object, implementation, &details) || details.is_negated) return false;
   const intptr_t storage = (intptr_t)t->data - details.storage_offset * element_bytes(t->dtype);
   return storage && tensor_span(t).end <= storage + details.storage_bytes;
 }
 
 // DLPack refuses any tensor that is not strided.
-static view_result view_torch(tensor *t) {
+static view_result view_torch(tensor *t, void *implementation) {
   DLTensor borrowed;
   if (torch_exchange->dltensor_from_py_object_no_sync(t->object, &borrowed)) {
     PyErr_Clear();
     return OPAQUE;
   }
   const view_result result = view_dlpack(t, &borrowed);
-  return result || tensor_is_empty(t) || values_are_in_memory(t) ? result : OPAQUE;
+  return result || tensor_is_empty(t) || values_are_in_memory(t, implementation) ? result : OPAQUE;
 }
 
 // The memory outlives the capsule, because the caller still holds the array.
@@ -143,11 +151,11 @@ static const numpy_interface *open_numpy(PyObject *array, PyObject **capsule) {
   return *capsule ? PyCapsule_GetPointer(*capsule, NULL) : NULL;
 }
 
-view_result tensor_view(tensor *t) {
+view_result tensor_view(tensor *t, void *implementation) {
   t->device = FFN_DEVICE_CPU;
   t->device_index = 0;
   t->writable = true;
-  if (t->framework.is_torch) return view_torch(t);
+  if (t->framework.is_torch) return view_torch(t, implementation);
   PyObject *capsule = NULL;
   const numpy_interface *array = open_numpy(t->object, &capsule);
   const view_result result = array ? view_numpy(t, array) : FAILED;

@@ -33,7 +33,8 @@ typedef enum {
   OPAQUE,  // left to ffnkit._torch: the values are not simply in memory, or something must see the call
 } view_result;
 
-view_result tensor_view(tensor *t);
+// `implementation` is that of a torch tensor.
+view_result tensor_view(tensor *t, void *implementation);
 
 // The memory of a tensor of any dtype that the extension made itself.
 view_result tensor_address(const framework *f, PyObject *object, void **address);
@@ -42,6 +43,7 @@ view_result tensor_address(const framework *f, PyObject *object, void **address)
 bool tensor_as_matrix(const tensor *t, ffn_matrix *matrix);
 
 bool tensor_is_empty(const tensor *t);
+double tensor_elements(const tensor *t);
 
 // From a tensor's lowest byte to beyond its highest.
 typedef struct {

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "ffnkit.h"
+#include "framework.h"
 
 const DLPackExchangeAPI *torch_exchange;
 
@@ -30,26 +30,59 @@ static struct { FOR_EACH_MEMBER(DECLARE_MEMBER) } python;
 static descrgetfunc get_address;
 static uint64_t unusual_keys;
 
-// A handle is the address of a pointer to the tensor's implementation. The first three are of torch's stable C
-// interface, and return 0 for success.
+// A handle is the address of a pointer to the tensor's implementation. Those that return an int32_t are of torch's
+// stable C interface, where 0 is success.
 static struct {
   int32_t (*get_num_threads)(uint32_t *threads);
   int32_t (*get_storage_size)(void **handle, int64_t *bytes);
   int32_t (*get_storage_offset)(void **handle, int64_t *elements);
-  bool (*is_neg)(void **handle);  // at::native::is_neg; without it, Tensor.is_neg takes 0.1 µs more
   void *library;
+
+  // Any of these may be missing. Python then gives the same answer, 0.1 µs later.
+  bool (*is_neg)(void **handle), (*requires_grad)(void *implementation);
+  bool (*wants_gradients)(void), (*has_function_modes)(void), (*is_profiling)(void);
+
+  // Only a torch from 2.14 on has all of these.
+  int32_t (*empty_strided)(int64_t dimensions, const int64_t *shape, const int64_t *strides, int32_t dtype,
+                           int32_t device, int32_t device_index, void ***handle);
+  int32_t (*get_data)(void **handle, void **data);
+  int32_t (*to_python)(void **handle, void *type, PyObject **tensor);
+  int32_t (*delete_handle)(void **handle);
+  int32_t cpu, dtypes[FFN_INT64 + 1];  // torch's numbers for them
+  bool makes_tensors;
 } compiled;
+
+#define FIND(member, symbol) (*(void **)&compiled.member = dlsym(compiled.library, symbol))
+
+static bool find_number(const char *symbol, int32_t *number) {
+  int32_t (*get)(void) = NULL;
+  *(void **)&get = dlsym(compiled.library, symbol);
+  if (get) *number = get();
+  return get;
+}
+
+static bool find_tensor_makers(void) {
+  return FIND(empty_strided, "aoti_torch_empty_strided") && FIND(get_data, "aoti_torch_get_data_ptr") &&
+         FIND(to_python, "torch_tensor_to_pyobject") && FIND(delete_handle, "aoti_torch_delete_tensor_object") &&
+         find_number("aoti_torch_device_type_cpu", &compiled.cpu) &&
+         find_number("aoti_torch_dtype_float32", &compiled.dtypes[FFN_FLOAT32]) &&
+         find_number("aoti_torch_dtype_float16", &compiled.dtypes[FFN_FLOAT16]) &&
+         find_number("aoti_torch_dtype_bfloat16", &compiled.dtypes[FFN_BFLOAT16]) &&
+         find_number("aoti_torch_dtype_int64", &compiled.dtypes[FFN_INT64]);
+}
 
 static bool find_compiled_functions(void) {
   const char *path = PyUnicode_AsUTF8AndSize(python.library, NULL);
-  void *library = path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-  if (!library) return false;
-  compiled.library = library;
-  *(void **)&compiled.get_num_threads = dlsym(library, "torch_get_num_threads");
-  *(void **)&compiled.get_storage_size = dlsym(library, "aoti_torch_get_storage_size");
-  *(void **)&compiled.get_storage_offset = dlsym(library, "aoti_torch_get_storage_offset");
-  *(void **)&compiled.is_neg = dlsym(library, "_ZN2at6native6is_negERKNS_6TensorE");
-  return compiled.get_num_threads && compiled.get_storage_size && compiled.get_storage_offset;
+  compiled.library = path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+  if (!compiled.library) return false;
+  FIND(is_neg, "_ZN2at6native6is_negERKNS_6TensorE");
+  FIND(requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv");
+  FIND(wants_gradients, "aoti_torch_grad_mode_is_enabled");
+  FIND(has_function_modes, "_ZN2at4impl27torch_function_mode_enabledEv");
+  FIND(is_profiling, "_ZN5torch8profiler4impl15profilerEnabledEv");
+  compiled.makes_tensors = find_tensor_makers();
+  return FIND(get_num_threads, "torch_get_num_threads") && FIND(get_storage_size, "aoti_torch_get_storage_size") &&
+         FIND(get_storage_offset, "aoti_torch_get_storage_offset");
 }
 
 static const DLPackExchangeAPI *exchange_table(PyObject *capsule) {
@@ -82,6 +115,10 @@ static int truth_of(PyObject *answer) {
   return truth;
 }
 
+static int ask(bool (*in_c)(void), PyObject *in_python) {
+  return in_c ? in_c() : truth_of(PyObject_CallNoArgs(in_python));
+}
+
 // Asking takes as long as all the other checks. So a thread does not ask while its keys, which are compared only as
 // bytes, are what they were when the answer was no. If torch does not show where they lie, it asks every time.
 static int has_unusual_keys(void) {
@@ -112,27 +149,49 @@ static int is_not_negative(PyObject *number) {
 }
 
 int torch_is_watched(void) {
-  int watched = truth_of(PyObject_CallNoArgs(python.has_function_modes));
+  int watched = ask(compiled.has_function_modes, python.has_function_modes);
   if (!watched) watched = has_unusual_keys();
   if (!watched) watched = is_not_negative(PyObject_GetAttr(python.forward_ad, python.forward_ad_level));
-  if (!watched) watched = truth_of(PyObject_CallNoArgs(python.is_profiling));
+  if (!watched) watched = ask(compiled.is_profiling, python.is_profiling);
   if (!watched) watched = truth_of(PyObject_GetAttr(python.profiler, python.profiler_flag));
   return watched;
 }
 
-int torch_wants_gradients(void) { return truth_of(PyObject_CallNoArgs(python.wants_gradients)); }
+int torch_wants_gradients(void) { return ask(compiled.wants_gradients, python.wants_gradients); }
 
-bool torch_details_of(PyObject *tensor, torch_details *details) {
+void *torch_implementation_of(PyObject *tensor) {
   PyObject *address = get_address(python.address, tensor, NULL);
   void *implementation = address ? PyLong_AsVoidPtr(address) : NULL;
   Py_XDECREF(address);
   if (!implementation) PyErr_Clear();
+  return implementation;
+}
+
+int torch_requires_grad(PyObject *tensor, void *implementation) {
+  if (implementation && compiled.requires_grad) return compiled.requires_grad(implementation);
+  return truth_of(PyObject_GetAttr(tensor, names.requires_grad));
+}
+
+bool torch_details_of(PyObject *tensor, void *implementation, torch_details *details) {
   if (!implementation || compiled.get_storage_size(&implementation, &details->storage_bytes) ||
       compiled.get_storage_offset(&implementation, &details->storage_offset))
     return false;
   details->is_negated = compiled.is_neg ? compiled.is_neg(&implementation)
                                         : truth_of(PyObject_CallFunctionObjArgs(python.is_neg, tensor, NULL));
   return true;
+}
+
+PyObject *torch_empty_on_cpu(int dimensions, const int64_t *shape, const int64_t *strides, ffn_dtype dtype,
+                             void **data) {
+  const bool knows_dtype = dtype == FFN_FLOAT32 || dtype == FFN_FLOAT16 || dtype == FFN_BFLOAT16 || dtype == FFN_INT64;
+  void **handle = NULL;
+  if (!compiled.makes_tensors || !knows_dtype ||
+      compiled.empty_strided(dimensions, shape, strides, compiled.dtypes[dtype], compiled.cpu, 0, &handle))
+    return NULL;
+  PyObject *made = NULL;
+  if (compiled.get_data(handle, data) || compiled.to_python(handle, NULL, &made)) PyErr_Clear();
+  compiled.delete_handle(handle);
+  return made;
 }
 
 int32_t torch_threads(void) {

@@ -5,6 +5,8 @@
 #include <dlpack/dlpack.h>
 #include <stdbool.h>
 
+#include "ffnkit.h"
+
 // Set by torch_connect. It describes a tensor, and knows the current stream.
 extern const DLPackExchangeAPI *torch_exchange;
 
@@ -15,6 +17,10 @@ bool torch_connect(PyObject *adapter);
 int torch_is_watched(void);
 int torch_wants_gradients(void);
 
+// NULL, with no exception, if there is none. The questions below take either.
+void *torch_implementation_of(PyObject *tensor);
+int torch_requires_grad(PyObject *tensor, void *implementation);
+
 // What DLPack leaves out of a strided tensor.
 typedef struct {
   int64_t storage_bytes, storage_offset;  // the offset is in elements
@@ -22,7 +28,11 @@ typedef struct {
 } torch_details;
 
 // False if the tensor has no storage.
-bool torch_details_of(PyObject *tensor, torch_details *details);
+bool torch_details_of(PyObject *tensor, void *implementation, torch_details *details);
+
+// A new tensor, which no mode or profiler sees being made. NULL, with no exception, if it must be left to Python.
+PyObject *torch_empty_on_cpu(int dimensions, const int64_t *shape, const int64_t *strides, ffn_dtype dtype,
+                             void **data);
 
 // 0 if unknown.
 int32_t torch_threads(void);
