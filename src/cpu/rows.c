@@ -83,13 +83,26 @@ typedef struct {
   char *workspace;
 } routing_runs;
 
+// route_few visits every expert for each choice.
+static bool has_few_experts(const ffn_routing *job) {
+  enum { MOST_VISITS = 1024 };
+  return job->experts <= FFN_CPU_FEW_EXPERTS && job->experts * job->top_k <= MOST_VISITS &&
+         job->top_groups >= job->groups;
+}
+
+// In each array of the scratch.
+static int64_t route_room(const ffn_routing *job) {
+  enum { MOST_LANES = 16 };
+  return ffn_round_up(job->experts * (has_few_experts(job) ? (int64_t)MOST_LANES : 1), FFN_CPU_PADDING);
+}
+
 static int64_t route_scratch_bytes(const ffn_routing *job) {
-  return ffn_round_up(job->experts, FFN_CPU_PADDING) * (int64_t)(2 * sizeof(float) + 3 * sizeof(int32_t));
+  return route_room(job) * (int64_t)(2 * sizeof(float) + 3 * sizeof(int32_t));
 }
 
 static void route_run(void *data, int64_t item, int worker) {
   const routing_runs *r = data;
-  const int64_t room = ffn_round_up(r->job->experts, FFN_CPU_PADDING);
+  const int64_t room = route_room(r->job);
   ffn_cpu_route_scratch scratch = {.scores = (float *)(r->workspace + worker * route_scratch_bytes(r->job))};
   scratch.biased = scratch.scores + room;
   scratch.keys = (int32_t *)(scratch.biased + room);
@@ -99,12 +112,11 @@ static void route_run(void *data, int64_t item, int worker) {
   r->kernel(r->job, item * r->tokens_per_run, end, scratch);
 }
 
-static bool has_few_experts(const ffn_routing *job) {
-  return job->experts <= FFN_CPU_FEW_EXPERTS && job->top_groups >= job->groups;
+// Of one token, in elements. A choice takes longer than a score, and so does gathering the lanes of a token's own
+// vectors.
+static int64_t route_work(const ffn_routing *job) {
+  return job->experts + 4 * job->top_k + (has_few_experts(job) ? 0 : 192);
 }
-
-// Of one token, in elements. A choice takes longer than a score.
-static int64_t route_work(const ffn_routing *job) { return job->experts + 4 * job->top_k; }
 
 // Rounded up, so that ten times the tokens never need more than ten times the workspace.
 int64_t ffn_cpu_route_workspace(const ffn_context *context, const ffn_routing *job) {

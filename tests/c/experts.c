@@ -182,7 +182,7 @@ TEST(experts, groups_that_overlap_are_safe, ON_GPU) {
 // logits tie so often that the list is long.
 TEST(experts, routes_among_few_or_many, ON_CPU) {
   int turn = 0;
-  FOR_EACH (int64_t, experts, 1, 2, 17, 32, 33, 65, 320)
+  FOR_EACH (int64_t, experts, 1, 2, 17, 32, 33, 64, 65, 320)
     FOR_EACH (int64_t, top_k, 1, 3, 11, 32, 56)
       FOR_EACH (bool, ties, false, true) {
         if (top_k > experts) continue;

@@ -11,10 +11,8 @@ FFN_INLINE integers lane_indices(void) {
 FFN_INLINE integers largest_lane(integers v) {
   UNROLL
   for (int distance = LANES / 2; distance > 0; distance /= 2) {
-    vec bits;
-    memcpy(&bits, &v, sizeof bits);
-    bits = vec_swap(bits, distance);
-    v = larger(v, integers_at(&bits));
+    const vec swapped = vec_swap(as_vec(v), distance);
+    v = larger(v, integers_at(&swapped));
   }
   return v;
 }
@@ -47,15 +45,18 @@ FFN_INLINE void rank_all(const int32_t *keys, int32_t count, int32_t *order) {
   for (int32_t start = 0; start < count; start += LANES) {
     const integers own = integers_at(keys + start), indices = start + lane_indices();
     integers places = {0};
-    for (int32_t i = 0; i < count; i++) places -= (keys[i] > own) | ((keys[i] == own) & (i < indices));
+    const int32_t end = (int32_t)ffn_min(start + LANES, count);
+    for (int32_t i = 0; i < start; i++) places -= keys[i] >= own;
+    for (int32_t i = start; i < end; i++) places -= (keys[i] > own) | ((keys[i] == own) & (i < indices));
+    for (int32_t i = end; i < count; i++) places -= keys[i] > own;
     int32_t stored[LANES];
     memcpy(stored, &places, sizeof stored);
-    for (int32_t i = 0; i < LANES && start + i < count; i++) order[stored[i]] = start + i;
+    for (int32_t i = 0; i < end - start; i++) order[stored[i]] = start + i;
   }
 }
 
 // Each pass of take_best waits for the one before, for as long as this many vectors take to compare.
-enum { COMPARISONS_IN_A_PASS = 48 };
+enum { COMPARISONS_IN_A_PASS = 24 };
 
 // Begins `order` with the indices of the `wanted` largest keys.
 static void find_best(int32_t *keys, int32_t count, int32_t wanted, int32_t *order) {
@@ -88,7 +89,7 @@ static int32_t find_threshold(const int32_t *keys, int32_t count, int32_t wanted
 static void find_best_of_many(ffn_cpu_route_scratch scratch, int32_t count, int32_t wanted, int32_t *order) {
   int32_t *keys = scratch.keys;
   const int32_t groups = (int32_t)ffn_round_up(wanted + wanted / 2, LANES);
-  if (wanted <= 2 || count < 2 * groups) {
+  if (wanted <= 6 || count < 2 * groups) {
     find_best(keys, count, wanted, order);
     return;
   }

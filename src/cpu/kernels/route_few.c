@@ -1,5 +1,5 @@
-// Chooses among few experts, which would leave a vector half empty. So tokens lie along the lanes, and each expert has
-// a vector. A softmax adds its powers in the experts' order.
+// Chooses among few experts, for which gathering the lanes of each token's vectors would take most of the time. So
+// tokens lie along the lanes, and each expert has a vector. A softmax adds its powers in the experts' order.
 #include "cpu/kernels/operand.h"
 #include "cpu/kernels/scores.h"
 
@@ -26,13 +26,14 @@ FFN_INLINE integers choose_next(integers *keys, int32_t experts, integers last) 
 }
 
 // Up to LANES tokens.
-static void route_tokens(const ffn_routing *job, const float *biases, int64_t first, int64_t tokens) {
-  vec scores[FFN_CPU_FEW_EXPERTS];
+static void route_tokens(const ffn_routing *job, const float *biases, int64_t first, int64_t tokens,
+                         ffn_cpu_route_scratch scratch) {
+  vec *scores = (vec *)scratch.scores;
   const ffn_operand logits = {ffn_element(job->logits, job->dtype, first * job->logits_stride), job->logits_stride, 1};
   widen(job->dtype, ffn_transposed(logits), job->experts, tokens, (float *)scores, LANES);
   if (!job->sigmoid) softmax(scores, job->experts);
 
-  integers keys[FFN_CPU_FEW_EXPERTS];
+  integers *keys = (integers *)scratch.keys;
   for (int32_t i = 0; i < job->experts; i++) {
     if (job->sigmoid) scores[i] = sigmoid(scores[i]);
     keys[i] = keys_of(scores[i] + vec_splat(biases[i]));
@@ -52,9 +53,8 @@ static void route_tokens(const ffn_routing *job, const float *biases, int64_t fi
 }
 
 void SIMD(ffn_cpu_route_few)(const ffn_routing *job, int64_t begin, int64_t end, ffn_cpu_route_scratch scratch) {
-  (void)scratch;
   float biases[FFN_CPU_FEW_EXPERTS] = {0};
   if (job->bias) widen(job->bias_dtype, (ffn_operand){job->bias, 0, job->bias_stride}, 1, job->experts, biases, 0);
   for (int64_t first = begin; first < end; first += LANES)
-    route_tokens(job, biases, first, ffn_min(LANES, end - first));
+    route_tokens(job, biases, first, ffn_min(LANES, end - first), scratch);
 }

@@ -23,9 +23,15 @@ FFN_INLINE integers integers_at(const void *p) {
 
 FFN_INLINE integers choose(integers mask, integers a, integers b) { return (a & mask) | (b & ~mask); }
 
+FFN_INLINE vec as_vec(integers v) {
+  vec bits;
+  memcpy(&bits, &v, sizeof bits);
+  return bits;
+}
+
 FFN_INLINE integers larger(integers a, integers b) {
-  for (int i = 0; i < LANES; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
-  return a;
+  const vec largest = vec_max_as_integers(as_vec(a), as_vec(b));
+  return integers_at(&largest);
 }
 
 enum { TAKEN = INT32_MIN, NOT_A_NUMBER };  // the lowest keys

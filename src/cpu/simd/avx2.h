@@ -113,6 +113,9 @@ FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 FFN_INLINE vec vec_min(vec limit, vec v) { return _mm256_min_ps(limit, v); }
 FFN_INLINE vec vec_max(vec limit, vec v) { return _mm256_max_ps(limit, v); }
+FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
+  return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+}
 FFN_INLINE vec vec_abs(vec v) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0F), v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return _mm256_blendv_ps(b, a, v); }
 

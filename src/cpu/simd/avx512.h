@@ -97,6 +97,9 @@ FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 FFN_INLINE vec vec_min(vec limit, vec v) { return _mm512_min_ps(limit, v); }
 FFN_INLINE vec vec_max(vec limit, vec v) { return _mm512_max_ps(limit, v); }
+FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
+  return _mm512_castsi512_ps(_mm512_max_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)));
+}
 FFN_INLINE vec vec_abs(vec v) { return _mm512_abs_ps(v); }
 
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) {

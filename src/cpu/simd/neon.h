@@ -58,6 +58,9 @@ FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 FFN_INLINE void vec_accumulate(vec *sum, vec a, vec b) { *sum = vec_fma(a, b, *sum); }
 FFN_INLINE vec vec_min(vec limit, vec v) { return vminq_f32(limit, v); }
 FFN_INLINE vec vec_max(vec limit, vec v) { return vmaxq_f32(limit, v); }
+FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
+  return vreinterpretq_f32_s32(vmaxq_s32(vreinterpretq_s32_f32(a), vreinterpretq_s32_f32(b)));
+}
 FFN_INLINE vec vec_abs(vec v) { return vabsq_f32(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return vbslq_f32(vcltzq_f32(v), a, b); }
 FFN_INLINE vec vec_shift_into_exponent(vec v) {

@@ -64,6 +64,9 @@ FFN_INLINE void vec_accumulate(vec *sum, vec a, vec b) { *sum += a * b; }
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 FFN_INLINE vec vec_min(vec limit, vec v) { return limit < v ? limit : v; }
 FFN_INLINE vec vec_max(vec limit, vec v) { return limit > v ? limit : v; }
+FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
+  return (int32_t)ffn_bits_of_float(a) > (int32_t)ffn_bits_of_float(b) ? a : b;
+}
 FFN_INLINE vec vec_abs(vec v) { return fabsf(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return v < 0 ? a : b; }
 FFN_INLINE vec vec_shift_into_exponent(vec v) { return ffn_float_of_bits(ffn_bits_of_float(v) << 23); }

@@ -13,6 +13,7 @@
 //   vec_accumulate(&sum, a, b)    sum += a·b, in place and all in registers
 //   vec_fma(a, b, c)              a·b + c
 //   vec_min, vec_max(limit, v)    a NaN in v stays
+//   vec_max_as_integers(a, b)     compares their bits as int32_t
 //   vec_abs(v)
 //   vec_if_negative(v, a, b)      a where v < 0, else b; either for -0 and NaN
 //   vec_shift_into_exponent(v)    the bits of v, shifted left by 23
