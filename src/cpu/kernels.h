@@ -37,6 +37,7 @@ enum {
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
   FFN_CPU_FEW_EXPERTS = 64,     // the most that route_few takes
   FFN_CPU_SHORT_K = 96,         // up to which writing the sums costs more than rearranging the weights
+  FFN_CPU_SHORT_ROW = 48,       // of an output, up to which an activation takes several as one
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_MOST_COPIED = 512,    // columns of x that the prologue takes at a time: a step of pairs, or four units
   FFN_CPU_UNIT = 128,           // columns of a quantised weight that are unpacked together
@@ -91,7 +92,8 @@ FFN_INLINE bool ffn_cpu_streams(int64_t elements, ffn_dtype dtype) {
   return elements * ffn_dtype_bytes(dtype) >= 32 << 20;
 }
 
-// Computes `count` columns of one token of an ffn_gating or ffn_mixing.
+// Computes `count` columns of one token of an ffn_gating or ffn_mixing. For the first, they may instead be
+// several whole rows, if those are short, not interleaved, and adjoin in the output.
 typedef void ffn_cpu_row_kernel(const void *job, int64_t token, int64_t column, int64_t count);
 
 // For choosing one token's experts. Each array has room for them all, and padding; for route_few, a vector for each.

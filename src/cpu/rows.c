@@ -14,12 +14,17 @@ typedef struct {
   ffn_cpu_row_kernel *kernel;
   const void *job;
   int64_t m, n, run;
+  bool joins_rows;  // then a run is whole rows, which the kernel takes at once
 } runs;
 
 static void compute_run(void *data, int64_t item, int worker) {
   (void)worker;
   const runs *r = data;
   int64_t token = item * r->run / r->n, column = item * r->run % r->n;
+  if (r->joins_rows) {
+    r->kernel(r->job, token, 0, ffn_min(r->run, (r->m - token) * r->n));
+    return;
+  }
   for (int64_t left = r->run; left > 0 && token < r->m; token++, column = 0) {
     const int64_t count = ffn_min(left, r->n - column);
     r->kernel(r->job, token, column, count);
@@ -33,21 +38,24 @@ static int worker_count(const ffn_context *context, int64_t elements) {
 
 static int64_t run_length(int64_t elements, int workers) { return ffn_min(ffn_ceil_div(elements, workers), MAX_RUN); }
 
-static ffn_status share_rows(const ffn_context *context, ffn_cpu_job kind, const void *job, int64_t m, int64_t n) {
+static ffn_status share_rows(const ffn_context *context, ffn_cpu_job kind, const void *job, int64_t m, int64_t n,
+                             bool joins_rows) {
   const ffn_cpu_entry *entry = ffn_cpu_choose_for(context->max_tier, kind);
   const int workers = worker_count(context, m * n);
-  runs r = {entry->rows, job, m, n, ffn_round_up(run_length(m * n, workers), RUN_MULTIPLE)};
+  runs r = {entry->rows, job, m, n, ffn_round_up(run_length(m * n, workers), joins_rows ? n : RUN_MULTIPLE),
+            joins_rows};
   ffn_report_kernel(context, entry->name);
   ffn_cpu_parallel(context, workers, ffn_ceil_div(m * n, r.run), compute_run, &r);
   return FFN_OK;
 }
 
 ffn_status ffn_cpu_gating(const ffn_context *context, const ffn_gating *job) {
-  return share_rows(context, FFN_CPU_ACT_AND_MUL, job, job->m, job->n);
+  const bool joins_rows = job->n <= FFN_CPU_SHORT_ROW && job->out_stride == job->n && !job->interleaved;
+  return share_rows(context, FFN_CPU_ACT_AND_MUL, job, job->m, job->n, joins_rows);
 }
 
 ffn_status ffn_cpu_mix(const ffn_context *context, const ffn_mixing *job) {
-  return share_rows(context, FFN_CPU_MIX, job, job->m, job->n);
+  return share_rows(context, FFN_CPU_MIX, job, job->m, job->n, false);
 }
 
 // Dequantising takes whole rows of one expert.

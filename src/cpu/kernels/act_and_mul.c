@@ -1,9 +1,11 @@
-// The gate on its own, over part of one row. Tails go through the same arithmetic as the body.
+// The gate on its own, over part of one row or over several short ones. Tails go through the same arithmetic as the
+// body.
 #include "cpu/kernels.h"
 #include "cpu/kernels/gate.h"
 
 enum { ANY_GATE = -1, VECTORS = 8, ROUND = VECTORS * LANES, AHEAD_BYTES = 1024 };
 enum { STEP_VECTORS = 4, STEP = STEP_VECTORS * LANES, PASS = 8 * STEP };
+enum { JOINED = 8 * FFN_CPU_SHORT_ROW };
 
 // Where the gate, up and output start.
 typedef struct {
@@ -105,8 +107,39 @@ FFN_INLINE void gate_row(ffn_dtype dtype, bool interleaved, const ffn_gate *gate
                     results(dtype, ANY_GATE, interleaved, gate, r, column, count - column), count - column);
 }
 
+// Each row's last vector is partly overwritten by the next row.
+FFN_INLINE void join_rows(ffn_dtype dtype, const void *first, int64_t stride, int64_t tokens, int64_t n,
+                          float *joined) {
+  for (int64_t token = 0; token < tokens; token++)
+    for (int64_t column = 0; column < n; column += LANES)
+      vec_store_floats(joined + token * n + column,
+                       vec_gather(dtype, ffn_element(first, dtype, token * stride + column), 1, n - column));
+  vec_store_floats(joined + tokens * n, vec_zero());
+}
+
+// Short rows would leave most lanes idle, so several are taken as one.
+FFN_INLINE void gate_short_rows(ffn_dtype dtype, ffn_gating job, int64_t token, int64_t end, float *gates, float *ups) {
+  for (const int64_t most = JOINED / job.n; token < end; token += most) {
+    const int64_t tokens = ffn_min(most, end - token), count = tokens * job.n;
+    join_rows(dtype, ffn_element(job.x, dtype, token * job.x_stride), job.x_stride, tokens, job.n, gates);
+    join_rows(dtype, ffn_element(job.up, dtype, token * job.up_stride), job.up_stride, tokens, job.n, ups);
+    for (int64_t i = 0; i < count; i += LANES)
+      vec_store_first(dtype, ffn_element(job.out, dtype, token * job.n + i),
+                      vec_gate(&job.gate, vec_load_floats(gates + i), vec_load_floats(ups + i)), count - i);
+  }
+}
+
+static __attribute__((noinline)) void gate_tokens(const ffn_gating *job, int64_t token, int64_t tokens) {
+  float gates[JOINED + LANES], ups[JOINED + LANES];
+  WITH_DTYPE(gate_short_rows, job->dtype, *job, token, token + tokens, gates, ups);
+}
+
 void SIMD(ffn_cpu_act_and_mul)(const void *gating, int64_t token, int64_t column, int64_t count) {
   const ffn_gating *job = gating;
+  if (count > job->n) {
+    gate_tokens(job, token, count / job->n);
+    return;
+  }
   char *out = ffn_element(job->out, job->dtype, token * job->out_stride + column);
   const bool streams = ffn_cpu_streams(job->m * job->n, job->dtype) && (uintptr_t)out % CACHE_LINE == 0;
   const ffn_gate gate = job->gate;
