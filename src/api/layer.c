@@ -21,7 +21,10 @@ static void set_up_alone(ffn_call *call, ffn_product *product, const ffn_layer *
 void ffn_set_layer(ffn_call *call, ffn_product *first, ffn_product *second, const ffn_layer *layer,
                    ffn_dtype out_dtype) {
   (layer->gate.weight ? ffn_set_gate_and_up : set_up_alone)(call, first, layer);
-  ffn_set_inner_output(call, first, first->x_dtype, first->groups.experts ? EXPERTS_ALIGNMENT : DENSE_ALIGNMENT);
+  // A CPU activates short rows together, if no gaps lie between them.
+  const bool adjoins = call->context.device == FFN_DEVICE_CPU && first->n < DENSE_ALIGNMENT;
+  const int64_t dense_alignment = adjoins ? 1 : DENSE_ALIGNMENT;
+  ffn_set_inner_output(call, first, first->x_dtype, first->groups.experts ? EXPERTS_ALIGNMENT : dense_alignment);
 
   ffn_projection down = layer->down;
   down.takes_float32 = out_dtype == FFN_FLOAT32;

@@ -26,32 +26,48 @@ static bool has_pairs(const ffn_weight_view *w) {
   return w->column_stride == 1 && (w->row_stride | w->expert_stride) % 2 == 0;
 }
 
-static bool unpacks(const ffn_weight_view *weight) { return ffn_unpacking_of(weight).exists; }
+static bool unpacks(const ffn_weight_view *weight) {
+  return !ffn_native_dtype(weight->format) && ffn_unpacking_of(weight).exists;
+}
 
 static bool unpacks_to_integers(const ffn_weight_view *weight) {
   const ffn_unpacking unpacking = ffn_unpacking_of(weight);
   return unpacking.exists && (unpacking.codes == FFN_NARROW_CODES || unpacking.codes == FFN_WIDE_CODES);
 }
 
-static bool meets(const ffn_product *p, ffn_cpu_need need) {
+// Gate and up share one packed x, whose order may follow their type.
+static bool is_native(const ffn_product *p) {
+  return ffn_native_dtype(p->weight[0].format) && p->weight[0].format.code == ffn_last_weight(p)->format.code;
+}
+
+static bool is_bfloat16(const ffn_product *p) {
+  const bool x_suits = p->x_dtype == FFN_BFLOAT16 || (p->x_dtype == FFN_FLOAT32 && p->may_quantize_x);
+  return x_suits && is_native(p) && ffn_native_dtype(p->weight[0].format) == FFN_BFLOAT16;
+}
+
+static bool has_dense_rows(const ffn_product *p) {
+  return p->weight[0].column_stride == 1 && ffn_last_weight(p)->column_stride == 1;
+}
+
+static bool has_dense_columns(const ffn_product *p) {
+  return (p->weight[0].row_stride == 1 && ffn_last_weight(p)->row_stride == 1) || ffn_columns_interleaved(p);
+}
+
+FFN_INLINE bool meets(const ffn_product *p, ffn_cpu_need need) {
   const ffn_weight_view *first = &p->weight[0], *last = ffn_last_weight(p);
-  // Gate and up share one packed x, whose order may follow their type.
-  const bool native = ffn_native_dtype(first->format) && first->format.code == last->format.code;
-  const bool x_suits_bfloat16 = p->x_dtype == FFN_BFLOAT16 || (p->x_dtype == FFN_FLOAT32 && p->may_quantize_x);
-  const bool bfloat16 = native && ffn_native_dtype(first->format) == FFN_BFLOAT16 && x_suits_bfloat16;
-  const bool dense_columns = (first->row_stride == 1 && last->row_stride == 1) || ffn_columns_interleaved(p);
   switch (need) {
     case FFN_ANY_PRODUCT: return true;
-    case FFN_ANY_NATIVE: return native;
-    case FFN_DENSE_ROWS: return native && first->column_stride == 1 && last->column_stride == 1;
-    case FFN_DENSE_COLUMNS: return native && dense_columns;
-    case FFN_BFLOAT16_COLUMNS: return bfloat16 && dense_columns;
-    case FFN_ANY_BFLOAT16: return bfloat16;
+    case FFN_ANY_NATIVE: return is_native(p);
+    case FFN_DENSE_ROWS: return is_native(p) && has_dense_rows(p);
+    case FFN_DENSE_COLUMNS: return is_native(p) && has_dense_columns(p);
+    case FFN_BFLOAT16_COLUMNS: return is_bfloat16(p) && has_dense_columns(p);
+    case FFN_BFLOAT16_ROWS: return is_bfloat16(p) && has_dense_rows(p);
+    case FFN_ANY_BFLOAT16: return is_bfloat16(p);
     case FFN_UNPACKED: return unpacks(first) && unpacks(last);
     case FFN_UNPACKED_INTEGERS: return p->may_quantize_x && unpacks_to_integers(first) && unpacks_to_integers(last);
     case FFN_UNPACKED_TO_BFLOAT16:
       return (p->x_dtype == FFN_BFLOAT16 || p->may_quantize_x) && unpacks(first) && unpacks(last);
-    case FFN_BFLOAT16_PAIRS: return bfloat16 && p->k % 2 == 0 && has_pairs(first) && has_pairs(last);
+    case FFN_BFLOAT16_PAIRS: return is_bfloat16(p) && p->k % 2 == 0 && has_pairs(first) && has_pairs(last);
   }
   return false;
 }
@@ -63,27 +79,35 @@ static bool has_short_k(const ffn_product *p, int64_t tokens) {
 }
 
 #if defined(__x86_64__)
-enum { MOST_AXPY_TOKENS = 14, MOST_PANEL_TOKENS = 47 };  // with AVX-512
+enum { MOST_AXPY_TOKENS = 14, MOST_DOT_TOKENS = 20, MOST_PANEL_TOKENS = 47 };  // with AVX-512; the second in pairs
 
 // Beyond these, `outer` is faster at a short k and `dot` at a long one.
 static bool has_short_rows(const ffn_product *p, int64_t tokens) {
-  return tokens <= 3 && p->k <= (tokens == 1 ? 256 : 128);
+  return tokens <= 3 && p->k <= (tokens == 1 ? 384 : 192);
 }
 
-static bool has_long_k(const ffn_product *p, int64_t tokens) { return !has_short_k(p, tokens); }
+// With AVX-512, the other kernels need a long k to pay for adding up lanes or transposing their sums, and many outputs
+// to pay for packing x.
+static bool is_shallow_or_narrow(const ffn_product *p, int64_t tokens) {
+  const bool is_narrow = ffn_cpu_is_narrow(p, tokens);
+  if (has_dense_rows(p) || !has_dense_columns(p))
+    return has_short_k(p, tokens) || (p->k <= 256 && ffn_ceil_div(p->k, 24) <= tokens) ||
+           (is_narrow && tokens > FFN_CPU_FEW_TOKENS);
+  return tokens >= 4 && (p->k <= FFN_CPU_SHORT_K || (is_narrow && tokens >= (p->n <= FFN_CPU_PADDING ? 5 : 12)));
+}
 
 // Its tile needs fewer loads than panel's, which on an Ice Lake outweighs transposing dense rows.
-static bool has_short_k_or_many_tokens(const ffn_product *p, int64_t tokens) {
-  return has_short_k(p, tokens) || (tokens > MOST_AXPY_TOKENS && meets(p, FFN_DENSE_COLUMNS)) ||
+static bool suits_outer(const ffn_product *p, int64_t tokens) {
+  return is_shallow_or_narrow(p, tokens) || (tokens > MOST_AXPY_TOKENS && meets(p, FFN_DENSE_COLUMNS)) ||
          (tokens > MOST_PANEL_TOKENS && meets(p, FFN_DENSE_ROWS));
 }
 
-// It makes its own pairs, which a few tokens do not pay for. Weights that lie in pairs suit it while k is so short that
-// the other kernels spend their time on the sums.
-static bool has_short_k_or_no_pairs(const ffn_product *p, int64_t tokens) {
-  if (tokens < 8) return false;
-  if (meets(p, FFN_BFLOAT16_PAIRS)) return p->k <= (tokens < 64 ? 192 : 512);
-  return tokens > MOST_AXPY_TOKENS || has_short_k(p, tokens);
+// It makes its own pairs, and so takes any layout at twice the rate. `axpy` reads memory faster, but not a cache.
+static bool suits_outer_in_pairs(const ffn_product *p, int64_t tokens) {
+  enum { CACHED_WEIGHTS = 4 << 20 };
+  if (is_shallow_or_narrow(p, tokens) || (tokens >= 8 && p->k <= (tokens < 64 ? 192 : 512))) return true;
+  if (has_dense_rows(p)) return tokens > MOST_DOT_TOKENS && !meets(p, FFN_BFLOAT16_PAIRS);
+  return tokens >= (p->n * p->k <= CACHED_WEIGHTS ? 10 : MOST_AXPY_TOKENS);
 }
 #endif
 
@@ -101,12 +125,11 @@ static const ffn_cpu_entry entries[] = {
     PRODUCT(floats, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(floats, avx512, avx512, FFN_HAS_AVX512, FFN_UNPACKED, UP_TO(12)),
     PRODUCT(short_dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, IF(has_short_rows)),
-    PRODUCT(outer, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_ANY_BFLOAT16, IF(has_short_k_or_no_pairs)),
+    PRODUCT(outer, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_ANY_BFLOAT16, IF(suits_outer_in_pairs)),
     // The bfloat16 dot product makes panel 1.8 times as fast on a Zen 5, and 1.5 times as slow on a Xeon.
-    PRODUCT(dot, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, UP_TO(15),
-            .is_fastest = has_long_k),
-    PRODUCT(panel, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, IF(has_long_k)),
-    PRODUCT(outer, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_NATIVE, IF(has_short_k_or_many_tokens)),
+    PRODUCT(dot, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_ROWS, UP_TO(MOST_DOT_TOKENS)),
+    PRODUCT(panel, avx512_bf16, avx512_bf16, FFN_HAS_AVX512_BF16, FFN_BFLOAT16_PAIRS, FROM(1)),
+    PRODUCT(outer, avx512, avx512, FFN_HAS_AVX512, FFN_ANY_NATIVE, IF(suits_outer)),
     // Here panel pads 25 tokens to 32, and is level with dot at 24.
     PRODUCT(dot, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_ROWS, UP_TO(24)),
     PRODUCT(axpy, avx512, avx512, FFN_HAS_AVX512, FFN_DENSE_COLUMNS, UP_TO(MOST_AXPY_TOKENS)),

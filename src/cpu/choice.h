@@ -11,6 +11,7 @@ typedef enum {
   FFN_DENSE_ROWS,            // of native weights
   FFN_DENSE_COLUMNS,         // likewise
   FFN_BFLOAT16_COLUMNS,      // the same, with weights of that type, and an x that has it or may be rounded to it
+  FFN_BFLOAT16_ROWS,         // likewise, with dense rows
   FFN_ANY_BFLOAT16,          // with any strides
   FFN_UNPACKED,              // both weights have an unpacker that suits their layout
   FFN_UNPACKED_INTEGERS,     // with integer codes, and x may be rounded
@@ -51,8 +52,14 @@ typedef struct {
 // The type in which a product's kernel wants x.
 FFN_INLINE ffn_dtype ffn_cpu_operand_dtype(const ffn_cpu_entry *entry, const ffn_product *product) {
   const ffn_cpu_need need = entry->need;
-  const bool wants_bfloat16 = need == FFN_BFLOAT16_COLUMNS || need == FFN_ANY_BFLOAT16 || need == FFN_BFLOAT16_PAIRS;
+  const bool wants_bfloat16 = need == FFN_BFLOAT16_COLUMNS || need == FFN_BFLOAT16_ROWS || need == FFN_ANY_BFLOAT16 ||
+                              need == FFN_BFLOAT16_PAIRS;
   return wants_bfloat16 ? FFN_BFLOAT16 : product->x_dtype;
+}
+
+// Whether threads had better share out the tokens than the outputs, which are few.
+FFN_INLINE bool ffn_cpu_is_narrow(const ffn_product *product, int64_t tokens) {
+  return product->n <= FFN_CPU_MAX_ROWS && product->n <= ffn_max(tokens, 2 * (int64_t)FFN_CPU_PADDING);
 }
 
 // The first is for any job but a product.

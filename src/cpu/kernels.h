@@ -3,17 +3,28 @@
 
 #include "core/backend.h"
 
+// A block's part of an output for which the epilogue would only add the bias and round.
+typedef struct {
+  void *data;
+  ffn_dtype dtype;
+  int64_t stride;
+  ffn_addend bias;
+} ffn_cpu_output;
+
 // The order in which a kernel adds up one sum may depend on k, but never on the block's position or its number of
 // rows. That is why results do not depend on the thread count.
 typedef struct {
   int64_t tokens, rows, k;
-  int64_t n;  // the rows of the whole weight
-  const void *packed_x;
+  int64_t n;             // the rows of the whole weight
+  const void *packed_x;  // NULL if x is taken where it lies
+  ffn_operand x;
+  ffn_dtype x_dtype;
   const ffn_weight_view *weight;
   int32_t expert;
   int64_t first_row;
   float *sums;  // the result, [tokens, rows], with room for both to be padded
   int64_t sums_stride;
+  const ffn_cpu_output *output;  // if there is one, it takes the result, and `sums` is only more scratch
   void *scratch;
   void *units;           // more of it, to unpack quantised weights into
   bool batch_invariant;  // the order may not depend on the number of tokens either
@@ -54,6 +65,9 @@ typedef struct {
   int token_multiple;      // packed x has room for a multiple of this many
   int lone_room;           // if it has a way of its own for one token: the tokens whose room that takes
   bool takes_wide_blocks;  // of more than FFN_CPU_MAX_ROWS
+  bool takes_unpacked_x;   // as well as a packed one
+  bool takes_lone_words;   // or only one token, if that and the weights are float32 or in pairs
+  bool writes_output;      // if it is given one. Up to FFN_CPU_SHORT_K, such a block may have any width.
   void (*pack)(const ffn_cpu_piece *piece);
   void (*multiply)(const ffn_cpu_block *block);
 } ffn_cpu_kernel;

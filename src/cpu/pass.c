@@ -1,6 +1,6 @@
 // A pass packs the x of as many strips as the workspace has room for, and then multiplies them.
 //
-// A short k and many tokens leave little work to each pass. Then each worker packs and multiplies whole strips alone.
+// Many tokens with a short k or few outputs leave little work to each pass. Then each worker takes whole strips alone.
 #include "cpu/pass.h"
 
 #include <string.h>
@@ -19,6 +19,7 @@ enum {
   NARROWEST_COLUMNS = 128,
   SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
   SHORTEST_OWN_STRIP = 64,
+  TILE_TOKENS = 6,  // of a kernel that takes x unpacked, and so never pads it
 };
 
 typedef struct {
@@ -84,29 +85,39 @@ static int64_t narrowest_block(const ffn_product *product, int64_t tokens) {
   return product->weight[0].column_stride == 1 ? ffn_min(ffn_cpu_padded(tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
 }
 
+// Wide blocks give longer runs of dense columns and of the output, and spread a block's start over more short rows.
+static int64_t widest_block(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel, int64_t tokens) {
+  if (plan->product->k <= FFN_CPU_SHORT_K && ffn_cpu_skips_epilogue(plan, kernel))
+    return ffn_cpu_padded(plan->product->n);
+  return (kernel->takes_wide_blocks ? FFN_CPU_WIDE_SUMS / tokens : FFN_CPU_MAX_ROWS) / (plan->interleaved ? 2 : 1);
+}
+
 static int64_t count_column_blocks(const pass *p, const ffn_cpu_strip *s) {
   const ffn_product *product = p->plan->product;
   const int64_t workers = p->plan->workers;
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(product->n, multiple);
   if (ffn_has_quantized_weight(product)) return units;
-  // Wide blocks give longer runs of dense columns, and spread a block's start over more short rows.
   const bool wide = s->entry->kernel->takes_wide_blocks;
-  const int64_t max_rows = (wide ? FFN_CPU_WIDE_SUMS / s->tokens : FFN_CPU_MAX_ROWS) / (p->plan->interleaved ? 2 : 1);
+  const int64_t max_rows = widest_block(p->plan, s->entry->kernel, s->tokens);
   const int64_t possible = product->n * p->count / (workers * narrowest_block(product, s->tokens));
   const int64_t wanted = ffn_min(ffn_max(workers, FEWEST_BLOCKS), MOST_BLOCKS);
   const int64_t spare = wide || workers == 1 ? 1 : ffn_max(ffn_min(wanted, possible), 1);
   const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(workers * spare, p->count));
-  return ffn_min(p->count == 1 ? ffn_round_up(blocks, workers) : blocks, units);
+  const int64_t most =
+      ffn_min(units, ffn_ceil_div(product->n, s->tokens == 1 ? 16 : 24));  // that are worth reading x for
+  return ffn_min(p->count == 1 ? ffn_round_up(blocks, workers) : blocks, most);
 }
 
-static void pack_together(pass *p) {
+// No more threads pack than will multiply, since fetching from another core takes as long as packing.
+static void pack_together(pass *p, int64_t items) {
   const ffn_cpu_plan *plan = p->plan;
   int64_t tokens = 0;
   for (int i = 0; i < p->count; i++)
     if (p->strips[i].packed) tokens += p->strips[i].tokens;
   if (tokens == 0) return;
   const int64_t effort = ffn_has_quantized_weight(plan->product) ? 4 : 1;
-  const int packers = (int)ffn_min(plan->workers, effort * tokens * plan->product->k / PACKING_PER_THREAD);
+  const int packers =
+      (int)ffn_min(ffn_min(plan->workers, items), effort * tokens * plan->product->k / PACKING_PER_THREAD);
   ffn_cpu_parallel(plan->context, packers, pieces_in_a_packing(plan) * plan->packings * p->count, pack_item, p);
 }
 
@@ -123,7 +134,7 @@ static void run_pass(pass *p) {
     s->first_item = items;
     items += s->column_blocks;
   }
-  pack_together(p);
+  pack_together(p, items);
   memset(p->last_strips, PASS_STRIPS, (size_t)plan->workers);
   if (ffn_has_quantized_weight(plan->product) && items > 0)
     ffn_cpu_parallel_ranges(plan->context, plan->workers, items, shortest_range(p, items), multiply_range, p);
@@ -135,10 +146,8 @@ static void run_pass(pass *p) {
 }
 
 // Strips are of even size, so that a few tokens left over never cost a reading of all the weights.
-static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
-  if (rows == 0) return;
+static void add_group(pass *p, const ffn_cpu_entry *entry, int32_t expert, int64_t first, int64_t rows) {
   const ffn_cpu_plan *plan = p->plan;
-  const ffn_cpu_entry *entry = ffn_cpu_choose(plan->context->max_tier, plan->product, rows);
   const bool few = entry->most_tokens <= FFN_CPU_FEW_TOKENS;
   const int64_t share = ffn_ceil_div(rows, ffn_ceil_div(rows, few ? FFN_CPU_FEW_TOKENS : FFN_CPU_MAX_TOKENS));
   const int64_t size = few ? share : ffn_cpu_padded(share);
@@ -149,7 +158,7 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
     if (p->count == PASS_STRIPS || p->packed_tokens + room > plan->room.tokens) run_pass(p);
     ffn_cpu_strip *s = &p->strips[p->count++];
     *s = (ffn_cpu_strip){.first = first + done, .tokens = tokens, .expert = expert, .entry = entry};
-    if (!ffn_cpu_workers_pack(plan, entry->kernel, tokens))
+    if (!ffn_cpu_skips_packing(plan, entry) && !ffn_cpu_workers_pack(plan, entry->kernel, tokens))
       s->packed = plan->packed + p->packed_tokens * plan->room.token_floats;
     p->packed_tokens += room;
   }
@@ -159,7 +168,7 @@ static void add_group(pass *p, int32_t expert, int64_t first, int64_t rows) {
 static void multiply_own_strip(void *job, int64_t item, int worker) {
   const pass *p = job;
   ffn_cpu_strip s = p->strips[0];
-  s.packed += worker * s.tokens * p->plan->room.token_floats;
+  if (s.packed) s.packed += worker * s.tokens * p->plan->room.token_floats;
   s.first = item * s.tokens;
   s.tokens = ffn_min(s.tokens, p->plan->product->m - s.first);
   ffn_cpu_pack_strip(p->plan, &s, worker);
@@ -167,39 +176,49 @@ static void multiply_own_strip(void *job, int64_t item, int worker) {
     ffn_cpu_multiply_strip(p->plan, &s, block, block + 1, worker);
 }
 
-static bool workers_take_strips(const ffn_cpu_plan *plan) {
+static bool workers_take_strips(const ffn_cpu_plan *plan, const ffn_cpu_entry *entry) {
   const ffn_product *product = plan->product;
-  const bool is_simple = !product->groups.experts && !ffn_has_quantized_weight(product) && !product->batch_invariant;
-  const bool is_tall = product->m >= product->n && plan->room.tokens >= (int64_t)plan->workers * SHORTEST_OWN_STRIP;
-  return is_simple && is_tall && !plan->unswapped && product->k <= FFN_CPU_SHORT_K;
+  if (ffn_has_quantized_weight(product) || product->batch_invariant || plan->unswapped) return false;
+  const bool is_tall = product->m >= product->n && product->k <= FFN_CPU_SHORT_K;
+  const int64_t room = plan->room.tokens / plan->workers;
+  if (!entry->kernel->takes_unpacked_x) return is_tall && room >= SHORTEST_OWN_STRIP;
+  return (is_tall || ffn_cpu_is_narrow(product, product->m)) &&
+         (room >= TILE_TOKENS || ffn_cpu_skips_packing(plan, entry));
 }
 
-static void run_by_strips(pass *p) {
+static void run_by_strips(pass *p, const ffn_cpu_entry *entry) {
   const ffn_cpu_plan *plan = p->plan;
   const ffn_product *product = plan->product;
-  const ffn_cpu_entry *entry = ffn_cpu_choose(plan->context->max_tier, product, product->m);
+  const bool packs = !ffn_cpu_skips_packing(plan, entry);
+  const int64_t multiple = entry->kernel->takes_unpacked_x ? TILE_TOKENS : FFN_CPU_PADDING;
+  const int64_t room = packs ? ffn_min(plan->room.tokens / plan->workers, FFN_CPU_MAX_TOKENS) : FFN_CPU_MAX_TOKENS;
+  const int64_t rounds = ffn_ceil_div(product->m, plan->workers * (room / multiple * multiple));
+  const int64_t tokens = ffn_round_up(ffn_ceil_div(product->m, plan->workers * rounds), multiple);
+  p->strips[0] = (ffn_cpu_strip){.tokens = (int32_t)tokens,
+                                 .entry = entry,
+                                 .packed = packs ? plan->packed : NULL,
+                                 .column_blocks = ffn_ceil_div(product->n, widest_block(plan, entry->kernel, tokens))};
   ffn_report_kernel(plan->context, entry->name);
-  const int64_t room = plan->room.tokens / plan->workers / FFN_CPU_PADDING * FFN_CPU_PADDING;
-  const int64_t rounds = ffn_ceil_div(product->m, plan->workers * ffn_min(room, FFN_CPU_MAX_TOKENS));
-  const int64_t tokens = ffn_cpu_padded(ffn_ceil_div(product->m, plan->workers * rounds));
-  const int64_t blocks = ffn_ceil_div(product->n, FFN_CPU_MAX_ROWS / (plan->interleaved ? 2 : 1));
-  p->strips[0] = (ffn_cpu_strip){.tokens = tokens, .entry = entry, .packed = plan->packed, .column_blocks = blocks};
   ffn_cpu_parallel(plan->context, plan->workers, ffn_ceil_div(product->m, tokens), multiply_own_strip, p);
 }
 
 void ffn_cpu_run_passes(const ffn_cpu_plan *plan) {
   const ffn_product *product = plan->product;
+  const ffn_tier tier = plan->context->max_tier;
   pass p;  // not zeroed, since small calls would notice
   p.plan = plan;
   p.packed_tokens = p.count = 0;
-  if (workers_take_strips(plan)) {
-    run_by_strips(&p);
-    return;
+  if (!product->groups.experts) {
+    const ffn_cpu_entry *entry = ffn_cpu_choose(tier, product, product->m);
+    if (workers_take_strips(plan, entry)) {
+      run_by_strips(&p, entry);
+      return;
+    }
+    add_group(&p, entry, 0, 0, product->m);
   }
-  if (!product->groups.experts) add_group(&p, 0, 0, product->m);
   for (int32_t expert = 0; expert < product->groups.experts; expert++) {
     const ffn_group group = ffn_group_of(&product->groups, expert, product->m);
-    add_group(&p, expert, group.first, group.rows);
+    if (group.rows) add_group(&p, ffn_cpu_choose(tier, product, group.rows), expert, group.first, group.rows);
   }
   run_pass(&p);
 }

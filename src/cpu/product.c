@@ -11,13 +11,17 @@
 enum {
   WORK_PER_THREAD = 1 << 18,  // multiply-adds that pay for waking one more thread
   WORK_OF_AN_ELEMENT = 7,     // in those, of reading one of the larger operand
-  WORK_OF_A_SUM = 16,         // and the least that a sum takes
+  WORK_OF_A_SUM = 16,         // the least that a sum takes
+  WORK_OF_A_GATE = 24,        // and what an activation adds to it
+  FEWEST_SUMS = 16,           // that many tokens take the time of, since each has a vector
 };
 
-static double work_for(const ffn_product *product, int64_t tokens) {
-  const double sums = (double)tokens * (double)product->n;
+static double work_for(const ffn_product *product, int64_t tokens, bool is_swapped) {
+  const bool pads_outputs = product->k <= FFN_CPU_SHORT_K && !is_swapped;
+  const double lanes = (double)tokens * (double)ffn_max(product->n, pads_outputs ? FEWEST_SUMS : 1);
+  const double gates = product->activates ? (double)tokens * (double)product->n : 0;
   const double elements = (double)ffn_max(tokens, product->n) * (double)product->k;
-  return sums * (double)ffn_max(product->k, WORK_OF_A_SUM) + elements * WORK_OF_AN_ELEMENT;
+  return lanes * (double)ffn_max(product->k, WORK_OF_A_SUM) + gates * WORK_OF_A_GATE + elements * WORK_OF_AN_ELEMENT;
 }
 
 static int workers_for(const ffn_context *context, double work) {
@@ -26,32 +30,36 @@ static int workers_for(const ffn_context *context, double work) {
 }
 
 // The epilogue then transposes the sums, which a long k pays for, or outputs so few that most lanes would be idle.
-static bool swaps_operands(const ffn_product *p) {
+static bool may_swap_operands(const ffn_product *p) {
   const ffn_weight_view *first = &p->weight[0], *last = ffn_last_weight(p);
-  const bool lie_alike = first->row_stride == last->row_stride && first->column_stride == last->column_stride;
-  const bool is_simple = ffn_common_dtype(p) && lie_alike && !p->groups.experts && !p->norm.is_present;
   const bool is_narrow = p->n <= 2 * FFN_CPU_MAX_TOKENS && p->m >= 2 * p->n && p->k >= 2 * p->n - 1;
-  return is_simple && is_narrow && (p->k > FFN_CPU_SHORT_K || p->n <= 3) && !p->batch_invariant;
+  if (!is_narrow || (p->k <= FFN_CPU_SHORT_K && (p->n > 3 || p->m < FFN_CPU_PADDING))) return false;
+  const bool lie_alike = first->row_stride == last->row_stride && first->column_stride == last->column_stride;
+  return ffn_common_dtype(p) && lie_alike && !p->groups.experts && !p->norm.is_present && !p->batch_invariant;
+}
+
+// A kernel that reads x where it lies has no packing to save, and only idle lanes count against it.
+static bool swaps_operands(const ffn_context *context, const ffn_product *p) {
+  if (!may_swap_operands(p)) return false;
+  const int64_t most_outputs = p->weight[0].column_stride == 1 ? 11 : 8;
+  if (p->n <= 3 || (p->n <= most_outputs && p->k >= 32 * p->n) || p->x.column_stride != 1) return true;
+  return !ffn_cpu_choose(context->max_tier, p, p->m)->kernel->takes_unpacked_x;
 }
 
 // Its sums are the transpose of the product's. It has no epilogue of its own, and its x is the first weight.
-static ffn_product swapped(const ffn_product *p) {
+// Inlined, it would keep a second product on the stack.
+static __attribute__((noinline)) void swap(const ffn_product *p, ffn_product *to) {
   const ffn_weight_view *weight = &p->weight[0];
   const ffn_weight_view x = {
       .data = p->x.data, .format = weight->format, .row_stride = p->x.row_stride, .column_stride = p->x.column_stride};
-  return (ffn_product){.m = p->n,
-                       .n = p->m,
-                       .k = p->k,
-                       .x_dtype = p->x_dtype,
-                       .x = {weight->data, weight->row_stride, weight->column_stride},
-                       .paired = p->paired,
-                       .weight = {x, x},
-                       .groups.rows_per_x = 1};
-}
-
-// Swapped gate and up each need a packing of their own, and quantised ones may.
-static ffn_cpu_room room_for(const ffn_product *product, bool is_swapped) {
-  return ffn_cpu_room_for(product, is_swapped || ffn_has_quantized_weight(product) ? ffn_weight_count(product) : 1);
+  *to = (ffn_product){.m = p->n,
+                      .n = p->m,
+                      .k = p->k,
+                      .x_dtype = p->x_dtype,
+                      .x = {weight->data, weight->row_stride, weight->column_stride},
+                      .paired = p->paired,
+                      .weight = {x, x},
+                      .groups.rows_per_x = 1};
 }
 
 static bool share_packing(const ffn_product *product) {
@@ -66,27 +74,28 @@ static bool share_packing(const ffn_product *product) {
 int64_t ffn_cpu_product_workspace(const ffn_context *context, const ffn_product *product) {
   // A worker's room grows with the tokens up to a whole block. Their number grows only beyond that, and is rounded up,
   // so that ten times the tokens never need more than ten times the workspace.
-  const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS));
+  const double work = work_for(product, ffn_max(product->m, FFN_CPU_MAX_TOKENS), false);
   const int workers = workers_for(context, work + WORK_PER_THREAD);
-  const ffn_cpu_room room = room_for(product, false);
-  if (!swaps_operands(product)) return ffn_cpu_room_bytes(&room, workers);
-  const ffn_product other_way = swapped(product);
-  const ffn_cpu_room other_room = room_for(&other_way, true);
+  const ffn_cpu_room room = ffn_cpu_room_for(product, false);
+  if (!may_swap_operands(product)) return ffn_cpu_room_bytes(&room, workers);
+  const ffn_cpu_room other_room = ffn_cpu_room_for(product, true);
   // It must serve fewer tokens too.
   return ffn_max(ffn_cpu_room_bytes(&room, workers), ffn_cpu_room_bytes(&other_room, workers));
 }
 
 ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *product, void *workspace) {
-  ffn_cpu_plan plan = {.context = context, .workers = workers_for(context, work_for(product, product->m))};
-  ffn_product other_way;  // not zeroed, since small calls would notice
-  if (swaps_operands(product)) {
-    plan.unswapped = product;
-    other_way = swapped(product);
+  ffn_cpu_plan plan;  // neither is zeroed, since small calls would notice
+  ffn_product other_way;
+  plan.context = context;
+  plan.unswapped = swaps_operands(context, product) ? product : NULL;
+  plan.workers = workers_for(context, work_for(product, product->m, plan.unswapped));
+  plan.room = ffn_cpu_room_for(product, plan.unswapped);
+  if (plan.unswapped) {
+    swap(product, &other_way);
     product = &other_way;
   }
   plan.product = product;
   plan.interleaved = ffn_columns_interleaved(product);
-  plan.room = room_for(product, plan.unswapped);
   plan.packings = !plan.unswapped && share_packing(product) ? 1 : plan.room.packings;
   plan.moments = memset(workspace, 0, (size_t)plan.room.moments_bytes);
   plan.packed = (float *)((char *)workspace + plan.room.moments_bytes);

@@ -24,5 +24,6 @@ typedef struct {
 
 FFN_INLINE int64_t ffn_cpu_padded(int64_t count) { return ffn_round_up(count, FFN_CPU_PADDING); }
 
-ffn_cpu_room ffn_cpu_room_for(const ffn_product *product, int packings);
+// For the product as it is, or with its operands swapped.
+ffn_cpu_room ffn_cpu_room_for(const ffn_product *product, bool is_swapped);
 int64_t ffn_cpu_room_bytes(const ffn_cpu_room *room, int workers);

@@ -5,9 +5,9 @@
 #include "cpu/features.h"
 
 // The floats that a worker may pack a lone token into, for quantised weights. Such a block needs only the start of the
-// scratch, for its sums and then for two biases.
+// scratch, for its sums and then for two biases and a row of the epilogue.
 enum { LONE_PACKING = FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW };
-_Static_assert(2 * FFN_CPU_MAX_ROWS <= FFN_CPU_OWN_PACKING, "the start of the scratch stays free");
+_Static_assert(3 * FFN_CPU_MAX_ROWS <= FFN_CPU_OWN_PACKING, "the start of the scratch stays free");
 
 static float *memory_of(const ffn_cpu_plan *p, int worker) { return p->worker_memory + worker * p->room.worker_floats; }
 
@@ -19,14 +19,16 @@ static int64_t inputs_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s) {
 }
 
 // A weight as a strip's kernel sees it. If gate and up are interleaved, slot 0 is both.
-static ffn_weight_view weight_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot) {
-  ffn_weight_view weight = p->product->weight[slot];
-  if (p->interleaved) weight.row_stride = 1;
-  if (!takes_pairs(s)) return weight;
-  weight.format = ffn_format_of(FFN_FLOAT32);
-  weight.expert_stride /= 2;
-  weight.row_stride /= 2;
-  return weight;
+static const ffn_weight_view *weight_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot,
+                                         ffn_weight_view *copy) {
+  if (!p->interleaved && !takes_pairs(s)) return &p->product->weight[slot];
+  *copy = p->product->weight[slot];
+  if (p->interleaved) copy->row_stride = 1;
+  if (!takes_pairs(s)) return copy;
+  copy->format = ffn_format_of(FFN_FLOAT32);
+  copy->expert_stride /= 2;
+  copy->row_stride /= 2;
+  return copy;
 }
 
 int64_t ffn_cpu_packed_tokens(const ffn_cpu_kernel *kernel, int64_t tokens) {
@@ -51,6 +53,28 @@ static float *packed_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot
   return memory + p->room.worker_floats - (1 + second) * packed_floats(p, s->entry->kernel, s->tokens);
 }
 
+static bool needs_prologue(const ffn_product *product, const ffn_cpu_entry *entry, int slot) {
+  return product->groups.order || product->weight[slot].permutation.data || product->norm.is_present ||
+         ffn_cpu_operand_dtype(entry, product) != product->x_dtype;
+}
+
+// Packing such a token would merely copy it.
+static bool is_lone_token_of_words(const ffn_product *product, const ffn_cpu_entry *entry) {
+  const bool in_words = ffn_common_dtype(product) == FFN_FLOAT32 || entry->need == FFN_BFLOAT16_ROWS;
+  return product->m == 1 && in_words;
+}
+
+// Packing pays only where many blocks would each have much of x to read.
+bool ffn_cpu_skips_packing(const ffn_cpu_plan *p, const ffn_cpu_entry *entry) {
+  const ffn_product *product = p->product;
+  const bool is_read_little = product->k <= FFN_CPU_SHORT_K || ffn_cpu_is_narrow(product, product->m);
+  const bool suits_kernel = entry->kernel->takes_unpacked_x
+                                ? is_read_little
+                                : entry->kernel->takes_lone_words && is_lone_token_of_words(product, entry);
+  return suits_kernel && product->x.column_stride == 1 && !needs_prologue(product, entry, 0) &&
+         !needs_prologue(product, entry, product->paired);
+}
+
 // Columns [begin, end) of a strip's x, where they lie or else as the prologue copies them.
 static ffn_operand x_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, int64_t begin, int64_t end,
                         float *memory) {
@@ -59,10 +83,8 @@ static ffn_operand x_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot,
   const ffn_dtype dtype = ffn_cpu_operand_dtype(s->entry, product);
   ffn_operand x = product->x;
   if (p->unswapped) x.data = p->unswapped->weight[slot].data;  // gate or up, which lie alike
-  const bool changes =
-      product->groups.order || permutation->data || product->norm.is_present || dtype != product->x_dtype;
   const bool lacks_pairs = takes_pairs(s) && (x.column_stride != 1 || x.row_stride % 2);
-  if (!changes && !lacks_pairs) {
+  if (!needs_prologue(product, s->entry, slot) && !lacks_pairs) {
     x.data = ffn_element(x.data, dtype, s->first * x.row_stride + begin * x.column_stride);
     return x;
   }
@@ -85,9 +107,8 @@ static ffn_operand x_of(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot,
 static void pack_columns(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, int64_t begin, int64_t columns,
                          float *memory) {
   const ffn_product *product = p->product;
-  const ffn_weight_view weight = weight_for(p, s, slot);
   ffn_cpu_piece piece = {.x_dtype = takes_pairs(s) ? FFN_FLOAT32 : ffn_cpu_operand_dtype(s->entry, product),
-                         .weight = &weight,
+                         .weight = &product->weight[slot],
                          .tokens = s->tokens,
                          .k = inputs_of(p, s),
                          .begin = begin,
@@ -107,6 +128,7 @@ void ffn_cpu_pack_piece(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot,
 }
 
 void ffn_cpu_pack_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int worker) {
+  if (ffn_cpu_skips_packing(p, s->entry)) return;
   // A lone token is packed a whole vector of units at a time.
   const int64_t step = s->tokens == 1 && s->entry->kernel->lone_room ? FFN_CPU_MOST_COPIED : FFN_CPU_PACKING_STEP;
   for (int slot = 0; slot < p->packings; slot++)
@@ -132,6 +154,21 @@ static ffn_cpu_sums transposed(ffn_cpu_sums sums) {
                         .scratch = sums.scratch};
 }
 
+bool ffn_cpu_skips_epilogue(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel) {
+  const ffn_product *product = p->product;
+  const bool only_adds_bias = !product->activates && product->alpha == 1 && !product->residual.data;
+  return kernel->writes_output && only_adds_bias && !p->unswapped && !product->groups.order && product->k > 0;
+}
+
+static ffn_cpu_output output_for(const ffn_product *p, const ffn_cpu_sums *block) {
+  ffn_addend bias = p->bias[0];
+  if (bias.data)
+    bias.data =
+        ffn_element(bias.data, bias.dtype, block->expert * bias.row_stride + block->first_column * bias.column_stride);
+  void *data = ffn_element(p->out, p->out_dtype, block->first_token * p->out_stride + block->first_column);
+  return (ffn_cpu_output){data, p->out_dtype, p->out_stride, bias};
+}
+
 void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64_t begin, int64_t end, int worker) {
   const ffn_product *product = p->product;
   float *memory = memory_of(p, worker);
@@ -145,19 +182,26 @@ void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64
   result.columns = first_column_of(s, product->n, end) - result.first_column;
   // The half spreads the tokens over the cache's sets.
   result.sums_stride = ffn_cpu_padded(result.columns * result.sums_step) + FFN_CPU_PADDING / 2;
+  const bool skips_packing = ffn_cpu_skips_packing(p, s->entry);
+  const bool skips_epilogue = ffn_cpu_skips_epilogue(p, s->entry->kernel);
+  ffn_cpu_output output;
+  if (skips_epilogue) output = output_for(product, &result);
 
   for (int slot = 0; slot < (p->interleaved ? 1 : ffn_weight_count(product)); slot++) {
-    const ffn_weight_view weight = weight_for(p, s, slot);
+    ffn_weight_view copy;
     const ffn_cpu_block block = {.tokens = result.tokens,
                                  .rows = result.columns * result.sums_step,
                                  .k = inputs_of(p, s),
                                  .n = product->n,
-                                 .packed_x = packed_for(p, s, slot, memory),
-                                 .weight = &weight,
+                                 .packed_x = skips_packing ? NULL : packed_for(p, s, slot, memory),
+                                 .x = skips_packing ? x_of(p, s, slot, 0, product->k, memory) : (ffn_operand){0},
+                                 .x_dtype = product->x_dtype,
+                                 .weight = weight_for(p, s, slot, &copy),
                                  .expert = s->expert,
                                  .first_row = result.first_column * result.sums_step,
                                  .sums = memory + slot * p->room.sums_floats,
                                  .sums_stride = result.sums_stride,
+                                 .output = skips_epilogue ? &output : NULL,
                                  .units = memory + p->room.units,
                                  .scratch = memory + p->room.scratch,
                                  .batch_invariant = product->batch_invariant,
@@ -167,6 +211,7 @@ void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64
     else
       s->entry->kernel->multiply(&block);
   }
+  if (skips_epilogue) return;
   if (p->unswapped) result = transposed(result);
   s->entry->epilogue(p->unswapped ? p->unswapped : product, &result);
 }

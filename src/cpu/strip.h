@@ -22,7 +22,7 @@ typedef struct {
   int64_t first;
   int32_t tokens, expert;
   const ffn_cpu_entry *entry;
-  float *packed;  // NULL if each worker packs it
+  float *packed;  // NULL if each worker packs it, or nobody does
   int64_t column_blocks, first_item;
 } ffn_cpu_strip;
 
@@ -31,6 +31,12 @@ int64_t ffn_cpu_packed_tokens(const ffn_cpu_kernel *kernel, int64_t tokens);
 
 // Whether each worker has room to pack so many tokens for itself, and had better do so.
 bool ffn_cpu_workers_pack(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel, int64_t tokens);
+
+// Whether the kernel takes x where it lies, so that nothing is packed.
+bool ffn_cpu_skips_packing(const ffn_cpu_plan *plan, const ffn_cpu_entry *entry);
+
+// Whether the kernel writes the output itself, with no epilogue.
+bool ffn_cpu_skips_epilogue(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel);
 
 // FFN_CPU_PACKING_STEP columns from `begin` on, for weight `slot`.
 void ffn_cpu_pack_piece(const ffn_cpu_plan *plan, const ffn_cpu_strip *strip, int slot, int64_t begin, int worker);

@@ -30,7 +30,7 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
       test_problem(spec);
     }
   FOR_EACH (int64_t, k, 2100, 33000)
-    FOR_EACH (int64_t, m, 3, 6)
+    FOR_EACH (int64_t, m, 3, 6, 7)
       test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT32, .m = m, .n = 5, .k = k});
   FOR_EACH (int64_t, m, 32, 33)
     test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_BFLOAT16, .m = m, .n = 24, .k = 200});
@@ -40,6 +40,7 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
           (problem_spec){.op = OP_LINEAR, .dtype = dtype, .m = k < 100 ? 800 : 40, .n = k < 100 ? 800 : 8000, .k = k});
   FOR_EACH (int64_t, m, 200, 201)
     test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = m, .n = 512, .k = 1001});
+  test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_BFLOAT16, .m = 32, .n = 72, .k = 600});
   test_dequantize(quantized_spec(OP_LINEAR, FFN_Q4_0, 1, 16, 256));
 
   ffn_tier tier = 0;

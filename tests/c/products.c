@@ -104,11 +104,60 @@ TEST(products, short_or_odd_k, ON_CPU) {
       }
 }
 
+// With no gate, a kernel may round and write its own sums, and read x where it lies. The outputs end anywhere in a tile
+// or span several panels, and k ends within a pair, a run or a sliver.
+TEST(products, results_with_no_epilogue, ON_CPU) {
+  test_budget = 1e5;
+  int turn = 0;
+  FOR_EACH (int64_t, k, 1, 2, 31, 66, 96, 129, 257, 600)
+    FOR_EACH (int64_t, n, 5, 16, 17, 33, 49, 63, 64, 113, k < 32 ? 2100 : 200)
+      FOR_EACH (int64_t, m, 5, 23, 263) {
+        if (++turn % 4 && test_quick) continue;
+        problem_spec spec = test_spec(turn % 11 ? OP_LINEAR : OP_GROUPED_LINEAR, m, n, k);
+        spec.dtype = turn % 7 < 4 ? FFN_BFLOAT16 : turn % 7 < 6 ? FFN_FLOAT32 : FFN_FLOAT16;
+        spec.addend_dtype = turn % 5 < 2 ? 0 : turn % 5 < 4 ? spec.dtype : FFN_FLOAT32;
+        spec.layout = turn % 13 < 6 ? LAYOUT_SEPARATE : turn % 13 < 12 ? LAYOUT_TRANSPOSED : LAYOUT_REVERSED;
+        spec.padding = turn / 3 % 2;
+        spec.misalignment = turn / 6 % 2;
+        test_problem(spec);
+      }
+}
+
+// Few tokens against few rows or dense columns, with a k that ends anywhere in a step or in a group of runs.
+TEST(products, few_tokens_and_few_outputs, ON_CPU) {
+  int turn = 0;
+  FOR_EACH (int64_t, k, 130, 385, 449, 511, 543, 2049)
+    FOR_EACH (int64_t, n, 1, 4, 7, 16, 17)
+      FOR_EACH (int64_t, m, 1, 2, 4, 9)
+        FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED, LAYOUT_TRANSPOSED_INTERLEAVED) {
+          if (++turn % 4 && test_quick) continue;
+          problem_spec spec = test_spec(OP_GATED_LINEAR, m, n, k);
+          spec.dtype = spec.addend_dtype = turn % 7 < 4 ? FFN_BFLOAT16 : turn % 7 < 6 ? FFN_FLOAT32 : FFN_FLOAT16;
+          spec.layout = layout;
+          test_problem(spec);
+        }
+}
+
+// An activation takes short rows together, in an epilogue or on its own.
+TEST(products, activations_of_short_rows, ON_CPU) {
+  test_budget = 1e5;
+  int turn = 0;
+  FOR_EACH (operation, op, OP_GATED_LINEAR, OP_MLP, OP_ACT_AND_MUL)
+    FOR_EACH (int64_t, n, 1, 3, 16, 17, 48, 49)
+      FOR_EACH (int64_t, m, 2, 17, 401, test_quick ? 40 : 9001) {
+        problem_spec spec = test_spec(op, m, n, 5);
+        turn++;
+        spec.dtype = spec.addend_dtype = (ffn_dtype)(FFN_FLOAT32 + turn % 3);
+        spec.activation.function = turn % 5 < 2 ? FFN_GELU : turn % 5 < 4 ? FFN_SILU : FFN_SWIGLU_OAI;
+        test_problem(spec);
+      }
+}
+
 // Few tokens against rows that end anywhere in a vector, in a block of a few rows or of thousands.
 TEST(products, short_rows, ON_CPU) {
   test_budget = 2e5;
   int turn = 0;
-  FOR_EACH (int64_t, k, 1, 3, 8, 15, 16, 100, 128, 129, 255, 256, 257)
+  FOR_EACH (int64_t, k, 1, 2, 3, 4, 8, 15, 16, 100, 128, 129, 192, 193, 255, 256, 257, 384, 385)
     FOR_EACH (int64_t, m, 1, 2, 3, 4) {
       turn++;
       problem_spec spec = test_spec(turn % 2 ? OP_LINEAR : OP_GATED_LINEAR, m, turn % 7 || k > 100 ? 37 : 8211, k);

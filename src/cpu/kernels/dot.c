@@ -6,37 +6,60 @@
 //
 // Each sum is kept as a vector: lanes add their products in order of k, and are added together at the end. With
 // fewer than 8 lanes each would add too many, so that is done for one run of k after another.
+//
+// With the bfloat16 dot product nothing is widened, and each lane takes a pair of neighbours.
 #include "cpu/kernels.h"
 #include "cpu/kernels/operand.h"
 
 enum {
-  STEP = 2 * LANES,
+  STEP = 2 * LANES * PER_WORD,
+  STEP_WORDS = 2 * LANES,
   // Register tiles, in rows and tokens.
   TALL_ROWS = REGISTERS == 16 ? 6 : 8,
   TALL_TOKENS = 2,
-  LOW_ROWS = 2,  // for one token
+  LOW_ROWS = TAKES_PAIRS ? 3 : 2,  // for one token; the dot product takes longer to give its sum
   WIDE_ROWS = REGISTERS == 16 ? 3 : 4,
   WIDE_TOKENS = REGISTERS == 16 ? 4 : 6,
   X_CHUNK_BYTES = LANES == 16 ? 24 << 10 : 16 << 10,  // half of the first-level cache
+  MASKS_TAIL = LANES == 16,
   BAND = 4,
   AHEAD_BYTES = 512,
   AHEAD_BYTES_TO_L1 = 2048,
   CACHED_BYTES = 2 << 20,
 };
 
+#if TAKES_PAIRS
+#define WITH_WEIGHTS(function, dtype, ...) ((void)(dtype), function(FFN_BFLOAT16, __VA_ARGS__))
+
+// Half of a step, of which only `count` elements exist.
+FFN_INLINE vec load_half(ffn_dtype dtype, const void *p, int half, int64_t count) {
+  return vec_gather_pairs(ffn_element(p, dtype, half * STEP / 2), 1, ffn_max(count - half * STEP / 2, 0));
+}
+#else
+#define WITH_WEIGHTS WITH_DTYPE
+
+FFN_INLINE vec load_half(ffn_dtype dtype, const void *p, int half, int64_t count) {
+  if (count >= STEP) return vec_load_half(dtype, p, half);
+  if (dtype != FFN_BFLOAT16 || !SPLITS_BFLOAT16_BY_PARITY)
+    return vec_gather(dtype, ffn_element(p, dtype, half * (int64_t)LANES), 1, count - half * (int64_t)LANES);
+  return vec_unzip(vec_gather(dtype, p, 1, count), vec_gather(dtype, ffn_element(p, dtype, LANES), 1, count - LANES),
+                   half);
+}
+#endif
+
 FFN_INLINE void pack_as(ffn_dtype dtype, ffn_operand x, int64_t tokens, int64_t begin, int64_t end, float *packed) {
   for (int64_t column = begin; column < end; column += STEP)
     for (int64_t token = 0; token < tokens; token++) {
       const void *source = operand_at(dtype, x, token, column - begin).data;
-      float dense[STEP];
-      if (x.column_stride != 1 || column + STEP > end) {
-        memset(dense, 0, sizeof dense);
-        gather_elements(dtype, dense, source, x.column_stride, ffn_min(STEP, end - column));
+      const int64_t count = ffn_min(STEP, end - column);
+      float dense[STEP_WORDS];
+      if (x.column_stride != 1) {
+        gather_elements(dtype, dense, source, x.column_stride, count);
         source = dense;
       }
-      float *target = packed + column * tokens + token * STEP;
-      vec_store_floats(target, vec_load_half(dtype, source, 0));
-      vec_store_floats(target + LANES, vec_load_half(dtype, source, 1));
+      float *target = packed + column / PER_WORD * tokens + token * STEP_WORDS;
+      vec_store_floats(target, load_half(dtype, source, 0, count));
+      vec_store_floats(target + LANES, load_half(dtype, source, 1, count));
     }
 }
 
@@ -58,8 +81,8 @@ static void pack_mixed(bool by_parity, const ffn_cpu_piece *p) {
 
 static void pack(const ffn_cpu_piece *p) {
   const ffn_dtype weight_dtype = ffn_native_dtype(p->weight->format);
-  if (weight_dtype == p->x_dtype)
-    WITH_DTYPE(pack_as, p->x_dtype, p->x, p->tokens, p->begin, p->end, p->packed);
+  if (weight_dtype == p->x_dtype || TAKES_PAIRS)
+    WITH_WEIGHTS(pack_as, p->x_dtype, p->x, p->tokens, p->begin, p->end, p->packed);
   else
     pack_mixed(weight_dtype == FFN_BFLOAT16 && SPLITS_BFLOAT16_BY_PARITY, p);
 }
@@ -70,32 +93,38 @@ typedef struct {
   int64_t ahead;  // from these weights to those to prefetch, in bytes
   bool streams_to_l1;
   const float *x;
-  int64_t tokens, steps;
+  int64_t tokens, steps, rest;  // the last is the columns beyond whole steps
   int height;
   vec *sums;  // [token][height]
 } strip;
 
+// A lone token may be unpacked where it lies as the weights do, and then ends with them.
+FFN_INLINE vec load_x(ffn_dtype dtype, const float *x, int half, int64_t count) {
+  if (TAKES_PAIRS || dtype == FFN_FLOAT32) return load_half(dtype, x, half, count);
+  return vec_load_floats(x + half * (int64_t)LANES);
+}
+
 FFN_INLINE void multiply_step(ffn_dtype dtype, int height, int width, const char *const *rows, int64_t offset,
-                              const float *x, vec sums[][TALL_ROWS]) {
+                              int64_t count, const float *x, vec sums[][TALL_ROWS]) {
   // The shorter side of the tile waits in registers while the longer side passes through one.
   UNROLL
   for (int half = 0; half < 2; half++) {
     vec held[WIDE_TOKENS];
     if (width <= height) {
       UNROLL
-      for (int t = 0; t < width; t++) held[t] = vec_load_floats(x + t * STEP + half * LANES);
+      for (int t = 0; t < width; t++) held[t] = load_x(dtype, x + t * STEP_WORDS, half, count);
       UNROLL
       for (int r = 0; r < height; r++) {
-        const vec weights = vec_load_half(dtype, rows[r] + offset, half);
+        const vec weights = load_half(dtype, rows[r] + offset, half, count);
         UNROLL
         for (int t = 0; t < width; t++) vec_accumulate(&sums[t][r], weights, held[t]);
       }
     } else {
       UNROLL
-      for (int r = 0; r < height; r++) held[r] = vec_load_half(dtype, rows[r] + offset, half);
+      for (int r = 0; r < height; r++) held[r] = load_half(dtype, rows[r] + offset, half, count);
       UNROLL
       for (int t = 0; t < width; t++) {
-        const vec inputs = vec_load_floats(x + t * STEP + half * LANES);
+        const vec inputs = load_x(dtype, x + t * STEP_WORDS, half, count);
         UNROLL
         for (int r = 0; r < height; r++) vec_accumulate(&sums[t][r], held[r], inputs);
       }
@@ -106,8 +135,8 @@ FFN_INLINE void multiply_step(ffn_dtype dtype, int height, int width, const char
 // Prefetches start `ahead` bytes on and advance by `pace` bytes a step.
 FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const strip *s, int64_t token, int64_t ahead,
                               int64_t pace) {
-  const int64_t step_bytes = STEP * ffn_dtype_bytes(dtype), x_step = s->tokens * STEP;
-  const float *x = s->x + token * STEP;
+  const int64_t step_bytes = STEP * ffn_dtype_bytes(dtype), x_step = s->tokens * STEP_WORDS;
+  const float *x = s->x + token * STEP_WORDS;
   vec *parked = s->sums + token * height, sums[WIDE_TOKENS][TALL_ROWS];
   const char *rows[TALL_ROWS];
   UNROLL
@@ -126,9 +155,11 @@ FFN_INLINE void multiply_tile(ffn_dtype dtype, int height, int width, const stri
     }
     UNROLL
     for (int64_t i = 0; i < round_steps; i++, x += x_step)
-      multiply_step(dtype, height, width, rows, offset + i * step_bytes, x, sums);
+      multiply_step(dtype, height, width, rows, offset + i * step_bytes, STEP, x, sums);
   }
-  for (; offset < end; offset += step_bytes, x += x_step) multiply_step(dtype, height, width, rows, offset, x, sums);
+  for (; offset < end; offset += step_bytes, x += x_step)
+    multiply_step(dtype, height, width, rows, offset, STEP, x, sums);
+  if (MASKS_TAIL && s->rest) multiply_step(dtype, height, width, rows, offset, s->rest % STEP, x, sums);
   UNROLL
   for (int i = 0; i < width * height; i++) parked[i] = sums[i / height][i % height];
 }
@@ -139,8 +170,9 @@ FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
     multiply_tile(dtype, LOW_ROWS, 1, s, 0, s->ahead, step_bytes);
   else if (s->tokens == 1)
     multiply_tile(dtype, TALL_ROWS, 1, s, 0, s->ahead, step_bytes);
-  if (s->tokens == 2) multiply_tile(dtype, TALL_ROWS, 2, s, 0, s->ahead, step_bytes);
-  if (s->tokens <= TALL_TOKENS) return;
+  else if (s->height == TALL_ROWS)
+    multiply_tile(dtype, TALL_ROWS, 2, s, 0, s->ahead, step_bytes);
+  if (s->height != WIDE_ROWS) return;
 
   // The tiles share the prefetching, so that memory is read at an even rate.
   const int tiles = ((int)s->tokens + WIDE_TOKENS - 1) / WIDE_TOKENS, pace = ((int)step_bytes + tiles - 1) / tiles;
@@ -154,11 +186,11 @@ FFN_INLINE void multiply_strip_as(ffn_dtype dtype, const strip *s) {
   }
 }
 
-static void multiply_strip(ffn_dtype dtype, const strip *s) { WITH_DTYPE(multiply_strip_as, dtype, s); }
+static void multiply_strip(ffn_dtype dtype, const strip *s) { WITH_WEIGHTS(multiply_strip_as, dtype, s); }
 
-// The last, partial step reads zero-padded copies of the rows.
+// Without masks, the last, partial step reads zero-padded copies of the rows.
 static void multiply_tail(ffn_dtype dtype, strip s, int64_t columns) {
-  float padded[TALL_ROWS][STEP] = {0};
+  float padded[TALL_ROWS][STEP_WORDS] = {0};
   for (int r = 0; r < s.height; r++) {
     memcpy(padded[r], s.rows[r], (size_t)(columns * ffn_dtype_bytes(dtype)));
     s.rows[r] = (const char *)padded[r];
@@ -186,11 +218,13 @@ static int64_t prefetch_distance(const ffn_cpu_block *block, const tour *r, int6
 
 static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t column, int64_t columns) {
   const int64_t tokens = block->tokens, whole = columns / STEP * STEP;
+  const float *x = block->packed_x ? block->packed_x : block->x.data;
   strip s = {.ahead = prefetch_distance(block, r, column),
              .streams_to_l1 = block->streams_to_l1,
-             .x = (const float *)block->packed_x + column * tokens,
+             .x = x + column / PER_WORD * tokens,
              .tokens = tokens,
              .steps = whole / STEP,
+             .rest = columns - whole,
              .height = r->height};
   for (int64_t i = 0; i < r->count; i++) {
     s.sums = (vec *)block->scratch + i * tokens * r->height;
@@ -199,7 +233,7 @@ static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t co
       s.rows[stream] = native_weights(r->dtype, block, row, column).data;
     }
     multiply_strip(r->dtype, &s);
-    if (whole == columns) continue;
+    if (MASKS_TAIL || whole == columns) continue;
     strip tail = s;
     tail.x += whole * tokens;
     for (int stream = 0; stream < r->height; stream++) tail.rows[stream] += whole * ffn_dtype_bytes(r->dtype);
@@ -225,8 +259,10 @@ static void multiply_run(const ffn_cpu_block *block, const tour *r, int64_t begi
 }
 
 static int height_for(const ffn_cpu_block *block) {
-  if (block->tokens > TALL_TOKENS) return WIDE_ROWS;
-  if (LANES != 16 || !block->streams_to_l1 || block->tokens > 1) return TALL_ROWS;
+  if (block->tokens > 1) return block->tokens > TALL_TOKENS || block->rows <= WIDE_ROWS ? WIDE_ROWS : TALL_ROWS;
+  if (LANES != 16) return TALL_ROWS;
+  if (block->rows <= 2 * LOW_ROWS) return LOW_ROWS;
+  if (!block->streams_to_l1) return TALL_ROWS;
   // The chips that prefer the first level also read memory fastest in few streams.
   const int64_t row_bytes = block->k * ffn_dtype_bytes(native_dtype(block));
   const bool is_large = row_bytes >= AHEAD_BYTES_TO_L1 && block->n * row_bytes >= CACHED_BYTES;
@@ -237,7 +273,7 @@ static void multiply(const ffn_cpu_block *block) {
   const int64_t tokens = block->tokens, k = block->k, run = LANES < 8 ? LANES * ffn_products_in_a_run(k) : k;
   // With more than one tile of tokens, a chunk of x stays in the first-level cache while a band of rows from each
   // stream passes by.
-  const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4, X_CHUNK_BYTES);
+  const int64_t chunks = tokens <= WIDE_TOKENS ? 1 : ffn_ceil_div(k * tokens * 4 / PER_WORD, X_CHUNK_BYTES);
   tour r = {.dtype = native_dtype(block),
             .height = height_for(block),
             .chunk = ffn_round_up(ffn_ceil_div(k, chunks), 2 * STEP),
@@ -250,4 +286,8 @@ static void multiply(const ffn_cpu_block *block) {
   }
 }
 
-const ffn_cpu_kernel SIMD(ffn_cpu_dot) = {.row_multiple = 24, .token_multiple = 1, .pack = pack, .multiply = multiply};
+const ffn_cpu_kernel SIMD(ffn_cpu_dot) = {.row_multiple = LANES == 16 ? TALL_ROWS : 24,
+                                          .token_multiple = 1,
+                                          .takes_lone_words = MASKS_TAIL,
+                                          .pack = pack,
+                                          .multiply = multiply};

@@ -4,6 +4,7 @@
 
 enum {
   NO_GATE = -1,
+  PASS = 12,               // vectors
   TRANSPOSED_TOKENS = 32,  // at a time, which stay in the first-level cache
 };
 
@@ -68,6 +69,7 @@ FFN_INLINE void finish_fully(ffn_dtype dtype, ffn_product product, ffn_cpu_sums 
 typedef struct {
   const float *sums[2], *biases[2];
   float alpha;
+  vec *held;  // room for a pass
 } plain_row;
 
 FFN_INLINE vec plus_bias(vec sums, const float *bias, int64_t column) {
@@ -75,21 +77,38 @@ FFN_INLINE vec plus_bias(vec sums, const float *bias, int64_t column) {
   return sums + vec_load_floats(bias + column);
 }
 
-FFN_INLINE vec plain_result(int function, plain_row row, int64_t column) {
+// `power` is that of a smooth function.
+FFN_INLINE vec plain_result(int function, plain_row row, int64_t column, const vec *power) {
   const vec sums = vec_load_floats(row.sums[0] + column);
   if (function == NO_GATE) return plus_bias(sums * vec_splat(row.alpha), row.biases[0], column);
-  const vec activated = vec_activate(function, plus_bias(sums, row.biases[0], column));
+  const vec g = plus_bias(sums, row.biases[0], column);
+  const vec activated = is_smooth(function) ? smooth_result(function, g, *power) : vec_activate(function, g);
   if (!row.sums[1]) return activated;
   return activated * plus_bias(vec_load_floats(row.sums[1] + column), row.biases[1], column);
 }
 
+// Columns [begin, end), which are at most PASS vectors. Each step of a smooth function has a loop of its own, since the
+// whole chain is too long for the processor to overlap with the next.
+FFN_INLINE void finish_pass(ffn_dtype dtype, int function, plain_row row, void *out, int64_t begin, int64_t end) {
+  vec *const held = row.held, *next = held;
+  if (function != NO_GATE && is_smooth(function)) {
+    for (int64_t column = begin; column < end; column += LANES)
+      *next++ = smooth_exponent(function, plus_bias(vec_load_floats(row.sums[0] + column), row.biases[0], column));
+    next = held;
+    for (int64_t column = begin; column < end; column += LANES, next++) *next = smooth_power(function, *next);
+  }
+  int64_t column = begin;
+  for (next = held; column + LANES < end; column += 2 * (int64_t)LANES, next += 2)
+    vec_store_two(dtype, ffn_element(out, dtype, column), plain_result(function, row, column, next),
+                  plain_result(function, row, column + LANES, next + 1), end - column);
+  if (column >= end) return;
+  const vec last = plain_result(function, row, column, next);
+  vec_store_two(dtype, ffn_element(out, dtype, column), last, last, end - column);
+}
+
 FFN_INLINE void finish_row(ffn_dtype dtype, int function, plain_row row, void *out, int64_t columns) {
-  int64_t column = 0;
-  for (; function == NO_GATE && column + 2 * (int64_t)LANES <= columns; column += 2 * (int64_t)LANES)
-    vec_store_two(dtype, ffn_element(out, dtype, column), plain_result(function, row, column),
-                  plain_result(function, row, column + LANES));
-  for (; column < columns; column += LANES)
-    vec_store_first(dtype, ffn_element(out, dtype, column), plain_result(function, row, column), columns - column);
+  for (int64_t column = 0; column < columns; column += (int64_t)PASS * LANES)
+    finish_pass(dtype, function, row, out, column, ffn_min(column + (int64_t)PASS * LANES, columns));
 }
 
 FFN_INLINE void finish_rows(ffn_dtype dtype, int function, const ffn_product *product, ffn_cpu_sums block,
@@ -118,6 +137,7 @@ FFN_INLINE void finish_plainly(ffn_dtype dtype, const ffn_product *product, ffn_
   plain_row row = {.alpha = product->alpha};
   for (int slot = 0; slot < ffn_weight_count(product); slot++)
     row.biases[slot] = widened_bias(&product->bias[slot], &block);
+  row.held = (vec *)block.scratch;
   const int wanted = product->activates ? (int)product->gate.function : NO_GATE;
   UNROLL
   for (int function = NO_GATE; function < FFN_FUNCTION_COUNT; function++)
@@ -133,10 +153,11 @@ static void finish(const ffn_product *product, const ffn_cpu_sums *block) {
     WITH_DTYPE(finish_fully, product->out_dtype, *product, *block);
 }
 
-// Rows of a few columns would leave most lanes idle.
+// Rows of a few columns would leave most lanes idle, and give an activation too few vectors to overlap.
 static bool joins_rows(const ffn_product *product, const ffn_cpu_sums *block) {
   const bool rows_adjoin = block->columns == product->out_stride && !product->groups.order;
-  return rows_adjoin && block->columns <= LANES / 2 && block->tokens >= LANES && !product->residual.data;
+  const int64_t most_columns = product->activates && block->sums_step == 1 ? FFN_CPU_SHORT_ROW : LANES / 2;
+  return rows_adjoin && block->columns <= most_columns && block->tokens >= LANES && !product->residual.data;
 }
 
 // Writes one weight's sums with no gaps between the tokens, times alpha and plus the bias.
@@ -144,8 +165,10 @@ static void join_rows(const ffn_product *product, ffn_cpu_sums block, int slot, 
   const float *sums = block.sums[slot], *bias = widened_bias(&product->bias[slot], &block), alpha = product->alpha;
   if (block.sums_step == 1) {
     for (int64_t token = 0; token < block.tokens; token++)
-      vec_store_floats(joined + token * block.columns,
-                       plus_bias(vec_load_floats(sums + token * block.sums_stride) * vec_splat(alpha), bias, 0));
+      for (int64_t column = 0; column < block.columns; column += LANES) {
+        const vec scaled = vec_load_floats(sums + token * block.sums_stride + column) * vec_splat(alpha);
+        vec_store_floats(joined + token * block.columns + column, plus_bias(scaled, bias, column));
+      }
     return;
   }
   for (int64_t column = 0; column < block.columns; column++, sums += block.sums_step) {
@@ -170,6 +193,7 @@ static void finish_as_one_row(const ffn_product *product, ffn_cpu_sums block) {
     rest.bias[slot].data = NULL;
   }
   rest.alpha = 1;
+  row.scratch = block.scratch;
   finish(&rest, &row);
 }
 

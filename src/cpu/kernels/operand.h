@@ -12,6 +12,7 @@ FFN_INLINE ffn_operand operand_at(ffn_dtype dtype, ffn_operand matrix, int64_t r
 #ifndef TAKES_PAIRS
 #define TAKES_PAIRS false
 #endif
+enum { PER_WORD = TAKES_PAIRS ? 2 : 1 };  // elements in each lane of an operand
 
 // See ffn_cpu_widener.
 FFN_INLINE void widen(ffn_dtype dtype, ffn_operand from, int64_t rows, int64_t columns, float *to, int64_t to_stride) {

@@ -1,149 +1,223 @@
-// A short k or, with AVX-512, many tokens. Bound by FMAs, or by writing the sums.
+// A short k or, with AVX-512, few outputs or many tokens. Bound by FMAs, or by writing the results.
 //
-// Rows of the weights lie along the lanes, so sums come out as the epilogue wants them, with no lanes to add and
-// nothing to transpose. x is packed as [chunk of k][token][k], and broadcast. WIDTH rows of one run of k at a time are
-// widened into the first-level cache, as [k][row]. With the bfloat16 dot product, neighbours along k then share a word.
+// Rows of the weights lie along the lanes and x is broadcast, so sums come out as the output wants them, with no lanes
+// to add and nothing to transpose. The weights are widened into the first-level cache a sliver at a time; see
+// slivers.h. Where k is short, that cache holds a panel of several, so that the results are written in long runs.
 //
-// Each run of products is summed in order from zero, and the runs are added in order.
+// Each run of products is summed in order from zero. The runs of a sliver are added in order, and so are the slivers.
+#include "cpu/kernels/slivers.h"
 #include "cpu/kernels/walk.h"
 
 enum {
-  VECTORS = REGISTERS == 32 ? 3 : 2,
-  WIDTH = VECTORS * LANES,
   SUMS = REGISTERS * 3 / 4,  // vectors in a tile
   MOST_HEIGHT = SUMS / 2,    // its tokens
   UNROLLED = 4,              // for each prefetch
-  CHUNK = FFN_CPU_PACKING_STEP,
-  PER_WORD = TAKES_PAIRS ? 2 : 1,
+  DEPTH = 128 * PER_WORD,    // of a sliver, unless a run is longer
+  PANEL_WORDS = 6 << 10,
+  MOST_PANEL_ROWS = 32 * WIDTH,
 };
-
-// Between tokens, in the chunk that has this column.
-FFN_INLINE int64_t x_stride(int64_t k, int64_t column) {
-  return ffn_round_up(ffn_ceil_div(ffn_min(CHUNK, k - column / CHUNK * CHUNK), PER_WORD), LANES);
-}
-
-FFN_INLINE int64_t x_offset(int64_t tokens, int64_t column) {
-  return (column / CHUNK * CHUNK * tokens + column % CHUNK) / PER_WORD;
-}
+_Static_assert(DEPTH >= (int)FFN_CPU_SHORT_K, "a block of any width leaves its sums alone");
 
 static void pack(const ffn_cpu_piece *p) {
-  const int64_t columns = p->end - p->begin, stride = x_stride(p->k, p->begin);
-  float *packed = p->packed + x_offset(p->tokens, p->begin);
-#if TAKES_PAIRS
-  for (int64_t token = 0; token < p->tokens; token++)
-    for (int64_t column = 0; column < columns; column += 2 * LANES)
-      vec_store_floats(
-          packed + token * stride + column / 2,
-          vec_gather_pairs(operand_at(FFN_BFLOAT16, p->x, token, column).data, p->x.column_stride, columns - column));
-#else
-  widen(p->x_dtype, p->x, p->tokens, columns, packed, stride);
-#endif
+  widen_x(p->x_dtype, p->x, p->tokens, p->end - p->begin, p->packed + x_offset(p->tokens, p->begin),
+          x_stride(p->k, p->begin));
 }
 
-#if TAKES_PAIRS
-static void widen_weights(const ffn_cpu_block *block, ffn_cpu_area area, float *to) {
-  const ffn_operand weights = native_weights(FFN_BFLOAT16, block, area.row, area.column);
-  for (int64_t row = 0; row < area.rows; row += LANES) {
-    const int64_t rows = ffn_min(LANES, area.rows - row);
-    for (int64_t column = 0; weights.row_stride == 1 && column < area.columns; column += 2) {
-      const vec even = vec_gather(FFN_BFLOAT16, operand_at(FFN_BFLOAT16, weights, row, column).data, 1, rows);
-      const vec odd = vec_gather(FFN_BFLOAT16, operand_at(FFN_BFLOAT16, weights, row, column + 1).data, 1,
-                                 column + 1 < area.columns ? rows : 0);
-      vec_store_floats(to + column / 2 * WIDTH + row, vec_join_bfloat16(even, odd));
-    }
-    for (int64_t column = 0; weights.row_stride != 1 && column < area.columns; column += 2 * LANES) {
-      vec square[LANES];
-      UNROLL
-      for (int i = 0; i < LANES; i++)
-        square[i] = vec_gather_pairs(operand_at(FFN_BFLOAT16, weights, row + i, column).data, weights.column_stride,
-                                     i < rows ? area.columns - column : 0);
-      vec_transpose(square);
-      UNROLL
-      for (int i = 0; i < LANES; i++) vec_store_floats(to + (column / 2 + i) * WIDTH + row, square[i]);
-    }
-  }
-}
-#else
-static void widen_weights(const ffn_cpu_block *block, ffn_cpu_area area, float *to) {
-  const ffn_dtype dtype = native_dtype(block);
-  widen(dtype, ffn_transposed(native_weights(dtype, block, area.row, area.column)), area.columns, area.rows, to, WIDTH);
-}
-#endif
-
-// Some widened weights, and where all tokens' x and sums for them begin.
+// Some slivers, and where all tokens' x and results for them begin.
 typedef struct {
-  const float *weights, *x;
-  int64_t words, x_stride;
-  float *sums;
-  int64_t sums_stride;
-  bool is_first;  // of the runs
-} sliver;
+  const float *weights, *biases;
+  const char *x;
+  int64_t x_stride;  // in bytes, since pairs may begin at any element
+  int64_t tokens, rows, words, run_words;
+  const float *earlier;  // the sums over the columns before these, if there are any
+  int64_t earlier_stride;
+  vec *parked;  // a tile's earlier runs
+  void *out;    // the output, or the block's sums
+  ffn_dtype out_dtype;
+  int64_t out_stride;
+} panel;
 
-FFN_INLINE void multiply_word(int height, int vectors, const sliver *s, const float *x, int64_t word,
-                              vec sums[][VECTORS]) {
+FFN_INLINE void multiply_word(int height, int vectors, const float *weights, const char *x, int64_t x_stride,
+                              int64_t word, vec sums[][VECTORS]) {
   UNROLL
   for (int t = 0; t < height; t++) {
+    float input = 0;
+    memcpy(&input, x + t * x_stride + word * (int64_t)sizeof input, sizeof input);
     UNROLL
     for (int v = 0; v < vectors; v++)
-      vec_accumulate(&sums[t][v], vec_splat(x[t * s->x_stride + word]),
-                     vec_load_floats(s->weights + word * WIDTH + (int64_t)v * LANES));
+      vec_accumulate(&sums[t][v], vec_splat(input), vec_load_floats(weights + word * WIDTH + (int64_t)v * LANES));
   }
 }
 
-FFN_INLINE void multiply_tile(int height, int vectors, const sliver *s, int64_t token, prefetcher *ahead) {
-  const float *x = s->x + token * s->x_stride;
-  vec sums[MOST_HEIGHT][VECTORS];
+FFN_INLINE void sum_run(int height, int vectors, const float *weights, const char *x, int64_t x_stride, int64_t word,
+                        int64_t end, vec sums[][VECTORS], prefetcher *ahead) {
   UNROLL
   for (int i = 0; i < height * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
-  int64_t word = 0;
-  for (; word + UNROLLED <= s->words; word += UNROLLED) {
+  for (; word + UNROLLED <= end; word += UNROLLED) {
     prefetch_next(ahead);
     UNROLL
-    for (int i = 0; i < UNROLLED; i++) multiply_word(height, vectors, s, x, word + i, sums);
+    for (int i = 0; i < UNROLLED; i++) multiply_word(height, vectors, weights, x, x_stride, word + i, sums);
   }
-  for (; word < s->words; word++) multiply_word(height, vectors, s, x, word, sums);
+  for (; word < end; word++) multiply_word(height, vectors, weights, x, x_stride, word, sums);
+}
+
+FFN_INLINE void add_rows(int height, int vectors, const float *row, int64_t stride, vec sums[][VECTORS]) {
   UNROLL
-  for (int i = 0; i < height * vectors; i++) {
-    float *total = s->sums + (token + i / vectors) * s->sums_stride + i % vectors * LANES;
-    vec sum = sums[i / vectors][i % vectors];
-    if (!s->is_first) sum += vec_load_floats(total);
-    vec_store_floats(total, sum);
+  for (int t = 0; t < height; t++, row += stride) {
+    UNROLL
+    for (int v = 0; v < vectors; v++) vec_add_to(&sums[t][v], vec_load_floats(row + (int64_t)v * LANES));
   }
 }
 
-FFN_INLINE void multiply_tiles(int vectors, sliver s, int64_t tokens, prefetcher *ahead) {
+FFN_INLINE void write_tile(ffn_dtype dtype, int height, int vectors, const panel *p, int64_t token, int64_t row,
+                           vec sums[][VECTORS]) {
+  char *out = ffn_element(p->out, dtype, token * p->out_stride + row);
+  const int64_t last = (vectors - 1) * (int64_t)LANES, count = last + ffn_min(ffn_max(p->rows - row - last, 1), LANES);
+  const int64_t stride = p->out_stride;
+  UNROLL
+  for (int t = 0; t < height; t++, out = ffn_element(out, dtype, stride)) {
+    UNROLL
+    for (int64_t v = 0; v < vectors; v += 2)
+      vec_store_two(dtype, ffn_element(out, dtype, v * LANES), sums[t][v], sums[t][ffn_min(v + 1, vectors - 1)],
+                    count - v * LANES);
+  }
+}
+
+FFN_INLINE void multiply_tile(int height, int vectors, const panel *p, int64_t token, int64_t row, prefetcher *ahead) {
+  const float *weights = p->weights + row * p->words;
+  const char *x = p->x + token * p->x_stride;
+  vec sums[MOST_HEIGHT][VECTORS];
+  for (int64_t word = 0;; word += p->run_words) {
+    const int64_t end = ffn_min(word + p->run_words, p->words);
+    sum_run(height, vectors, weights, x, p->x_stride, word, end, sums, ahead);
+    if (word > 0) add_rows(height, vectors, (const float *)p->parked, (int64_t)vectors * LANES, sums);
+    if (end == p->words) break;
+    UNROLL
+    for (int i = 0; i < height * vectors; i++) p->parked[i] = sums[i / vectors][i % vectors];
+  }
+  if (p->earlier) add_rows(height, vectors, p->earlier + token * p->earlier_stride + row, p->earlier_stride, sums);
+  if (p->biases) add_rows(height, vectors, p->biases + row, 0, sums);
+  WITH_DTYPE(write_tile, p->out_dtype, height, vectors, p, token, row, sums);
+}
+
+// The slivers of rows [begin, end), from `token` on. Returns the first of the tokens that are too few for a tile.
+FFN_INLINE int64_t multiply_tiles(int height, int vectors, const panel *p, int64_t token, int64_t begin, int64_t end,
+                                  prefetcher *ahead) {
   prefetcher local = *ahead;
-  int64_t token = 0;
-  const int height = vectors == 1 ? MOST_HEIGHT : SUMS / vectors, low = (height + 2) / 3;
-  for (; token + height <= tokens; token += height) multiply_tile(height, vectors, &s, token, &local);
-  for (; token + low <= tokens; token += low) multiply_tile(low, vectors, &s, token, &local);
-  for (; token < tokens; token++) multiply_tile(1, vectors, &s, token, &local);
+  for (; token + height <= p->tokens; token += height)
+    for (int64_t row = begin; row < end; row += WIDTH) multiply_tile(height, vectors, p, token, row, &local);
   *ahead = local;
+  return token;
+}
+
+// Tiles halve in height as the tokens run out. Each has its own function, or GCC would spill their sums.
+enum { SIZES = 4 };
+FFN_INLINE int height_of(int size, int vectors) {
+  const int tall = vectors == 1 ? MOST_HEIGHT : SUMS / vectors;
+  return size == SIZES - 1 ? 1 : (int)ffn_ceil_div(tall, 1 << size);
+}
+
+typedef int64_t tile_loop(const panel *p, int64_t token, int64_t begin, int64_t end, prefetcher *ahead);
+#define FOR_EACH_SIZE(X, vectors) X(vectors, 0) X(vectors, 1) X(vectors, 2) X(vectors, 3)
+#define FOR_EACH_TILE(X) FOR_EACH_SIZE(X, 1) FOR_EACH_SIZE(X, 2) FOR_EACH_SIZE(X, 3) FOR_EACH_SIZE(X, 4)
+#define DEFINE_LOOP(vectors, size)                                                                                   \
+  static int64_t tiles_##vectors##_##size(const panel *p, int64_t token, int64_t begin, int64_t end,                 \
+                                          prefetcher *ahead) {                                                       \
+    return (vectors) > VECTORS ? 0 : multiply_tiles(height_of(size, vectors), vectors, p, token, begin, end, ahead); \
+  }
+#define LIST_LOOP(vectors, size) tiles_##vectors##_##size,
+FOR_EACH_TILE(DEFINE_LOOP)
+
+static void multiply_slivers(const panel *p, int64_t vectors, int64_t begin, int64_t end, prefetcher *ahead) {
+  static tile_loop *const loops[] = {FOR_EACH_TILE(LIST_LOOP)};
+  tile_loop *const *loop = &loops[(vectors - 1) * SIZES];
+  for (int64_t token = 0; token < p->tokens; loop++) token = (*loop)(p, token, begin, end, ahead);
+}
+
+static void multiply_panel(const panel *p, prefetcher *ahead) {
+  const int64_t vectors = ffn_ceil_div(p->rows, LANES), whole = vectors / VECTORS * WIDTH;
+  if (whole) multiply_slivers(p, VECTORS, 0, whole, ahead);
+  if (vectors % VECTORS) multiply_slivers(p, vectors % VECTORS, whole, p->rows, ahead);
+}
+
+// An x that was not packed is read where it lies if it consists of whole words, and else widened into `spare`.
+static void find_x(const ffn_cpu_block *block, ffn_cpu_area area, float *spare, panel *p) {
+  const ffn_dtype dtype = block->x_dtype;
+  p->x_stride = x_stride(block->k, area.column) * (int64_t)sizeof(float);
+  if (block->packed_x) {
+    p->x = (const char *)((const float *)block->packed_x + x_offset(block->tokens, area.column));
+    return;
+  }
+  const ffn_operand x = operand_at(dtype, block->x, 0, area.column);
+  if (TAKES_PAIRS ? area.columns % 2 == 0 : dtype == FFN_FLOAT32) {
+    p->x = x.data;
+    p->x_stride = x.row_stride * ffn_dtype_bytes(dtype);
+    return;
+  }
+  widen_x(dtype, x, block->tokens, area.columns, spare, x_stride(block->k, area.column));
+  p->x = (const char *)spare;
+}
+
+static panel widen_panel(const ffn_cpu_block *block, ffn_cpu_area area) {
+  vec *parked = block->scratch;
+  float *biases = (float *)(parked + SUMS), *weights = biases + ffn_round_up(area.rows, WIDTH);
+  panel p = {.weights = weights,
+             .tokens = block->tokens,
+             .rows = ffn_round_up(area.rows, LANES),
+             .words = ffn_ceil_div(area.columns, PER_WORD),
+             .run_words = ffn_products_in_a_run(block->k) / PER_WORD,
+             .earlier = area.column ? block->sums + area.row : NULL,
+             .earlier_stride = block->sums_stride,
+             .parked = parked,
+             .out = block->sums + area.row,
+             .out_dtype = FFN_FLOAT32,
+             .out_stride = block->sums_stride};
+  for (int64_t row = 0; row < area.rows; row += WIDTH)
+    widen_weights(block, (ffn_cpu_area){area.row + row, area.column, ffn_min(WIDTH, area.rows - row), area.columns},
+                  weights + row * p.words);
+  find_x(block, area, weights + ffn_round_up(area.rows, WIDTH) * p.words, &p);
+
+  const ffn_cpu_output *output = block->output;
+  if (!output || area.column + area.columns < block->k) return p;
+  p.rows = area.rows;
+  p.out = ffn_element(output->data, output->dtype, area.row);
+  p.out_dtype = output->dtype;
+  p.out_stride = output->stride;
+  const ffn_addend *bias = &output->bias;
+  if (!bias->data) return p;
+  const ffn_operand all = {bias->data, bias->column_stride, bias->column_stride};
+  widen(bias->dtype, operand_at(bias->dtype, all, 0, area.row), 1, area.rows, biases, 0);
+  p.biases = biases;
+  return p;
+}
+
+static int64_t panel_rows(int64_t k) {
+  if (k > DEPTH) return WIDTH;
+  return ffn_min(ffn_max(PANEL_WORDS / WIDTH / ffn_ceil_div(k, PER_WORD), 1) * WIDTH, MOST_PANEL_ROWS);
 }
 
 static void multiply(const ffn_cpu_block *block) {
-  const int64_t run = ffn_products_in_a_run(block->k);
-  for (walk w = walk_begin(block, WIDTH, run, X_SPAN_BYTES * PER_WORD / (4 * block->tokens)), next; w.column < block->k;
-       w = next) {
+  const int64_t height = panel_rows(block->k), depth = ffn_max(ffn_products_in_a_run(block->k), DEPTH);
+  if (block->rows <= height && block->k <= depth) {  // a small call would notice the walk
+    const panel p = widen_panel(block, (ffn_cpu_area){0, 0, block->rows, block->k});
+    multiply_panel(&p, &(prefetcher){0});
+    return;
+  }
+  for (walk w = walk_begin(block, height, depth, X_SPAN_BYTES * PER_WORD / (4 * block->tokens)), next;
+       w.column < block->k; w = next) {
     next = walk_next(block, w);
     prefetcher ahead = prefetcher_for(block, next);
-    for (int64_t row = w.row; row < w.row + w.rows; row += WIDTH) {
-      const ffn_cpu_area area = {row, w.column, ffn_min(WIDTH, block->rows - row), w.depth};
-      widen_weights(block, area, block->scratch);
-      const sliver s = {.weights = block->scratch,
-                        .x = (const float *)block->packed_x + x_offset(block->tokens, w.column),
-                        .words = ffn_ceil_div(w.depth, PER_WORD),
-                        .x_stride = x_stride(block->k, w.column),
-                        .sums = block->sums + row,
-                        .sums_stride = block->sums_stride,
-                        .is_first = w.column == 0};
-      UNROLL
-      for (int vectors = 1; vectors <= VECTORS; vectors++)
-        if (vectors == ffn_ceil_div(area.rows, LANES)) multiply_tiles(vectors, s, block->tokens, &ahead);
+    for (int64_t row = w.row; row < w.row + w.rows; row += height) {
+      const panel p = widen_panel(block, (ffn_cpu_area){row, w.column, ffn_min(height, block->rows - row), w.depth});
+      multiply_panel(&p, &ahead);
     }
     while (ahead.runs) prefetch_next(&ahead);  // what few tokens had no time for
   }
 }
 
-const ffn_cpu_kernel SIMD(ffn_cpu_outer) = {
-    .row_multiple = 32, .token_multiple = 1, .pack = pack, .multiply = multiply};
+const ffn_cpu_kernel SIMD(ffn_cpu_outer) = {.row_multiple = 32,
+                                            .token_multiple = 1,
+                                            .takes_unpacked_x = true,
+                                            .writes_output = true,
+                                            .pack = pack,
+                                            .multiply = multiply};

@@ -110,6 +110,7 @@ FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   return upper_halves(round_to_upper_halves(v));
 }
 
+FFN_INLINE void vec_add_to(vec *sum, vec v) { __asm__("vaddps %1, %0, %0" : "+x"(*sum) : "xm"(v)); }
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 FFN_INLINE vec vec_min(vec limit, vec v) { return _mm256_min_ps(limit, v); }
 FFN_INLINE vec vec_max(vec limit, vec v) { return _mm256_max_ps(limit, v); }

@@ -94,6 +94,7 @@ FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   return dtype == FFN_FLOAT16 ? _mm512_cvtph_ps(narrow_float16(v)) : upper_halves(round_to_upper_halves(v));
 }
 
+FFN_INLINE void vec_add_to(vec *sum, vec v) { __asm__("vaddps %1, %0, %0" : "+v"(*sum) : "vm"(v)); }
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 FFN_INLINE vec vec_min(vec limit, vec v) { return _mm512_min_ps(limit, v); }
 FFN_INLINE vec vec_max(vec limit, vec v) { return _mm512_max_ps(limit, v); }

@@ -54,6 +54,7 @@ FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
   return vec_load(dtype, &halves);
 }
 
+FFN_INLINE void vec_add_to(vec *sum, vec v) { __asm__("fadd %0.4s, %0.4s, %1.4s" : "+w"(*sum) : "w"(v)); }
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 FFN_INLINE void vec_accumulate(vec *sum, vec a, vec b) { *sum = vec_fma(a, b, *sum); }
 FFN_INLINE vec vec_min(vec limit, vec v) { return vminq_f32(limit, v); }

@@ -61,6 +61,7 @@ FFN_INLINE vec vec_round(ffn_dtype dtype, vec v) {
 }
 
 FFN_INLINE void vec_accumulate(vec *sum, vec a, vec b) { *sum += a * b; }
+FFN_INLINE void vec_add_to(vec *sum, vec v) { *sum += v; }
 FFN_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 FFN_INLINE vec vec_min(vec limit, vec v) { return limit < v ? limit : v; }
 FFN_INLINE vec vec_max(vec limit, vec v) { return limit > v ? limit : v; }

@@ -11,6 +11,7 @@
 //                                 bypassed, until finish_streaming()
 //   vec_round(dtype, v)           what a store and a load would give
 //   vec_accumulate(&sum, a, b)    sum += a·b, in place and all in registers
+//   vec_add_to(&sum, v)           sum += v, where the compiler cannot choose which of two NaNs survives
 //   vec_fma(a, b, c)              a·b + c
 //   vec_min, vec_max(limit, v)    a NaN in v stays
 //   vec_max_as_integers(a, b)     compares their bits as int32_t
@@ -21,8 +22,8 @@
 //   vec_swap(v, distance)         lane i takes lane i ^ distance
 //   vec_sum(v)                    the sum of the lanes, in a fixed order
 //   vec_transpose(v[LANES])
-// If it defines HAS_MASKS, also vec_load_masked and vec_store_masked, and if HAS_STORE_TWO, vec_store_two.
-// They are as below.
+// If it defines HAS_MASKS, also vec_load_masked and vec_store_masked, which are as below. If it defines
+// HAS_STORE_BFLOAT16, also vec_try_store_bfloat16, a faster vec_store_two that may decline.
 #pragma once
 
 #include <string.h>
@@ -77,13 +78,6 @@ FFN_INLINE void vec_store_masked(ffn_dtype dtype, void *p, vec v, int64_t count)
 }
 #endif
 
-#ifndef HAS_STORE_TWO
-FFN_INLINE void vec_store_two(ffn_dtype dtype, void *p, vec first, vec second) {
-  vec_store(dtype, p, first);
-  vec_store(dtype, ffn_element(p, dtype, LANES), second);
-}
-#endif
-
 // Up to LANES elements with any stride; the other lanes are zero. Nothing beyond them is read.
 FFN_INLINE vec vec_gather(ffn_dtype dtype, const void *p, int64_t stride, int64_t count) {
   if (stride == 1) return count >= LANES ? vec_load(dtype, p) : vec_load_masked(dtype, p, ffn_max(count, 0));
@@ -98,4 +92,13 @@ FFN_INLINE void vec_store_first(ffn_dtype dtype, void *p, vec v, int64_t count) 
     vec_store(dtype, p, v);
   else if (count > 0)
     vec_store_masked(dtype, p, v, count);
+}
+
+// The same for the lanes of two vectors.
+FFN_INLINE void vec_store_two(ffn_dtype dtype, void *p, vec first, vec second, int64_t count) {
+#ifdef HAS_STORE_BFLOAT16
+  if (dtype == FFN_BFLOAT16 && vec_try_store_bfloat16(p, first, second, count)) return;
+#endif
+  vec_store_first(dtype, p, first, count);
+  vec_store_first(dtype, ffn_element(p, dtype, LANES), second, count - LANES);
 }
