@@ -16,7 +16,7 @@ typedef struct {
   X(contiguous)          \
   X(copy)                \
   X(dtype_of)            \
-  X(empty) X(index_dtype_of) X(layout) X(mark_written) X(new_empty) X(part_dtype_of) X(parts) X(requires_grad) X(zeros)
+  X(empty) X(index_dtype_of) X(layout) X(mark_written) X(new_empty) X(part_dtype_of) X(parts) X(zeros)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct names { FOR_EACH_NAME(DECLARE_NAME) } names;
 

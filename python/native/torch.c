@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "framework.h"
-
 const DLPackExchangeAPI *torch_exchange;
 
 // Attributes of the adapter, which describes them.
@@ -169,7 +167,7 @@ void *torch_implementation_of(PyObject *tensor) {
 
 int torch_requires_grad(PyObject *tensor, void *implementation) {
   if (implementation && compiled.requires_grad) return compiled.requires_grad(implementation);
-  return truth_of(PyObject_GetAttr(tensor, names.requires_grad));
+  return truth_of(PyObject_GetAttrString(tensor, "requires_grad"));
 }
 
 bool torch_details_of(PyObject *tensor, void *implementation, torch_details *details) {
