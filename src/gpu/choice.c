@@ -107,7 +107,7 @@ bool ffn_gpu_applies_norm(const ffn_context *context, const ffn_product *product
 }
 
 static bool copies_weights(const ffn_context *context, const ffn_product *p) {
-  return FFN_HOPPER && context->max_tier == FFN_TIER_SM90 && ffn_copying_workspace_bytes(p);
+  return FFN_HOPPER && context->max_tier == FFN_TIER_SM90 && ffn_copying_pays(p);
 }
 
 // Rows that are worth a copy: the kernels that take them as they lie neither gather them nor decode weights, and are

@@ -98,10 +98,10 @@ TEST(formats, decoded_tiles_that_blocks_share, ON_HOPPER) {
   test_budget = 5e6;
   for (int i = 0; i < (test_quick ? 1 : 3) * COUNT(shared_sizes); i++) {
     const int64_t *size = shared_sizes[i % COUNT(shared_sizes)];
-    const bool gated = i % 4 == 1 || i % 4 == 2;
-    problem_spec spec = quantized_spec(gated ? OP_GATED_LINEAR : OP_LINEAR, i % 5 == 2 ? FFN_Q8_0 : FFN_INT4, size[0],
+    const bool gated = i % 4 == 1 || i % 4 == 2, in_bytes = size[2] == 8192;
+    problem_spec spec = quantized_spec(gated ? OP_GATED_LINEAR : OP_LINEAR, in_bytes ? FFN_Q8_0 : FFN_INT4, size[0],
                                        size[1] / (gated ? 2 : 1), size[2]);
-    if (i % 5 != 2)
+    if (!in_bytes)
       spec.quantized[0] = spec.quantized[1] = (weight_spec){.format = FFN_INT4, .block_rows = 1, .block_columns = 64};
     spec.dtype = i % 5 < 3 ? FFN_BFLOAT16 : FFN_FLOAT16;
     spec.activation.function = FFN_RELU;

@@ -37,7 +37,7 @@ static bool accepts(const ffn_product *p) {
 // The other kernels take such operands faster, but cannot spread a few long lines over the GPU. The ring also reads
 // constant weights ahead.
 static bool beats_chunks(const ffn_product *p, int64_t vectors, int64_t lines) {
-  const bool weights_are_long = p->m < ffn_weight_rows(p), is_ahead = weights_are_long && p->constant_weights;
+  const bool weights_are_long = p->m < ffn_weight_rows(p), is_ahead = weights_are_long && p->has_model_weights;
   if (p->x_dtype == FFN_FLOAT32)
     return !(is_ahead && lines > FEW_LINES) && lines * p->k <= MOST_IN_CHUNKS_OF_FLOAT32[vectors > 2];
   if (is_ahead || (weights_are_long && p->weight[0].column_stride != 1)) return false;

@@ -35,16 +35,21 @@ static int64_t bytes_of(const ffn_tidying *job) { return job->rows * job->to_str
 // The size of a workspace may not depend on a pointer, so weights that are only misaligned are not copied.
 int64_t ffn_copying_workspace_bytes(const ffn_product *p) {
   if (p->batch_invariant || p->groups.experts || !ffn_suits_tensor_cores(p)) return 0;
-  if (p->m < FEWEST_TOKENS || p->k < SHORTEST_K || !has_ragged_lines(p->weight)) return 0;
+  if (p->k < SHORTEST_K || !has_ragged_lines(p->weight)) return 0;
   const int64_t rows = ffn_weight_rows(p);
-  if (rows > MOST_WEIGHTS / p->k || rows * p->k / WEIGHTS_FOR_A_TOKEN > p->m) return 0;
+  if (rows > MOST_WEIGHTS / p->k) return 0;
   if (p->k % FFN_CHUNK_ELEMENTS && rows < FEWEST_ROWS_TO_TIDY_X) return 0;
   const ffn_tidying job = job_for(p, p->weight);
   return ffn_weight_count(p) * bytes_of(&job);
 }
 
+bool ffn_copying_pays(const ffn_product *p) {
+  if (p->m < FEWEST_TOKENS || !ffn_copying_workspace_bytes(p)) return false;
+  return ffn_weight_rows(p) * p->k / WEIGHTS_FOR_A_TOKEN <= p->m;
+}
+
 bool ffn_copying_accepts(const ffn_product *p) {
-  return ffn_copying_workspace_bytes(p) && p->m <= FFN_MAX_TILED_SIZE && ffn_can_load_x(p, p->x.column_stride != 1);
+  return ffn_copying_pays(p) && p->m <= FFN_MAX_TILED_SIZE && ffn_can_load_x(p, p->x.column_stride != 1);
 }
 
 ffn_status ffn_run_copying(const ffn_context *context, const char *name, const ffn_product *p, void *workspace) {

@@ -11,5 +11,6 @@ ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const 
 
 // The wgmma kernel, after a copy of its weights. It accepts only products that it has a workspace for.
 int64_t ffn_copying_workspace_bytes(const ffn_product *product);
+bool ffn_copying_pays(const ffn_product *product);  // wherever x lies
 bool ffn_copying_accepts(const ffn_product *product);
 ffn_status ffn_run_copying(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);
