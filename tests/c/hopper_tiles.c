@@ -79,10 +79,9 @@ TEST(products, tails_and_splits, ON_GPU) {
   }
 }
 
-// Tokens, weight rows and inputs: short tiles and long ones, with whole waves before the shared ones or none, with a k
-// that ends within a segment, and with tiles that three blocks share.
-static const int64_t shared_sizes[][3] = {{64, 36000, 4160}, {128, 18200, 8192}, {100, 70000, 2112},
-                                          {256, 9200, 8256}, {768, 6144, 2048},  {600, 11900, 4096}};
+// Tokens, weight rows and inputs: with whole waves before the shared ones or none, with a k that ends within a segment,
+// and with tiles that three blocks share.
+static const int64_t shared_sizes[][3] = {{256, 9200, 8256}, {768, 6144, 2048}, {600, 11900, 4096}};
 
 TEST(host, an_h100_shares_the_tiles_of_those_sizes, ONCE) {
   for (int i = 0; i < COUNT(shared_sizes); i++) {
@@ -96,9 +95,9 @@ TEST(host, an_h100_shares_the_tiles_of_those_sizes, ONCE) {
 
 TEST(formats, decoded_tiles_that_blocks_share, ON_HOPPER) {
   test_budget = 5e6;
-  for (int i = 0; i < (test_quick ? 1 : 3) * COUNT(shared_sizes); i++) {
+  for (int i = 0; i < (test_quick ? 1 : 4) * COUNT(shared_sizes); i++) {
     const int64_t *size = shared_sizes[i % COUNT(shared_sizes)];
-    const bool gated = i % 4 == 1 || i % 4 == 2, in_bytes = size[2] == 8192;
+    const bool gated = i % 4 == 1 || i % 4 == 2, in_bytes = i == 4 || i == 8;
     problem_spec spec = quantized_spec(gated ? OP_GATED_LINEAR : OP_LINEAR, in_bytes ? FFN_Q8_0 : FFN_INT4, size[0],
                                        size[1] / (gated ? 2 : 1), size[2]);
     if (!in_bytes)

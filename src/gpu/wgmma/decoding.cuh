@@ -11,9 +11,16 @@
 // Each sum adds its products in order of k. Then any phases, splits or earlier shares are added, each in order.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/decoding/operands.cuh"
 #include "gpu/wgmma/decoding_loads.cuh"
 #include "gpu/wgmma/decoding_output.cuh"
+#include "gpu/wgmma/long_tiles.cuh"
+
+// Four warpgroups have no registers to spare for sharing tiles.
+template <bool LONG>
+using tiles_of = std::conditional_t<LONG, long_tiles, listed_tiles>;
 
 template <ffn_dtype DTYPE, bool LONG>
 struct decoding_consumer {
@@ -24,7 +31,7 @@ struct decoding_consumer {
   const ffn_decoding_plan &own;
   int phase;
   pipeline ring, x_ring;
-  listed_tiles<LONG> tiles;
+  tiles_of<LONG> tiles;
   uint32_t first_x = kept_for_warp((uint32_t)wgmma_descriptor(memory.x(0)));
 
   // Beside the sums of 128 tokens, four warpgroups have registers for only half of a step's weights. They ask for the
@@ -96,6 +103,16 @@ struct decoding_consumer {
     return true;
   }
 
+  __device__ __forceinline__ void finish_long_piece(float (&sums)[MOST / 2], float2 factors, consumers team) {
+    UNROLL
+    for (int i = 0; i < MOST / 2; i++) sums[i] *= i / 2 % 2 ? factors.y : factors.x;
+    if (own.shares.units && !complete_share(sums, team)) return;
+    if (memory.plan.stores_lines)
+      finish_long_tile<DTYPE>(p, memory, {tiles.tokens, tiles.column}, team, sums);
+    else
+      finish_decoded_tile<DTYPE>(p, memory, own, tiles, team, sums, {1, 1});
+  }
+
   __device__ __forceinline__ void run() {
     constexpr consumers TEAM = {ffn_decoding_warpgroups(LONG) * WARPGROUP};
     x_ring.stage = phase;
@@ -117,16 +134,11 @@ struct decoding_consumer {
       tiles.read_tile();
       wait_for_copies<0>();
       factor *= tensor_scale_of(p, tiles.tokens.expert, warp_rows(own, TEAM.own() / WARP).half);
-      UNROLL
-      for (int i = 0; i < MOST / 2; i++) sums[i] *= factor * inverse_of_power(shrunk.of_row[i / 2 % 2]);
-      if (own.shares.units && !complete_share(sums, TEAM)) continue;
-      if constexpr (LONG) {
-        if (memory.plan.stores_lines) {
-          finish_long_tile<DTYPE>(p, memory, {tiles.tokens, tiles.column}, TEAM, sums);
-          continue;
-        }
-      }
-      finish_decoded_tile<DTYPE>(p, memory, own, tiles, TEAM, sums);
+      const float2 factors = {factor * inverse_of_power(shrunk.of_row[0]), factor * inverse_of_power(shrunk.of_row[1])};
+      if constexpr (LONG)
+        finish_long_piece(sums, factors, TEAM);
+      else
+        finish_decoded_tile<DTYPE>(p, memory, own, tiles, TEAM, sums, factors);
     }
     if (memory.plan.splits > 1) wait_for_cluster();
   }
@@ -150,12 +162,12 @@ static __global__ void __launch_bounds__((ffn_decoding_warpgroups(LONG) + 1) * W
   x_ring.init(grouped ? GATHER_THREADS : 1, 2 << own.half_shift >> 4);  // the warps of one phase
   fence_barrier_init();
   let_next_kernel_start(p.constant_weights && (!grouped || p.groups.settled));
-  listed_tiles<LONG>::make_list(p, memory, own);
+  tiles_of<LONG>::make_list(p, memory, own);
   __syncthreads();
 
   if (warp < 4) {
     shrink_registers<64>();
-    produce_for_decoding(p, memory, own, x_ring, listed_tiles<LONG>(p, memory), warp);
+    produce_for_decoding(p, memory, own, x_ring, tiles_of<LONG>(p, memory), warp);
   } else {
     grow_registers<LONG ? 216 : 104>();
     decoding_consumer<DTYPE, LONG>{p, memory, own, warp_rows(own, warp - 4).phase, ring, x_ring, {p, memory}}.run();

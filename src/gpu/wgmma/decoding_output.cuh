@@ -18,9 +18,9 @@ struct warp_rows {
         in_half(in_tile & ((1 << own.half_shift) - 1)) {}
 };
 
-// Writes a warp's sums of the first `count` tokens, in whole quarters.
+// Writes a warp's sums of the first `count` tokens, in whole quarters, times the factors of the lane's two weight rows.
 template <int COUNT>
-DEVICE void publish_tokens(const float (&sums)[COUNT], int count, float *rows, int pitch) {
+DEVICE void publish_tokens(const float (&sums)[COUNT], float2 factors, int count, float *rows, int pitch) {
   constexpr int QUARTER = COUNT / 2;  // in tokens
   const int lane = threadIdx.x % WARP;
   uint32_t target = shared_address(rows + lane % 4 * 2 * pitch + lane / 4);
@@ -31,7 +31,8 @@ DEVICE void publish_tokens(const float (&sums)[COUNT], int count, float *rows, i
     for (int token = quarter; token < quarter + QUARTER; token += 8) {
       UNROLL
       for (int i = 0; i < 4; i++)
-        in_shared<float>(target + (i % 2 * pitch + i / 2 * 8) * sizeof(float)) = sums[token / 2 + i];
+        in_shared<float>(target + (i % 2 * pitch + i / 2 * 8) * sizeof(float)) =
+            sums[token / 2 + i] * (i / 2 ? factors.y : factors.x);
       target = computed_once(target + 8 * pitch * (int)sizeof(float));
     }
   }
@@ -50,8 +51,9 @@ DEVICE void drop_a_quarter(float (&sums)[COUNT]) {
 // anew, and the sums that are left move up.
 template <ffn_dtype DTYPE, int COUNT, class Schedule>
 DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
-                                Schedule &tiles, consumers team, float (&sums)[COUNT]) {
+                                Schedule &tiles, consumers team, float (&sums)[COUNT], float2 factors) {
   constexpr int PLACES = 2 * COUNT / FFN_DECODING_MAX_TOKENS;  // long tiles have half the threads
+  constexpr int RESIDUALS_AT_ONCE = PLACES > 1 ? 4 : 0;        // as the registers allow
   const ffn_wgmma_plan &plan = memory.plan;
   const int pitch = ffn_wgmma_sums_pitch(2 << own.half_shift, true), plane = own.round_tokens * pitch;
   const int count = tiles.tokens.count;
@@ -61,7 +63,7 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
     const int tokens = min(count - first, own.round_tokens);
     const warp_rows place(own, team.own() / WARP);
     team.sync();  // the room is free
-    publish_tokens(sums, tokens, data + place.phase * plane + place.in_tile, pitch);
+    publish_tokens(sums, factors, tokens, data + place.phase * plane + place.in_tile, pitch);
     drop_a_quarter(sums);
     if (tokens > COUNT / 2 && first + tokens < count) drop_a_quarter(sums);
 
@@ -76,7 +78,7 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
       add_splits<PLACES>(rows, plan, tiles, team);
     }
     team.sync();
-    finish_rows<DTYPE, 2 * PLACES>(p, plan, rows, tiles.column, 1U << (own.half_shift - 3), team);
+    finish_rows<DTYPE, RESIDUALS_AT_ONCE>(p, plan, rows, tiles.column, 1U << (own.half_shift - 3), team);
     __syncwarp();  // or the compiler takes the next tile for divergent
   }
 }

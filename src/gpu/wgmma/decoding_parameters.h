@@ -9,7 +9,7 @@ enum {
   FFN_DECODING_TOKEN_STEP = 64,
   FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS,
   FFN_MOST_LISTED_TILES = 63,  // of a block
-  FFN_TILE_LIST_BYTES = ((FFN_MOST_LISTED_TILES + 1) * 8 + 2 * FFN_DECODING_MAX_TOKENS) * sizeof(int),
+  FFN_TILE_LIST_BYTES = ((FFN_MOST_LISTED_TILES + 1) * 4 + 2 * FFN_DECODING_MAX_TOKENS) * sizeof(int),
   FFN_FLAGS_OF_A_BLOCK = 16,  // one for each consumer warp
 };
 

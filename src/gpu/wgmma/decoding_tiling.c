@@ -3,7 +3,6 @@
 #include "gpu/device/token_tiles.h"
 
 enum {
-  FEWEST_SHARED_TOKENS = 33,
   FEWEST_SHARED_WEIGHTS = 4 << 20,
   LONGEST_SHARED_K = 1 << 20,  // so that the kernel can count in 32 bits
   THROTTLING_PERCENT = 6,      // by which a full chip is slower
@@ -51,7 +50,7 @@ static bool can_run(const ffn_product *p, const ffn_decoding_tiling *t) {
 // A call with a workspace costs the host more, so only a product that may gain has one.
 bool ffn_may_share_tiles(const ffn_product *p) {
   if (p->batch_invariant || p->groups.experts || !ffn_has_quantized_weight(p)) return false;
-  if (p->m < FEWEST_SHARED_TOKENS || p->k > LONGEST_SHARED_K || p->k % FFN_TILE_DEPTH) return false;
+  if (p->m <= FFN_DECODING_MAX_TOKENS || p->k > LONGEST_SHARED_K || p->k % FFN_TILE_DEPTH) return false;
   const bool rounds_x = p->may_quantize_x && p->weight[0].format.code == FFN_FORMAT_FP8;
   return !rounds_x && p->x_dtype != FFN_FLOAT32 && ffn_weight_rows(p) * p->k >= FEWEST_SHARED_WEIGHTS;
 }
@@ -63,7 +62,7 @@ static int64_t count_segments(const ffn_product *p, const ffn_decoding_tiling *t
 // Or 0.
 static int64_t units_to_share(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_decoding_tiling *t) {
   const int64_t blocks = chip->resident[1], units = units_of(t);
-  if (!ffn_may_share_tiles(p) || t->shape.splits > 1 || t->phases > 1) return 0;
+  if (!ffn_may_share_tiles(p) || !ffn_is_long_tile(&t->shape) || t->shape.splits > 1) return 0;
   if (units % blocks == 0 || t->waves >= FFN_MOST_LISTED_TILES || count_segments(p, t) < blocks) return 0;
   return units < blocks ? units : blocks + units % blocks;
 }

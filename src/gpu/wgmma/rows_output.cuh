@@ -34,7 +34,8 @@ struct chunk_output {
   }
 
   __device__ __forceinline__ void add_residual(eight &values, int half) const {
-    add_residual_square<DTYPE>(p, residual_at(column_of(half)), values);
+    if (column_of(half) >= (int)p.n) return;
+    add_residual_square<DTYPE>(p, *residual_column(p, column_of(half)).template at<uint4>(row), values);
   }
 
   __device__ __forceinline__ void store_at(const eight &values, int at) const {
@@ -132,8 +133,9 @@ DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const 
       output.store_at(first, output.column);
       output.store_at(second, output.column + half_width);
     });
-  } else if (plan.adds_only_residual) {
-    store_with_residual<DTYPE, RESIDUALS_AT_ONCE>(p, rows, first_column, chunks, team);
+  } else if (RESIDUALS_AT_ONCE > 0 && plan.adds_only_residual) {
+    if constexpr (RESIDUALS_AT_ONCE > 0)
+      store_with_residual<DTYPE, RESIDUALS_AT_ONCE>(p, rows, first_column, chunks, team);
   } else if (p.paired && is_swiglu(p.gate) && !plan.scales_or_adds) {
     in_whole_chunks([&](const chunk_output<DTYPE> &output, eight &gate, eight &up) {
       apply_swiglu(gate, up);

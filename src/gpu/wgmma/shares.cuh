@@ -1,6 +1,6 @@
-// A last wave of tiles would leave much of the chip idle. So it and the wave before are laid end to end along k, and
-// each block takes an equal share. The block that has a tile's last steps finishes it. Those before leave it their sums
-// in the workspace.
+// A last wave of long tiles would leave much of the chip idle. So it and the wave before are laid end to end along k,
+// and each block takes an equal share. The block that has a tile's last steps finishes it. Those before leave it their
+// sums in the workspace.
 //
 // A share is taken from its end backwards. So a block leaves its sums before it waits for anything, and waits only for
 // blocks that were started before it.
@@ -38,7 +38,7 @@ DEVICE piece_of_unit piece_of_share(const ffn_wgmma_plan &plan, const ffn_decodi
 template <int COUNT>
 class left_sums {
   static constexpr uint64_t ARE_READY = 0xffc5e3b7ff9d4a71;
-  static constexpr int TOGETHER = COUNT > 64 ? COUNT / 2 : COUNT / 4;  // as the registers allow
+  static constexpr int TOGETHER = COUNT / 2;  // as the registers allow
   uint64_t *flag;
   float4 *own;
 
