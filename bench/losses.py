@@ -1,7 +1,4 @@
-"""The cases in which ffnkit is known to lose, as eager PyTorch's time over ffnkit's. Usage: losses.py [cpu | cuda]"""
-
-import sys
-from collections.abc import Iterator
+"""Known losses on a GPU that are larger than any case of draw.py, as eager PyTorch's time over ffnkit's."""
 
 import ffnkit
 import torch
@@ -26,21 +23,13 @@ def linear(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     )
 
 
-def gpu_cases() -> Iterator[tuple[str, Case]]:
-    yield "linear 64 x 262144, 256 tokens", linear(256, 64, 262144)
-
-
-def cpu_cases() -> Iterator[tuple[str, Case]]:
-    yield "linear 1049 x 4, 1864 tokens", linear(1864, 1049, 4)
-
-
-def main(device: str) -> None:
-    with torch.device(device):
-        cases = list(cpu_cases() if device == "cpu" else gpu_cases())
-    for name, (our_call, their_call, calls) in cases:
-        ours, theirs = (microseconds(call, calls, device, seconds=0.5) for call in (our_call, their_call))
+def main() -> None:
+    with torch.device("cuda"):
+        cases = {"linear 64 x 262144, 256 tokens": linear(256, 64, 262144)}
+    for name, (our_call, their_call, calls) in cases.items():
+        ours, theirs = (microseconds(call, calls, "cuda", seconds=0.5) for call in (our_call, their_call))
         print(f"{name}: {ours:.1f} us, {theirs / ours:.2f} against PyTorch", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "cpu")
+    main()
