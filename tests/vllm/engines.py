@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
@@ -97,6 +98,19 @@ def operations_of(engine):
         generate(engine, PROMPTS[1:2])
     names = {event.name for event in profile.events() if event.name.startswith("ffnkit::")}
     return {name.removeprefix("ffnkit::").removeprefix("quantized_") for name in names}
+
+
+def operations_dispatched_by(engine):
+    """Those that Inductor's code sends through torch's dispatcher when nothing watches."""
+    names, call = set(), torch._ops.OpOverload.__call__
+
+    def note_and_call(operator, /, *given, **named):
+        names.add(operator.name())
+        return call(operator, *given, **named)
+
+    with mock.patch.object(torch._ops.OpOverload, "__call__", note_and_call):
+        generate(engine, PROMPTS[1:2])
+    return sorted(name for name in names if name.startswith("ffnkit::"))
 
 
 def runs_a_norm(engine):

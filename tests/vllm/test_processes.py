@@ -41,10 +41,11 @@ def test_two_ranks(model, kind, whole_experts, tmp_path):
 
 COMPILING = """
 import sys, transformers
-from engines import assert_generates_like, operations_of, runs_a_norm, start
+from engines import assert_generates_like, operations_dispatched_by, operations_of, runs_a_norm, start
 engine, _ = start(sys.argv[1], enforce_eager=False)
 assert_generates_like(engine, transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]))
 print("It ran", sorted(operations_of(engine)), "with a norm:", runs_a_norm(engine))
+print("It dispatched", operations_dispatched_by(engine))
 """
 
 
@@ -59,6 +60,7 @@ def test_the_compile_cache_follows_the_switch(tmp_path):
         )
         assert run.returncode == 0, run.stderr
         assert f"It ran {['linear', 'mlp'] if switch == '1' else []} with a norm: {switch == '1'}" in run.stdout
+        assert "It dispatched []" in run.stdout
         assert ("Directly load AOT compilation" in run.stdout) == is_cached
 
 

@@ -47,6 +47,7 @@ class Operator:
         self.results, self.takes_out = results, results == "Tensor"
         self.with_derivative = getattr(derivatives, name)
         self.default_values = tuple(ast.literal_eval(text) for text in self.defaults if text)
+        self.optional_places = {name: place for place, (_, name, default) in enumerate(arguments) if default}
         self.weight_width = 1  # the arguments that a weight takes in the schema
         self.spread_places: list[int] = []  # of the weights that take several
 
@@ -96,6 +97,8 @@ class Operator:
         library.impl(name, self.run, "CompositeExplicitAutograd")
         library.impl(name, self.run_under_autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(f"ffnkit::{name}", self.run_on_shapes, lib=_library)
+        self.overload = getattr(torch.ops.ffnkit, name).default
+        self.overload.shortcut = self.shortcut  # in every process, since any may load code that another compiled
 
     def _check_shapes(self, arguments: tuple[Any, ...]) -> None:
         """Has the library refuse what it would, by running it on no tokens and on weights that take no memory."""
@@ -140,6 +143,17 @@ class Operator:
                 check_readable(name, tensor, in_kernel=True)
         raise TypeError(f"{', '.join(self.names[:2])} or a later argument: expected tensors that DLPack can describe")
 
+    def shortcut(self, *given: Any, **optional: Any) -> Any:
+        """For Inductor's code, which is past autograd and subclasses. Only arguments with defaults may come by name."""
+        if torch.autograd.profiler._is_profiler_enabled:
+            return self.overload(*given, **optional)
+        arguments = list(self.gathered(given))
+        for name, value in optional.items():
+            arguments[self.optional_places[name]] = value
+        with torch._C.DisableTorchFunction():
+            result = _native.kernels[self.operation](*self._with_out(tuple(arguments)))
+        return self.overload(*given, **optional) if result is NotImplemented else result
+
     def run_under_autograd(self, keys: Any, *given: Any) -> Any:
         arguments = self.gathered(given)
         # A second pass through Python would double the host's time.
@@ -152,8 +166,7 @@ class Operator:
             return self.with_derivative(**self.named(arguments))
         internals: Any = torch._C
         with internals._AutoDispatchBelowAutograd():
-            operator = getattr(torch.ops.ffnkit, self.name).default
-            return operator.redispatch(keys & internals._after_autograd_keyset, *given)
+            return self.overload.redispatch(keys & internals._after_autograd_keyset, *given)
 
 
 def _rows_like(x: Tensor, columns: int, dtype: torch.dtype | None = None) -> Tensor:

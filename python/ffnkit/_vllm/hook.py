@@ -39,7 +39,7 @@ def attach() -> None:
         walk.take_layers()
         process(model, model_config, target_device)
         walk.fuse_layers()
-        walk.fuse_norms()
+        walk.join_compiler()
         key.update(walk.fingerprint().encode())
         _log.info("%s", walk.summary)
 

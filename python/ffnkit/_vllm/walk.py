@@ -19,6 +19,7 @@ from ffnkit._vllm.mlps import fuse_mlp
 from ffnkit._vllm.norms import add_pass
 from ffnkit._vllm.onlookers import onlooker
 from ffnkit._vllm.routers import take_router
+from ffnkit._vllm.shortcuts import add_shortcuts
 from ffnkit._vllm.summary import Summary
 from ffnkit._vllm.weights import PackedWeight
 
@@ -92,12 +93,13 @@ class Walk:
                     for child in module.children():
                         self.summary.taken.pop(self.paths[child][0], None)
 
-    def fuse_norms(self) -> None:
-        """They are taken only as the model is compiled, so the summary cannot count them."""
-        try:
-            add_pass()
-        except Exception as reason:
-            self.summary.left["norms"] = repr(reason)
+    def join_compiler(self) -> None:
+        """These act only as the model is compiled, so the summary cannot count them."""
+        for name, add in (("norms", add_pass), ("the dispatch of compiled calls", add_shortcuts)):
+            try:
+                add()
+            except Exception as reason:
+                self.summary.left[name] = repr(reason)
 
     def fingerprint(self) -> str:
         """All that a compiled graph depends on, and that vLLM's config does not say."""
