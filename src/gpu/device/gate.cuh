@@ -94,9 +94,19 @@ DEVICE void limit_and_round(float limit, ffn_dtype step, float (&values)[COUNT])
 }
 
 // With an alpha it is three operations in eager PyTorch, so three roundings; the caller makes the last.
-DEVICE float silu_with_options(const ffn_gate &gate, float g) {
-  const ffn_dtype step = gate.alpha == 1 ? FFN_FLOAT32 : gate.step_dtype;
-  return scale_gate(g, round_to(step, logistic_of_half(round_to(step, g * gate.alpha) * (-FFN_LOG2_E / 2))));
+template <int COUNT>
+DEVICE void apply_silu(const ffn_gate &gate, float (&values)[COUNT], int wanted) {
+  const auto rounded_to = [&](ffn_dtype step) INLINED {
+    const auto silu = [&](float g) {
+      return scale_gate(g, round_to(step, logistic_of_half(round_to(step, g * gate.alpha) * (-FFN_LOG2_E / 2))));
+    };
+    change_each(values, silu, wanted);
+  };
+  // A branch for each value would keep them from overlapping.
+  if (gate.alpha == 1 || gate.step_dtype == FFN_FLOAT32)
+    rounded_to(FFN_FLOAT32);
+  else
+    rounded_to(gate.step_dtype);
 }
 
 // The gate's result is the product of two factors. This makes the first from g.
@@ -106,8 +116,7 @@ DEVICE void make_gate_factors(const ffn_gate &gate, float (&g)[COUNT], int wante
   with_constant<0, FFN_FUNCTION_COUNT - 1>(gate.function, [&](auto known) {
     constexpr ffn_function FUNCTION = (ffn_function) decltype(known)::value;
     if constexpr (FUNCTION == FFN_FUNCTION_SILU)
-      change_each(
-          g, [&](float value) { return silu_with_options(gate, value); }, wanted);
+      apply_silu(gate, g, wanted);
     else
       change_each(
           g, [](float value) { return activate<FUNCTION>(value); }, wanted);
