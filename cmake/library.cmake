@@ -70,7 +70,7 @@ if(FFN_HAS_CUDA)
   # The choice of a wgmma shape is plain arithmetic, which is tested in every CUDA build.
   file(GLOB cuda_sources CONFIGURE_DEPENDS ${gpu}/runtime/cuda/*.c ${gpu}/decoding/*.c ${gpu}/direct/*.c
        ${gpu}/general/*.c ${gpu}/mma/*.c ${gpu}/packed/*.c ${gpu}/ring/*.c ${gpu}/shallow/*.c ${gpu}/thin/*.c
-       ${gpu}/light/*.c ${gpu}/wgmma/*.c)
+       ${gpu}/light/*.c ${gpu}/splits/*.c ${gpu}/wgmma/*.c ${gpu}/hadamard/powers_plan.c)
   if(NOT FFN_HAS_HOPPER)
     list(FILTER cuda_sources EXCLUDE REGEX "wgmma/.*plan\\.c$")
   endif()
@@ -86,7 +86,7 @@ if(FFN_HAS_CUDA)
   file(GLOB packed_kernels CONFIGURE_DEPENDS ${gpu}/packed/*.cu)
   ffn_add_device_code(ffnkit_gpu sm80 ${packed_kernels} ${gpu}/direct/kernel.cu ${gpu}/general/sm80.cu ${gpu}/mma/kernel.cu
                       ${gpu}/experts/sm80.cu ${gpu}/ring/sm80.cu ${gpu}/shallow/kernel.cu ${gpu}/hadamard/sm80.cu
-                      ${gpu}/light/kernel.cu ${gpu}/thin/kernel.cu)
+                      ${gpu}/light/kernel.cu ${gpu}/splits/kernel.cu ${gpu}/thin/kernel.cu ${gpu}/hadamard/powers.cu)
   ffn_add_device_code(ffnkit_gpu portable ${portable_kernels})
 elseif(FFN_HIP)
   ffn_add_objects(ffnkit_gpu ${gpu_sources} ${gpu}/runtime/hip/runtime.c)

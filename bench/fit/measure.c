@@ -8,7 +8,7 @@
 #include "harness/buffer.h"
 
 enum { CHAIN = 6, REPLAYS = 2, CACHED_PRODUCTS = 600, WEIGHT_BYTES = 2000 << 20, ROW_BYTES = 256 << 20 };
-enum { GATED = 1, TRANSPOSED = 2 };
+enum { GATED = 1, TRANSPOSED = 2, ACTIVATED = 4 };
 static const double HOPELESS = 1.6;  // times the best estimate
 static const int64_t token_counts[] = {17, 48, 96, 160, 256, 400, 704, 1024, 2048, 4099};
 
@@ -22,7 +22,7 @@ static const struct {
 typedef struct {
   ffn_context context;
   ffn_wgmma_chip chip;
-  char *weights, *x, *out;
+  char *weights, *x, *out, *workspace;
   int64_t next_weights;  // they rotate, so that no cache holds them
   cudaEvent_t start, end;
   timed_product *current;
@@ -51,7 +51,8 @@ static void launch(bench *b, const ffn_wgmma_shape *shape) {
   product.weight[0].data = b->weights + b->next_weights;
   product.weight[1].data = b->weights + b->next_weights + bytes / 2;
   b->next_weights += bytes;
-  if (ffn_launch_wgmma(&b->context, "sm90_wgmma", &product, &b->chip, *shape)) die("%s", ffn_last_error());
+  if (ffn_launch_wgmma(&b->context, "sm90_wgmma", &product, &b->chip, *shape, b->workspace))
+    die("%s", ffn_last_error());
 }
 
 // Each replay is a graph of its own, with other weights.
@@ -99,14 +100,14 @@ static void time_product(bench *b, timed_product *timed, int64_t m, int64_t n, i
                                  .k = k,
                                  .x_dtype = FFN_BFLOAT16,
                                  .paired = gated,
-                                 .activates = gated,
+                                 .activates = options & (GATED | ACTIVATED),
                                  .constant_weights = b->context.flags & FFN_CONSTANT_WEIGHTS,
                                  .has_model_weights = b->context.flags & FFN_CONSTANT_WEIGHTS,
                                  .x = {b->x, k, 1},
                                  .weight = {weight, weight},
                                  .groups.rows_per_x = 1,
                                  .alpha = 1,
-                                 .gate = {.function = FFN_FUNCTION_SILU, .plain = true},
+                                 .gate = {.function = gated ? FFN_FUNCTION_SILU : FFN_FUNCTION_GELU, .plain = true},
                                  .out_dtype = FFN_BFLOAT16,
                                  .out = b->out,
                                  .out_stride = n};
@@ -141,7 +142,9 @@ static void time_random_sizes(bench *b, timings *all) {
   uint32_t state = 1;
   while (all->count < CACHED_PRODUCTS) {
     const int64_t m = draw_size(&state, 16, 8192), n = draw_size(&state, 16, 32768), k = draw_size(&state, 48, 32768);
-    const int options = (next_fraction(&state) < 0.25 ? GATED : 0) | (next_fraction(&state) < 0.35 ? TRANSPOSED : 0);
+    const double kind = next_fraction(&state);
+    const int epilogue = kind < 0.25 ? GATED : kind < 0.4 ? ACTIVATED : 0;
+    const int options = epilogue | (next_fraction(&state) < 0.35 ? TRANSPOSED : 0);
     const bool is_cached = n * k * FFN_OPERAND_BYTES * (options & GATED ? 2 : 1) <= FFN_MOST_CACHED_BYTES;
     const bool fits = m * ffn_max(n, k) * FFN_OPERAND_BYTES <= ROW_BYTES && (double)(m * n * k) <= most_work;
     if (is_cached && fits) time_product(b, &all->products[all->count++], m, n, k, options);
@@ -159,6 +162,7 @@ timings measure_all(bool cached) {
   b.weights = random_bfloat16(WEIGHT_BYTES);
   b.x = random_bfloat16(ROW_BYTES);
   b.out = random_bfloat16(ROW_BYTES);
+  b.workspace = random_bfloat16(ROW_BYTES);
   void *previous = NULL;
   if (ffn_gpu_backend.enter(&b.context, &previous)) die("%s", ffn_last_error());
   b.chip = ffn_wgmma_chip_of(&b.context);

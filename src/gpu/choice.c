@@ -15,6 +15,7 @@
 #include "gpu/ring/plan.h"
 #include "gpu/runtime/device.h"
 #include "gpu/shallow/plan.h"
+#include "gpu/splits/plan.h"
 #include "gpu/thin/plan.h"
 #include "gpu/wgmma/plan.h"
 
@@ -44,6 +45,7 @@ enum {
   ROUTE_SM80,
   HADAMARD,
   HADAMARD_SM80,
+  HADAMARD_POWERS,
   TIDY,
   NARROW,
   PRODUCTS = NARROW + FFN_HOPPER
@@ -58,6 +60,7 @@ static const entry kernels[] = {
     [ROUTE_SM80] = {.name = "sm80_route", .tier = FFN_TIER_SM80},
     [HADAMARD] = {.name = "portable_hadamard", .tier = FFN_TIER_PORTABLE},
     [HADAMARD_SM80] = {.name = "sm80_hadamard", .tier = FFN_TIER_SM80},
+    [HADAMARD_POWERS] = {.name = "sm80_hadamard_powers", .tier = FFN_TIER_SM80},
     [TIDY] = {.name = "sm80_tidy", .tier = FFN_TIER_SM80},
 #if FFN_HOPPER
     [NARROW] = {.name = "sm90_narrow", .tier = FFN_TIER_SM90},
@@ -69,12 +72,17 @@ static const entry kernels[] = {
     {"sm80_light", FFN_TIER_SM80, .accepts = ffn_light_is_best, .run = ffn_run_light, .takes_any_x = true},
     {"sm80_outer", FFN_TIER_SM80, .accepts = ffn_shallow_is_best, .run = ffn_run_shallow, .takes_any_x = true},
     {"sm80_small", FFN_TIER_SM80, .accepts = ffn_direct_is_best, .run = ffn_run_direct, .takes_any_x = true},
+#endif
+#if FFN_HOPPER
+    {"sm90_slender", FFN_TIER_SM90, .accepts = ffn_wgmma_is_best, .run_in = ffn_run_wgmma},
+#endif
+#if FFN_NVIDIA
     {"sm80_slender", FFN_TIER_SM80, .accepts = ffn_general_is_best, .run_in = ffn_run_general},
 #endif
 #if FFN_HOPPER
     {"sm90_fp8", FFN_TIER_SM90, .accepts = ffn_has_narrow_x, .run = ffn_run_fp8},
     {"sm90_ring", FFN_TIER_SM90, .accepts = ffn_ring_beats_wgmma, .run = ffn_run_ring, .applies_norm = true},
-    {"sm90_wgmma", FFN_TIER_SM90, .accepts = ffn_can_load_tiles, .run = ffn_run_wgmma},
+    {"sm90_wgmma", FFN_TIER_SM90, .accepts = ffn_can_load_tiles, .run_in = ffn_run_wgmma},
     {"sm90_copying", FFN_TIER_SM90, .accepts = ffn_copying_accepts, .run_in = ffn_run_copying},
     {"sm90_packed_few", FFN_TIER_SM90, .accepts = ffn_few_tokens_accepts, .run = ffn_run_few_tokens,
      .applies_norm = true},
@@ -154,7 +162,7 @@ ffn_status ffn_gpu_narrow(const ffn_context *context, const ffn_narrowing *job) 
 #if FFN_NVIDIA
 int64_t ffn_gpu_product_workspace(const ffn_context *context, const ffn_product *product) {
   if (context->max_tier < FFN_TIER_SM80) return 0;
-  const int64_t bytes = ffn_general_workspace_bytes(product);
+  const int64_t bytes = ffn_split_workspace_bytes(product);
 #if FFN_HOPPER
   const int64_t for_wgmma =
       ffn_max(ffn_decoding_workspace_bytes(context, product), ffn_copying_workspace_bytes(product));
@@ -195,6 +203,10 @@ ffn_status ffn_gpu_route(const ffn_context *context, const ffn_routing *job, voi
 }
 
 ffn_status ffn_gpu_transform(const ffn_context *context, const ffn_transform *job, void *workspace) {
+#if FFN_NVIDIA
+  if (ffn_hadamard_is_a_power(context, job))
+    return ffn_run_hadamard_of_a_power(context, kernels[HADAMARD_POWERS].name, job);
+#endif
   return ffn_run_hadamard(context, kernels[ffn_hadamard_needs_sm80(context, job) ? HADAMARD_SM80 : HADAMARD].name, job,
                           workspace);
 }

@@ -25,13 +25,13 @@ static CUcontext current_context(void) {
   return context;
 }
 
-static CUgreenCtx new_green_context(unsigned multiprocessors) {
+static CUgreenCtx new_green_context(unsigned multiprocessors, unsigned flags) {
   CUdevResource whole, part;
   CUdevResourceDesc description = NULL;
   CUgreenCtx green = NULL;
   unsigned parts = 1;
   DRIVER(cuDeviceGetDevResource, 12040, 0, &whole, CU_DEV_RESOURCE_TYPE_SM);
-  DRIVER(cuDevSmResourceSplitByCount, 12040, &part, &parts, &whole, NULL, 0, multiprocessors);
+  DRIVER(cuDevSmResourceSplitByCount, 12040, &part, &parts, &whole, NULL, flags, multiprocessors);
   DRIVER(cuDevResourceGenerateDesc, 12040, &description, &part, 1);
   DRIVER(cuGreenCtxCreate, 12040, &green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM);
   return green;
@@ -57,18 +57,22 @@ static unsigned blocks_launched(const problem *p, const ffn_context *context) {
   return launch.gridDimX;
 }
 
+static void run_in(const ffn_context *context, problem_spec spec) {
+  problem p = problem_new(FFN_DEVICE_GPU, spec);
+  if (EXPECT_OK(problem_run(&p, context))) {
+    cuda_or_die(cudaStreamSynchronize(context->stream));
+    expect_right(&p);
+  }
+  problem_free(&p);
+}
+
+// A long k and few outputs ask for the largest clusters.
 static void run_sizes(const ffn_context *context) {
   FOR_EACH (operation, op, OP_LINEAR, OP_MLP, OP_GROUPED_LINEAR, OP_MOE, OP_HADAMARD)
-    FOR_EACH (int64_t, m, 4, 40, 400) {
-      // A long k and few outputs ask for the largest clusters.
-      problem p =
-          problem_new(FFN_DEVICE_GPU, test_spec(op, m, op == OP_LINEAR ? 96 : 768, op == OP_LINEAR ? 8192 : 512));
-      if (EXPECT_OK(problem_run(&p, context))) {
-        cuda_or_die(cudaStreamSynchronize(context->stream));
-        expect_right(&p);
-      }
-      problem_free(&p);
-    }
+    FOR_EACH (int64_t, m, 4, 40, 400)
+      run_in(context, test_spec(op, m, op == OP_LINEAR ? 96 : 768, op == OP_LINEAR ? 8192 : 512));
+  FOR_EACH (int64_t, m, 1, 8) run_in(context, test_spec(OP_LINEAR, m, 6, 8192));
+  run_in(context, (problem_spec){.op = OP_HADAMARD, .dtype = FFN_BFLOAT16, .m = 2, .n = 65536, .order = 1, .alpha = 1});
 }
 
 TEST(contexts, a_green_context_and_the_whole_gpu_take_turns, ON_GPU | NATIVE) {
@@ -80,7 +84,7 @@ TEST(contexts, a_green_context_and_the_whole_gpu_take_turns, ON_GPU | NATIVE) {
   CUcontext primary = current_context(), converted = NULL;
 
   FOR_EACH (unsigned, multiprocessors, 16, 8) {
-    CUgreenCtx green = new_green_context(multiprocessors);
+    CUgreenCtx green = new_green_context(multiprocessors, 0);
     DRIVER(cuGreenCtxStreamCreate, 12050, (CUstream *)&part.stream, green, CU_STREAM_NON_BLOCKING, 0);
     run_sizes(&part);
     EXPECT(current_context() == primary);
@@ -98,6 +102,18 @@ TEST(contexts, a_green_context_and_the_whole_gpu_take_turns, ON_GPU | NATIVE) {
   }
   problem_free(&wide);
   cudaStreamDestroy(whole.stream);
+}
+
+TEST(contexts, a_green_context_too_scattered_for_large_clusters, ON_HOPPER | NATIVE) {
+  test_budget = 3e5;
+  ffn_context part = test_context;
+  FOR_EACH (unsigned, multiprocessors, 2, 16) {
+    CUgreenCtx green = new_green_context(multiprocessors, CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING);
+    DRIVER(cuGreenCtxStreamCreate, 12050, (CUstream *)&part.stream, green, CU_STREAM_NON_BLOCKING, 0);
+    run_sizes(&part);
+    cudaStreamDestroy(part.stream);
+    DRIVER(cuGreenCtxDestroy, 12040, green);
+  }
 }
 
 static void *call_with_no_context(void *p) {

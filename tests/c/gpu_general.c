@@ -121,6 +121,21 @@ TEST(products, few_outputs_split_a_long_k, ON_GPU) {
   expect_tensor_cores("sm80_slender");
 }
 
+// The last tile is ragged in both directions, and so is the last split.
+TEST(products, aligned_slender_layers_store_their_splits, ON_HOPPER) {
+  uint64_t state = 8;
+  test_budget = 1e6;
+  for (int i = 0; i < (test_quick ? 16 : 120); i++) {
+    const int64_t m = PICK(&state, 8, 24, 72, 136), n = PICK(&state, 40, 64, 136, 248);
+    problem_spec spec = draw_dense_spec(&state, m, n, PICK(&state, 16384, 24008, 40008));
+    spec.dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
+    spec.misalignment = spec.padding = 0;
+    if (i % 8 == 0) spec.k++;  // which has the weights copied first
+    test_problem(spec);
+  }
+  EXPECT(test_reached("sm90_slender") && (test_quick || test_reached("sm90_copying")));
+}
+
 // One sum for all of k would lose every later term beside the first.
 TEST(numerics, a_long_float32_sum_is_made_of_runs, ON_GPU) {
   enum { K = 16384, LONGEST_RUN = 512 };

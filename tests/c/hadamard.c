@@ -101,6 +101,23 @@ TEST(hadamard, runs_too_long_for_shared_memory, ON_GPU) {
       }
 }
 
+// Rows with gaps, whose runs are no power of two in number, and a last tile that is not full.
+TEST(hadamard, powers_of_two_in_blocks, ON_GPU) {
+  int turn = 0;
+  for (int64_t length = 16; length <= 32768; length *= 2)
+    FOR_EACH (int64_t, runs, 1, 3, 37)
+      FOR_EACH (int64_t, padding, 0, 8) {
+        if (++turn % 5 && test_quick) continue;
+        problem_spec spec = transform(turn % 4 < 2 ? FFN_BFLOAT16 : FFN_FLOAT16, 3 + 9000 / length, runs * length, 1);
+        spec.block = length;
+        spec.padding = padding;
+        spec.in_place = turn % 3 == 0;
+        spec.integers = turn % 7 < 4;
+        test_problem(spec);
+      }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_reached("sm80_hadamard_powers"));
+}
+
 TEST(hadamard, quarot_takes_its_own_orders, ON_BOTH) {
   FOR_EACH (int64_t, order, 172, 156, 140, 108, 60, 52, 36, 28, 40, 12, 44, 1) {
     problem_spec spec = transform(FFN_FLOAT16, 2, order * 16, order);

@@ -127,7 +127,7 @@ static const char *run_in_shape(comparison *c, ffn_wgmma_shape shape, int offset
   memset(c->out.host, POISON, c->out.bytes);
   buffer_upload(&c->out);
   c->product.out = c->out.data + offset;
-  EXPECT_OK(ffn_launch_wgmma(&c->context, "sm90_wgmma", &c->product, &c->chip, shape));
+  EXPECT_OK(ffn_launch_wgmma(&c->context, "sm90_wgmma", &c->product, &c->chip, shape, NULL));
   buffer_download(&c->out);
   return c->out.host + offset;
 }

@@ -2,9 +2,11 @@
 
 #include "gpu/direct/parameters.h"
 #include "gpu/runtime/launch.h"
+#include "gpu/splits/plan.h"
 
 enum {
   RESIDENT_WARPS = 16,           // on a multiprocessor
+  SCHEDULERS = 4,                // of a multiprocessor, each with registers of its own
   WARPS_IN_A_CLUSTER_BLOCK = 8,  // with more, too few clusters would fit the GPU at once
   FEWEST_TURNS_TO_SPLIT = 48,
   FEWEST_WARPS = 4,  // for a tile with turns enough; fewer would leave a last wave nearly idle
@@ -17,7 +19,9 @@ enum {
   RAGGED_WORK = 1800,
   WORK_IN_PLANES = 6000,
   SMALL_WORK = 13000,  // beside the general kernel
+  NARROW_N = 128,      // up to which that is doubled, in 16 bits
   LONGEST_K = 32768,   // for few tiles, which the general kernel can split further
+  FEW_TILES = 160,     // for which it wins with any k, if that kernel has no workspace
   LONGEST_BEST_K = 10240,
   FEW_OUTPUTS = 24,
   SHORT_K = 256,          // which fills too little of a ring's stage
@@ -59,7 +63,9 @@ bool ffn_direct_is_best(const ffn_product *p) {
 bool ffn_direct_is_better(const ffn_product *p) {
   const bool reads_long_rows_once =
       p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1 && ffn_weight_bytes(p) <= MOST_BYTES;
-  return accepts(p) && (reads_long_rows_once || has_work_up_to(p, SMALL_WORK));
+  const bool needs_splits = count_tiles(p) <= FEW_TILES && !ffn_split_workspace_bytes(p);
+  const int most = p->n <= NARROW_N && ffn_suits_tensor_cores(p) ? 2 * SMALL_WORK : SMALL_WORK;
+  return accepts(p) && (reads_long_rows_once || needs_splits || has_work_up_to(p, most));
 }
 
 static bool starts_on_chunks(const void *data, ffn_dtype dtype, int64_t row_stride) {
@@ -77,32 +83,41 @@ static void plan_wide_turns(const ffn_product *p, ffn_direct_plan *plan) {
   plan->wide_turns = dense ? (int)ffn_max(end - plan->first_wide_turn, 0) : 0;
 }
 
-static void share_turns(const ffn_context *context, int64_t tile_warps, ffn_direct_plan *plan) {
-  const int warps = (int)ffn_min(tile_warps, plan->turns);
-  const bool splits =
-      context->max_tier == FFN_TIER_SM90 && plan->turns >= FEWEST_TURNS_TO_SPLIT && warps >= 2 * FFN_DIRECT_MOST_WARPS;
+// For each tile, in one wave. A block cannot straddle multiprocessors.
+static int64_t warps_that_fit(const ffn_context *context, int64_t tiles) {
+  const int64_t multiprocessors = ffn_gpu_multiprocessors(context);
+  if (tiles <= multiprocessors) return RESIDENT_WARPS * multiprocessors / tiles;
+  const int64_t warps = RESIDENT_WARPS / ffn_ceil_div(tiles, multiprocessors);
+  return warps > SCHEDULERS ? warps / SCHEDULERS * SCHEDULERS : warps;
+}
+
+static void share_turns(int largest_cluster, int64_t tile_warps, ffn_direct_plan *plan) {
+  const int warps = (int)ffn_min(tile_warps, plan->turns), most = (int)ffn_min(largest_cluster, FFN_DIRECT_MOST_SPLITS);
+  const bool splits = most > 2 && plan->turns >= FEWEST_TURNS_TO_SPLIT && warps >= 2 * FFN_DIRECT_MOST_WARPS;
   plan->warps = splits ? WARPS_IN_A_CLUSTER_BLOCK : (int)ffn_min(warps, FFN_DIRECT_MOST_WARPS);
   plan->splits = 1;
-  while (splits && plan->splits < FFN_DIRECT_MOST_SPLITS && 2 * plan->splits * plan->warps <= warps) plan->splits *= 2;
+  while (splits && plan->splits < most && 2 * plan->splits * plan->warps <= warps) plan->splits *= 2;
 }
 
 ffn_status ffn_run_direct(const ffn_context *context, const char *name, const ffn_product *product) {
-  const int64_t tiles = count_tiles(product), resident = (int64_t)RESIDENT_WARPS * ffn_gpu_multiprocessors(context);
+  const int64_t tiles = count_tiles(product), room = warps_that_fit(context, tiles);
   ffn_direct_plan plan = {.turns = count_turns(product),
                           .token_tiles = (uint32_t)ffn_ceil_div(product->m, FFN_DIRECT_TILE)};
-  const int64_t tile_warps = ffn_max(resident / tiles, ffn_min(ffn_ceil_div(plan.turns, TILE_WORK), FEWEST_WARPS));
-  share_turns(context, tile_warps, &plan);
+  const int64_t tile_warps = ffn_max(room, ffn_min(ffn_ceil_div(plan.turns, TILE_WORK), FEWEST_WARPS));
+  const void *kernel = ffn_direct_kernel(ffn_suits_planes(product) ? FFN_FLOAT32 : product->x_dtype);
+  share_turns(ffn_gpu_largest_cluster(context, kernel), tile_warps, &plan);
   plan_wide_turns(product, &plan);
   plan.prefetches = plan.wide_turns > 0 && plan.token_tiles == 1 && ffn_weight_bytes(product) <= MOST_PREFETCHED_BYTES;
 
   const int64_t finishing_warps = ffn_min(tile_warps, TILE_WARPS);
-  const ffn_gpu_launch launch = {
-      .name = name,
-      .kernel = ffn_direct_kernel(ffn_suits_planes(product) ? FFN_FLOAT32 : product->x_dtype),
-      .blocks = tiles * plan.splits,
-      .threads = 32 * (int)ffn_max(plan.warps, finishing_warps),
-      .shared_bytes = plan.warps * FFN_DIRECT_WARP_BYTES,
-      .cluster = plan.splits,
-      .overlaps = true};
+  const int sums_bytes = plan.warps * FFN_DIRECT_WARP_BYTES;
+  const int spreading_bytes = plan.splits > 1 ? 0 : ffn_gpu_spreading_bytes(context, tiles);
+  const ffn_gpu_launch launch = {.name = name,
+                                 .kernel = kernel,
+                                 .blocks = tiles * plan.splits,
+                                 .threads = 32 * (int)ffn_max(plan.warps, finishing_warps),
+                                 .shared_bytes = (int)ffn_max(sums_bytes, spreading_bytes),
+                                 .cluster = plan.splits,
+                                 .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
 }

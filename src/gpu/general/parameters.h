@@ -18,7 +18,6 @@ enum {
   FFN_GENERAL_PADDING = 4,  // floats after each token's parked sums
   FFN_GENERAL_PARKED_FLOATS =
       FFN_GENERAL_WARPS * FFN_GENERAL_FEW_TOKENS * (2 * FFN_GENERAL_WARP_ROWS + FFN_GENERAL_PADDING),
-  FFN_ADDING_THREADS = 128,
 
   // Shared memory, in bytes. It begins with the consumers' own, and ends with the ring.
   FFN_GENERAL_CONSUMER_BYTES = 2 * FFN_GENERAL_PARKED_FLOATS * sizeof(float),
@@ -54,9 +53,9 @@ typedef struct {
   int safe_from, safe_until;       // inputs whose chunks lie wholly within the operands
 
   uint32_t token_tiles, tiles;  // the second run across the outputs
-  uint32_t splits, adders;      // so many threads add up the splits of the same outputs
+  uint32_t splits;
   int split_inputs;
-  float *split_sums;  // [splits][m][tiles][2][the rows of a half]
+  float *split_sums;  // as in ffn_stored_splits
 } ffn_general_plan;
 
 // The inputs that a warpgroup takes of each stage.
@@ -67,5 +66,3 @@ FFN_INLINE int ffn_general_half_width(const ffn_general_plan *plan) { return FFN
 // `dtype` is that of both operands if it has 16 bits, and else float32.
 FFN_EXTERN_C const void *ffn_general_kernel_sm80(ffn_dtype dtype);
 FFN_EXTERN_C const void *ffn_general_kernel_sm90(ffn_dtype dtype);  // for a plan in_warpgroups
-FFN_EXTERN_C const void *ffn_add_splits_kernel(
-    void);  // `adders` threads have four columns of both halves, for one token

@@ -6,23 +6,18 @@
 #include "gpu/device/token_tiles.h"
 #include "gpu/general/parameters.h"
 #include "gpu/runtime/launch.h"
+#include "gpu/splits/plan.h"
 
 enum {
   MOST_ROW_WARPS = 4,
-  WIDEST_TILE = 2 * MOST_ROW_WARPS * FFN_GENERAL_WARP_ROWS,
-  MOST_SPLITS = 128,
-  SHORTEST_SPLIT = 128,
   MOST_DEPTH = 256,  // so that a line has fewer chunks than there are producers
-  MOST_SPLIT_BYTES = 20 << 20,
-  SPLITS_OF_AN_ADDER = 8,
   GOOD_STAGES = 4,
   FEWEST_STAGES = 2,
   PRODUCTS_OF_PLANES = 6,
 
-  SLENDER_K = 8192,
   LONG_K = 20480,  // for each tile
   LONG_K_IN_PLANES = 4096,
-  FEW_ROWS = 512,
+  FEW_ROWS_IN_PLANES = 1024,
   FEW_TILES = 8,
 };
 
@@ -49,30 +44,14 @@ bool ffn_general_accepts(const ffn_product *p) {
   return has_lines(p->x.row_stride, p->x.column_stride) && (can_gather || !p->groups.experts);
 }
 
-static bool may_split(const ffn_product *p) { return !p->batch_invariant && !p->groups.experts; }
-static bool is_slender(const ffn_product *p) {
-  return may_split(p) && p->k >= SLENDER_K && ffn_weight_rows(p) <= FEW_ROWS;
-}
-
 bool ffn_general_is_best(const ffn_product *p) {
   const int64_t tiles = ffn_ceil_div(p->m, FFN_GENERAL_MOST_TOKENS) * ffn_ceil_div(ffn_weight_rows(p), 64);
   const bool ring_would_do = p->m <= 2 && ffn_weight_rows(p) >= 128;
   // With few rows, most of each of the ring's products is wasted. In planes, that bounds it.
   const bool wastes_planes =
-      ffn_suits_planes(p) && may_split(p) && ffn_weight_rows(p) <= 2 * FEW_ROWS && p->k >= LONG_K_IN_PLANES;
-  const bool needs_many_splits = is_slender(p) && tiles <= FEW_TILES && p->k >= LONG_K * tiles && !ring_would_do;
+      ffn_suits_planes(p) && ffn_may_split(p) && ffn_weight_rows(p) <= FEW_ROWS_IN_PLANES && p->k >= LONG_K_IN_PLANES;
+  const bool needs_many_splits = ffn_is_slender(p) && tiles <= FEW_TILES && p->k >= LONG_K * tiles && !ring_would_do;
   return (wastes_planes || needs_many_splits) && ffn_general_accepts(p);
-}
-
-// A call with a workspace costs the host more, so a product has one only if its types or sizes are likely to bring it
-// here. One that comes only for its addresses is not split.
-int64_t ffn_general_workspace_bytes(const ffn_product *p) {
-  const bool ragged = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS;
-  const bool is_likely = ffn_suits_planes(p) || (ffn_suits_tensor_cores(p) && (ragged || is_slender(p)));
-  const int64_t splits = ffn_min(p->k / SHORTEST_SPLIT, MOST_SPLITS);
-  if (!is_likely || !may_split(p) || splits < 2 || ffn_weight_rows(p) > MOST_SPLIT_BYTES) return 0;
-  const int64_t token_bytes = splits * ffn_round_up(ffn_weight_rows(p), WIDEST_TILE) * (int64_t)sizeof(float);
-  return ffn_min(ffn_min(p->m, MOST_SPLIT_BYTES) * token_bytes, MOST_SPLIT_BYTES);
 }
 
 // ---- Stages ----
@@ -208,8 +187,7 @@ static void consider(search *s, ffn_general_plan *plan) {
   if (p->batch_invariant && plan->input_warps > 1) return;
   plan->token_tiles = (uint32_t)ffn_ceil_div(p->m, (int64_t)plan->token_warps * plan->warp_tokens);
   plan->tiles = (uint32_t)ffn_ceil_div(ffn_weight_rows(p), 2 * (int64_t)ffn_general_half_width(plan));
-  const int64_t room = ffn_general_workspace_bytes(p) / bytes_of_a_split(p, plan);
-  const int64_t most = ffn_min(ffn_min(room, p->k / SHORTEST_SPLIT), MOST_SPLITS);
+  const int64_t most = ffn_most_stored_splits(p, plan->tiles, 2 * ffn_general_half_width(plan));
   for (int64_t each = 0; each <= 2; each++) {
     const int64_t splits = ffn_min(each * s->multiprocessors / ((int64_t)plan->token_tiles * plan->tiles), most);
     if (each && splits < 2) continue;
@@ -244,10 +222,7 @@ static ffn_general_plan choose_plan(const ffn_context *context, const ffn_produc
   const bool hopper = FFN_HOPPER && context->max_tier == FFN_TIER_SM90;
   if (hopper) consider_warpgroups(&s, plan);
   if (!hopper || !p->batch_invariant) consider_warps(&s, plan);  // the two round differently
-  if (!s.best.stages) return s.best;
-  plan_copies(p, &s.best);
-  s.best.adders = 1;
-  while (s.best.adders * SPLITS_OF_AN_ADDER < s.best.splits) s.best.adders *= 2;
+  if (s.best.stages) plan_copies(p, &s.best);
   return s.best;
 }
 
@@ -264,21 +239,14 @@ ffn_status ffn_run_general(const ffn_context *context, const char *name, const f
   ffn_general_plan plan = choose_plan(context, product);
   if (!plan.stages) return ffn_fail(FFN_UNSUPPORTED, "the GPU has too little shared memory for %s", name);
   plan.split_sums = workspace;
-  const void *arguments[] = {product, &plan};
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = kernel_for(product, &plan),
                                  .blocks = ffn_min(count_tiles(product, &plan), ffn_gpu_multiprocessors(context)),
                                  .threads = FFN_GENERAL_THREADS,
                                  .shared_bytes = FFN_GENERAL_RING_OFFSET + plan.stages * plan.stage_bytes,
                                  .overlaps = true};
-  const ffn_status status = ffn_gpu_start(context, &launch, arguments);
+  const ffn_status status = ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
   if (status || plan.splits == 1) return status;
-
-  const int64_t items = product->m * plan.tiles * ffn_general_half_width(&plan) / 4;
-  const ffn_gpu_launch adding = {.name = name,
-                                 .kernel = ffn_add_splits_kernel(),
-                                 .blocks = ffn_ceil_div(items * plan.adders, FFN_ADDING_THREADS),
-                                 .threads = FFN_ADDING_THREADS,
-                                 .overlaps = true};
-  return ffn_gpu_start(context, &adding, arguments);
+  const ffn_stored_splits stored = {workspace, plan.splits, plan.tiles, (uint32_t)ffn_general_half_width(&plan)};
+  return ffn_add_stored_splits(context, name, product, &stored);
 }

@@ -8,7 +8,4 @@ bool ffn_general_accepts(const ffn_product *p);
 // Whether it also beats the kernels for aligned operands, which cannot split k as far.
 bool ffn_general_is_best(const ffn_product *p);
 
-// For the sums of splits. See ffn_backend's product_workspace.
-int64_t ffn_general_workspace_bytes(const ffn_product *p);
-
 ffn_status ffn_run_general(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);

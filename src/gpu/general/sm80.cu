@@ -65,40 +65,6 @@ struct warp_multiplier {
   }
 };
 
-// Each adder takes its splits in order, and then the adders are added in a fixed tree.
-//
-// The sums lie as [split][token][tile][half][column]. An item is the same four columns of both halves.
-static __global__ void __launch_bounds__(FFN_ADDING_THREADS)
-    add_splits(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_general_plan plan) {
-  const uint32_t half_width = ffn_general_half_width(&plan), fours = half_width / 4, row_items = plan.tiles * fours;
-  const uint32_t thread = blockIdx.x * FFN_ADDING_THREADS + threadIdx.x, items = (uint32_t)p.m * row_items;
-  const uint32_t item = thread >> log2_of(plan.adders), adder = thread & (plan.adders - 1);
-  const uint32_t token = item / row_items,
-                 column = item % row_items / fours * outputs_of_a_tile(p, plan) + item % fours * 4;
-  const four *sums = (const four *)plan.split_sums + 2 * item - item % fours;
-  let_next_kernel_start(true);  // it has started only now that all work before its product has ended
-  wait_for_earlier_kernels();
-
-  four totals[2] = {};
-  ROLLED
-  for (uint32_t first = adder; first < plan.splits && item < items; first += BATCH * plan.adders) {
-    four parts[BATCH][2] = {};
-    UNROLL
-    for (uint32_t i = 0, split = first; i < BATCH; i++, split += plan.adders)
-      if (split < plan.splits) parts[i][0] = sums[2 * split * items], parts[i][1] = sums[2 * split * items + fours];
-    UNROLL
-    for (int i = 0; i < 8 * BATCH; i++) totals[i / 4 % 2].at[i % 4] += parts[i / 8][i / 4 % 2].at[i % 4];
-  }
-  ROLLED
-  for (uint32_t distance = 1; distance < plan.adders; distance *= 2) {
-    UNROLL
-    for (int i = 0; i < 8; i++) totals[i / 4].at[i % 4] += __shfl_xor_sync(~0U, totals[i / 4].at[i % 4], distance);
-  }
-  if (adder == 0) finish_halves(p, {0, (int)p.m}, token, column, half_width, totals[0], totals[1]);
-}
-
 const void *ffn_general_kernel_sm80(ffn_dtype dtype) {
   return instance_for(dtype, [](auto type) { return general<warp_multiplier<type.value>>; });
 }
-
-const void *ffn_add_splits_kernel(void) { return (const void *)add_splits; }

@@ -24,7 +24,7 @@ static int shared_limit(const ffn_context *context) {
   return context->max_tier == FFN_TIER_PORTABLE ? (int)ffn_min(bytes, PORTABLE_SHARED_BYTES) : bytes;
 }
 
-static bool is_aligned(const ffn_transform *job) {
+bool ffn_hadamard_is_aligned(const ffn_transform *job) {
   return ((uintptr_t)job->x | (uintptr_t)job->out) % 16 == 0 &&
          (job->x_stride | job->out_stride) * ffn_dtype_bytes(job->dtype) % 16 == 0;
 }
@@ -73,7 +73,7 @@ int64_t ffn_hadamard_workspace_bytes(const ffn_context *context, const ffn_trans
 }
 
 static ffn_hadamard_load load_for(const ffn_context *context, const ffn_transform *job) {
-  if (!is_aligned(job) || job->bits < FFN_LOAD_VECTORS) return FFN_LOAD_ELEMENTS;
+  if (!ffn_hadamard_is_aligned(job) || job->bits < FFN_LOAD_VECTORS) return FFN_LOAD_ELEMENTS;
   return suits_tensor_cores(context, job) ? FFN_LOAD_PRODUCTS : FFN_LOAD_VECTORS;
 }
 
@@ -106,7 +106,9 @@ static ffn_hadamard_room room_for(const ffn_context *context, const ffn_transfor
   const int slice_bits = choose_slice_bits(context, job);
   if (!slice_bits) return fits(context, job) ? FFN_RUN_FITS : FFN_RUN_SPILLS;
   const ffn_transform slice = slice_of(*job, slice_bits);
-  const bool has_clusters = context->max_tier == FFN_TIER_SM90 && slice_bits <= MOST_CLUSTER_BITS;
+  const void *any_kernel = ffn_hadamard_kernel(job->dtype, FFN_LOAD_VECTORS, FFN_RUN_FITS);
+  const bool has_clusters =
+      slice_bits <= MOST_CLUSTER_BITS && 1 << slice_bits <= ffn_gpu_largest_cluster(context, any_kernel);
   return has_clusters && staging_bytes(context, &slice, load_for(context, job)) ? FFN_RUN_IN_A_CLUSTER
                                                                                 : FFN_RUN_IN_SLICES;
 }

@@ -15,7 +15,8 @@ enum {
 typedef struct {
   int longest_k, most_work, k_of_any_work;
 } limits;
-static const limits IN_CHUNKS = {16, 16000, 0}, RAGGED = {96, 14000, 0}, IN_FLOAT32 = {128, 150000, 48};
+static const limits IN_CHUNKS = {16, 16000, 0}, RAGGED_OUTPUT = {32, 14000, 0}, RAGGED = {96, 14000, 0};
+static const limits IN_FLOAT32 = {128, 150000, 48};
 
 static bool has_short_strides(int64_t row_stride, int64_t column_stride) {
   return ffn_max(llabs(row_stride), llabs(column_stride)) <= LONGEST_STRIDE;
@@ -34,10 +35,15 @@ static int64_t count_tiles(const ffn_product *p, int squares) {
   return ffn_ceil_div(p->m, squares * side) * ffn_ceil_div(ffn_weight_rows(p), 2 * side);
 }
 
+static limits limits_for(const ffn_product *p) {
+  if (p->x_dtype == FFN_FLOAT32) return IN_FLOAT32;
+  if (!ffn_lies_in_chunks(p)) return RAGGED;
+  return p->n % FFN_CHUNK_ELEMENTS ? RAGGED_OUTPUT : IN_CHUNKS;
+}
+
 bool ffn_light_is_best(const ffn_product *p) {
   if (p->norm.is_present || !accepts(p)) return false;
-  const bool in_chunks = ffn_lies_in_chunks(p) && p->n % FFN_CHUNK_ELEMENTS == 0;
-  const limits most = p->x_dtype == FFN_FLOAT32 ? IN_FLOAT32 : in_chunks ? IN_CHUNKS : RAGGED;
+  const limits most = limits_for(p);
   if (p->k > most.longest_k) return false;
   if (p->k > FFN_LIGHT_SIDE && p->m * ffn_weight_rows(p) < OUTPUTS_FOR_AN_INPUT * p->k) return false;
   const bool fills_tiles = ffn_min(p->m, ffn_weight_rows(p)) >= FFN_LIGHT_SIDE / 4;

@@ -57,9 +57,11 @@ ffn_status ffn_run_normalize(const ffn_context *context, const char *name, const
 
 static ffn_status align(const ffn_context *context, const char *name, const ffn_tidying *job) {
   const int64_t chunks = job->rows * ffn_ceil_div(job->columns * ffn_dtype_bytes(job->dtype), FFN_TIDY_BYTES);
+  const int64_t blocks = ffn_ceil_div(chunks, FFN_PORTABLE_THREADS);
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_align_kernel(job->dtype),
-                                 .blocks = ffn_ceil_div(chunks, FFN_PORTABLE_THREADS),
+                                 .blocks = blocks,
+                                 .shared_bytes = ffn_gpu_spreading_bytes(context, blocks),
                                  .threads = FFN_PORTABLE_THREADS,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){job});

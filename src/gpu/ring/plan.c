@@ -34,9 +34,12 @@ bool ffn_ring_accepts(const ffn_product *p) {
 // Its strength is in streaming long rows from memory, and in overlapping its neighbours. Otherwise short rows spend too
 // long between tiles, and few rows leave each block with more x than weights.
 bool ffn_ring_beats_wgmma(const ffn_product *p) {
-  enum { SHORTEST_K = 256, SHORT_K = 1400, LONG_K = 5800, MANY_ROWS = 4096, FEW_ROWS = 2800 };
+  enum { FEW_TOKENS = 4, SHORTEST_K = 256, SHORT_K = 1400, LONG_K = 5800, MANY_ROWS = 4096, FEW_ROWS = 2800 };
   if (!ffn_ring_accepts(p)) return false;
   if (!ffn_can_load_tiles(p) || p->groups.experts || p->norm.is_present) return true;
+  // The second product of an MLP is likely to be the ring's, whose blocks would double up where wgmma leaves room.
+  if (p->next.n && p->k > SHORTEST_K) return true;
+  if (p->m > FEW_TOKENS && ffn_straddles_lines(p->k) && !p->has_model_weights) return false;
   if (p->k <= (ffn_streams_weights(p) ? SHORTEST_K : 2 * SHORTEST_K)) return false;
   if (ffn_streams_weights(p) || p->m <= 2) return true;
   const int64_t rows = ffn_weight_rows(p);

@@ -5,6 +5,7 @@
 
 enum {
   BEST_K = 8,  // if the rows of x and of the output are whole chunks
+  BEST_K_OF_RAGGED_OUTPUT = 40,
   BEST_RAGGED_K = 80,
   BETTER_K = 320,
   FEWEST_TOKENS = 5,
@@ -24,7 +25,9 @@ static bool suits(const ffn_product *p, int most_k) {
 }
 
 bool ffn_shallow_is_best(const ffn_product *p) {
-  return !p->norm.is_present && suits(p, (p->n | p->k) % FFN_CHUNK_ELEMENTS ? BEST_RAGGED_K : BEST_K);
+  if (p->norm.is_present) return false;
+  if ((p->n | p->k) % FFN_CHUNK_ELEMENTS == 0) return suits(p, BEST_K);
+  return suits(p, ffn_lies_in_chunks(p) ? BEST_K_OF_RAGGED_OUTPUT : BEST_RAGGED_K);
 }
 bool ffn_shallow_is_better(const ffn_product *p) { return suits(p, BETTER_K); }
 

@@ -13,17 +13,19 @@ enum {
   BURST_BYTES = 64,          // that memory serves at once
   FEWEST_TILES = 16,
 
-  SHORTEST_K = 16,  // for each vector, unless there are MANY_LINES
-  MANY_LINES = 2800,
+  SHORTEST_K = 16,  // for each vector, unless the lines are many
+  MANY_TOKENS = 2800,
+  MANY_ROWS = 16000,
+  TINY_K = 8,  // from this to the next, a warp reads too little of each of so many rows
+  SHORT_K = 128,
   FEW_LINES = 256,
   LONGEST_K = 40 << 10,
-  LINE_WORK = 16,            // a line's start and end, in elements
-  MOST_IN_CHUNKS = 3200000,  // elements
+  LINE_WORK = 16,  // a line's start and end, in elements
 };
 
 // The most elements of the long side with which it wins, for up to two vectors and for more.
 static const int64_t MOST_IN_16_BITS[] = {32000000, 16000000}, MOST_IN_FLOAT32[] = {60000000, 40000000};
-static const int64_t MOST_IN_CHUNKS_OF_FLOAT32[] = {12000000, 2000000};
+static const int64_t MOST_IN_CHUNKS[] = {2400000, 1200000}, MOST_IN_CHUNKS_OF_FLOAT32[] = {12000000, 2000000};
 
 static bool accepts(const ffn_product *p) {
   if (p->batch_invariant || p->groups.experts || !ffn_common_dtype(p)) return false;
@@ -41,16 +43,19 @@ static bool beats_chunks(const ffn_product *p, int64_t vectors, int64_t lines) {
   if (p->x_dtype == FFN_FLOAT32)
     return !(is_ahead && lines > FEW_LINES) && lines * p->k <= MOST_IN_CHUNKS_OF_FLOAT32[vectors > 2];
   if (is_ahead || (weights_are_long && p->weight[0].column_stride != 1)) return false;
-  return (p->k >= lines || p->k <= SHORTEST_K) && lines * p->k <= MOST_IN_CHUNKS;
+  return (p->k >= lines || p->k <= SHORTEST_K) && lines * p->k <= MOST_IN_CHUNKS[vectors > 2];
 }
 
 bool ffn_thin_is_best(const ffn_product *p) {
   if (p->norm.is_present || !accepts(p)) return false;
   const bool is_float32 = p->x_dtype == FFN_FLOAT32;
   const int64_t rows = ffn_weight_rows(p), vectors = ffn_min(p->m, rows), lines = ffn_max(p->m, rows);
-  if (p->k < SHORTEST_K * vectors && (lines < MANY_LINES || (vectors > 2 && p->m < rows))) return false;
+  const bool has_many_lines = p->m < rows ? rows >= MANY_ROWS && vectors <= 2 : p->m >= MANY_TOKENS;
+  if (p->k < SHORTEST_K * vectors && !has_many_lines) return false;
+  if (p->m < rows && rows >= MANY_ROWS && p->k >= TINY_K && p->k < SHORT_K) return false;
   if (p->k > LONGEST_K && lines < FEW_LINES) return false;  // a cluster would leave most of the GPU idle
   if (ffn_lies_in_chunks(p) && (!is_float32 || p->m < rows)) return beats_chunks(p, vectors, lines);
+  if (is_float32 && rows == 1) return true;
   return lines * (p->k + LINE_WORK) <= (is_float32 ? MOST_IN_FLOAT32 : MOST_IN_16_BITS)[vectors > 2];
 }
 
@@ -93,9 +98,9 @@ static void divide_threads(const ffn_context *context, const ffn_product *p, int
   const int64_t wanted = ffn_min(shift_to_cover(ffn_ceil_div(teams, multiprocessors)), block_shift - plan->input_shift);
   plan->line_shift = (int)ffn_max(ffn_max(wanted, fewest), shift_to_cover(WARP) - plan->input_shift);
 
-  const bool has_clusters = context->max_tier == FFN_TIER_SM90 && multiprocessors >= 2 * FFN_THIN_MOST_SPLITS;
-  const bool splits = has_clusters && p->k >> plan->input_shift > MOST_UNSPLIT_INPUTS;
-  plan->splits = splits ? (int)ffn_min(1 << (team_shift - plan->input_shift), FFN_THIN_MOST_SPLITS) : 1;
+  const int most = (int)ffn_min(ffn_gpu_largest_cluster(context, ffn_thin_kernel(p->x_dtype, 1)), FFN_THIN_MOST_SPLITS);
+  const bool splits = p->k >> plan->input_shift > MOST_UNSPLIT_INPUTS;
+  plan->splits = splits ? (int)ffn_min(1 << (team_shift - plan->input_shift), most) : 1;
 }
 
 ffn_status ffn_run_thin(const ffn_context *context, const char *name, const ffn_product *product) {
@@ -106,11 +111,14 @@ ffn_status ffn_run_thin(const ffn_context *context, const char *name, const ffn_
   divide_threads(context, product, teams, &plan);
   const int vectors = 1 << shift_to_cover(ffn_min(product->m, ffn_weight_rows(product)));
   const int threads = 1 << (plan.line_shift + plan.input_shift);
+  const int64_t blocks = ffn_ceil_div(teams, 1 << plan.line_shift) * plan.splits;
+  const int sums_bytes = threads * FFN_THIN_OWN_LINES * vectors * (int)sizeof(float);
+  const int spreading_bytes = ffn_gpu_spreading_bytes(context, 2 * blocks);  // an exact share would starve its L1 cache
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_thin_kernel(product->x_dtype, vectors),
-                                 .blocks = ffn_ceil_div(teams, 1 << plan.line_shift) * plan.splits,
+                                 .blocks = blocks,
                                  .threads = threads,
-                                 .shared_bytes = threads * FFN_THIN_OWN_LINES * vectors * (int)sizeof(float),
+                                 .shared_bytes = (int)ffn_max(sums_bytes, spreading_bytes),
                                  .cluster = plan.splits,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});

@@ -2,6 +2,7 @@
 // into the workspace first.
 #include "gpu/device/layouts.h"
 #include "gpu/portable/plan.h"
+#include "gpu/splits/plan.h"
 #include "gpu/wgmma/plan.h"
 
 enum {
@@ -40,7 +41,7 @@ int64_t ffn_copying_workspace_bytes(const ffn_product *p) {
   if (rows > MOST_WEIGHTS / p->k) return 0;
   if (p->k % FFN_CHUNK_ELEMENTS && rows < FEWEST_ROWS_TO_TIDY_X) return 0;
   const ffn_tidying job = job_for(p, p->weight);
-  return ffn_weight_count(p) * bytes_of(&job);
+  return ffn_weight_count(p) * bytes_of(&job) + (ffn_is_slender(p) ? ffn_split_workspace_bytes(p) : 0);
 }
 
 bool ffn_copying_pays(const ffn_product *p) {
@@ -55,9 +56,11 @@ bool ffn_copying_accepts(const ffn_product *p) {
 ffn_status ffn_run_copying(const ffn_context *context, const char *name, const ffn_product *p, void *workspace) {
   ffn_product with_copies = *p;
   with_copies.constant_weights = with_copies.has_model_weights = false;
+  char *room = workspace;
   for (int i = 0; i < ffn_weight_count(p); i++) {
     ffn_tidying job = job_for(p, &p->weight[i]);
-    job.to = (char *)workspace + i * bytes_of(&job);
+    job.to = room;
+    room += bytes_of(&job);
     const ffn_status status = ffn_run_tidy(context, name, &job);
     if (status) return status;
     ffn_weight_view *copy = &with_copies.weight[i];
@@ -65,5 +68,5 @@ ffn_status ffn_run_copying(const ffn_context *context, const char *name, const f
     copy->row_stride = stays_transposed(p) ? 1 : job.to_stride;
     copy->column_stride = stays_transposed(p) ? job.to_stride : 1;
   }
-  return ffn_run_wgmma(context, name, &with_copies);
+  return ffn_run_wgmma(context, name, &with_copies, room);
 }

@@ -12,7 +12,7 @@ const ffn_wgmma_costs *ffn_wgmma_costs_for(const ffn_product *p) {
   return ffn_streams_weights(p) ? &streamed : &cached;
 }
 
-enum { MANY_WAVES = 8 };
+enum { MANY_WAVES = 8, EASY_BYTES_PER_CYCLE = 11 };
 
 typedef struct {
   const ffn_wgmma_costs *costs;
@@ -76,9 +76,13 @@ static double cache_time(const estimate *e) {
   return bytes / rate / e->chip->clock_mhz;
 }
 
+// The more that memory offers each multiprocessor, the less can the busy ones make up for an idle one.
 static double memory_time(const estimate *e) {
   const ffn_wgmma_costs *costs = e->costs;
-  const double losses = costs->idle_memory_share * (1 / e->busy - 1) + (e->rereads ? costs->reread_memory_share : 0);
+  const double offered = e->chip->memory_bytes_per_us / e->chip->clock_mhz / e->chip->resident[1];
+  const double strain = fmin(fmax(offered - EASY_BYTES_PER_CYCLE, 1), EASY_BYTES_PER_CYCLE);
+  const double idleness = strain * (1 / e->busy - 1);
+  const double losses = costs->idle_memory_share * idleness + (e->rereads ? costs->reread_memory_share : 0);
   return e->weight_bytes / (costs->memory_share * e->chip->memory_bytes_per_us) * (1 + losses);
 }
 
@@ -99,11 +103,20 @@ static double split_time(const estimate *e) {
   return time + (e->rereads ? costs->reread_split_share * e->weight_bytes / e->chip->memory_bytes_per_us : 0);
 }
 
+static double stored_split_time(const estimate *e) {
+  const double sums = (double)(e->shape->splits * e->product->m * e->shape->unit_columns * e->shape->width);
+  return e->costs->stored_split_us + sums * sizeof(float) / e->costs->stored_bytes_per_cycle / e->chip->clock_mhz;
+}
+
 static double end_time(const estimate *e) {
+  if (e->shape->stores_splits) return stored_split_time(e);
   if (e->shape->splits > 1) return split_time(e);
-  const double area = (e->waves - 1) * tile_area(e, e->shape->tokens) + tile_area(e, e->last_tokens);
-  return area * (e->product->paired ? e->costs->gate_cycles_per_area : e->costs->store_cycles_per_area) /
-         e->chip->clock_mhz;
+  const ffn_product *p = e->product;
+  const int last_tokens = e->shape->tall ? (int)ffn_min(e->last_tokens, p->m) : e->last_tokens;
+  const double area = (e->waves - 1) * tile_area(e, e->shape->tokens) + tile_area(e, last_tokens);
+  double cycles = p->activates ? e->costs->activation_cycles_per_area : e->costs->store_cycles_per_area;
+  if (p->paired) cycles = e->costs->gate_cycles_per_area;
+  return area * cycles / e->chip->clock_mhz;
 }
 
 static bool straddles(int64_t row_stride, int64_t column_stride) {
@@ -112,7 +125,8 @@ static bool straddles(int64_t row_stride, int64_t column_stride) {
 
 double ffn_wgmma_microseconds(const ffn_wgmma_costs *costs, const ffn_wgmma_chip *chip, const ffn_product *p,
                               const ffn_wgmma_shape *shape) {
-  const int64_t units = shape->unit_rows * shape->unit_columns, resident = chip->resident[shape->cluster];
+  const int64_t units = shape->unit_rows * shape->unit_columns * (shape->stores_splits ? shape->splits : 1);
+  const int64_t resident = chip->resident[shape->cluster];
   const estimate e = {.costs = costs,
                       .chip = chip,
                       .product = p,

@@ -15,6 +15,7 @@ typedef struct {
   bool tall;
   int tokens, width;  // of a tile
   int pair, splits;
+  bool stores_splits;  // in the workspace, where they would otherwise meet in a cluster
   // These follow from the above.
   int warpgroups, cluster, stages, stage_bytes, staging_bytes;
   int64_t unit_rows, unit_columns;  // of one group, if there are groups
@@ -40,8 +41,8 @@ typedef struct {
   X(straddling_x_share, 0.697, 0.697)             /* more work for the cache */                                      \
   X(straddling_weight_share, 0.359, 0.359)                                                                           \
   X(straddling_cycles_per_row, 0.125, 0.125)                                                                         \
-  X(memory_share, 0.88894, 1.5)       /* of the nominal bandwidth */                                                 \
-  X(idle_memory_share, 0.076, 0.0327) /* lost for each idle multiprocessor to a busy one */                          \
+  X(memory_share, 0.88894, 1.5)      /* of the nominal bandwidth */                                                  \
+  X(idle_memory_share, 0.04, 0.0172) /* see memory_time */                                                           \
   X(reread_memory_share, 0.2, 0.157)                                                                                 \
   X(launch_us, 0, 3.33)                                                                                              \
   X(start_us, 2.34, 0.196) /* of a full chip; idle multiprocessors let the neighbouring kernels overlap */           \
@@ -54,9 +55,12 @@ typedef struct {
   X(split_us, 1.5, 0.898)                                                                                            \
   X(split_cycles_per_sum, 0.3762, 0.329)                                                                             \
   X(reread_split_share, 0.20114, 0.206) /* of the time to read the weights */                                        \
+  X(stored_split_us, 2, 2)                                                                                           \
+  X(stored_bytes_per_cycle, 1500, 1500) /* of the splits' sums */                                                    \
   X(store_cycles_per_area, 0, 8.88)                                                                                  \
   X(gate_cycles_per_area, 6.138, 10)                                                                                 \
-  X(tail_share, 0.02, 0.00125) /* this and the next: the overlap with the next kernel that a tail loses */           \
+  X(activation_cycles_per_area, 20, 20) /* without a gate */                                                         \
+  X(tail_share, 0.02, 0.00125)          /* this and the next: the overlap with the next kernel that a tail loses */  \
   X(tail_us, 1.5, 0.226)
 
 #define FFN_COST_FIELD(name, streamed, cached) double name;

@@ -10,7 +10,7 @@ enum {
   FFN_LONG_TILE_TOKENS = 2 * FFN_DECODING_MAX_TOKENS,
   FFN_MOST_LISTED_TILES = 63,  // of a block
   FFN_TILE_LIST_BYTES = ((FFN_MOST_LISTED_TILES + 1) * 4 + 2 * FFN_DECODING_MAX_TOKENS) * sizeof(int),
-  FFN_FLAGS_OF_A_BLOCK = 16,  // one for each consumer warp
+  FFN_FLAGS_OF_A_BLOCK = 8,  // one for each consumer warp of a long tile
 };
 
 FFN_CONSTEXPR int ffn_decoding_warpgroups(bool is_long) { return is_long ? 2 : 4; }

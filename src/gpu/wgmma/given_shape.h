@@ -7,7 +7,7 @@
 
 ffn_wgmma_chip ffn_wgmma_chip_of(const ffn_context *context);
 ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const ffn_product *product,
-                            const ffn_wgmma_chip *chip, ffn_wgmma_shape shape);
+                            const ffn_wgmma_chip *chip, ffn_wgmma_shape shape, void *workspace);
 
 // What follows from a shape whatever the weights are. The plan lacks its maps and its lead.
 void ffn_begin_wgmma_plan(const ffn_product *p, const ffn_wgmma_shape *shape, ffn_wgmma_plan *plan);

@@ -9,8 +9,9 @@
 // The instruction has one side of 64 and one that varies. `Consumer` decides which the tokens get: see wide.cuh
 // and tall.cuh.
 //
-// Splits of k meet in the shared memory of a cluster, so they need no workspace, second launch or atomics. Where the
-// last wave of tiles would leave most of the chip idle, the last columns form a tail of tiles with fewer tokens.
+// Splits of k meet in the shared memory of a cluster, so they need no workspace, second launch or atomics. Only few
+// outputs need more splits than that, and store them: see gpu/splits/. Where the last wave of tiles would leave most of
+// the chip idle, the last columns form a tail of tiles with fewer tokens.
 //
 // Each sum adds its products in order of k; where k is split, the splits are then added in order.
 #pragma once

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "gpu/device/next_weights.h"
+#include "gpu/splits/parameters.h"
 
 enum {
   FFN_WGMMA_ROWS = 64,  // the instruction's fixed side
@@ -30,6 +31,7 @@ typedef struct {
 } ffn_wgmma_grid;
 
 // A cluster is `splits` pairs, or single blocks, which divide k between them. With splits it has only one unit of work.
+// Stored splits are layers of the grid instead, and each has the steps that split_starts gives the first.
 typedef struct {
   ffn_operand_maps x, tail_x, weight[2];
   CUtensorMap out;
@@ -49,6 +51,7 @@ typedef struct {
   ffn_wgmma_grid body, tail;  // the tail is the last columns, in tiles of fewer tokens; it may be empty
   int band;
   ffn_next_rows next;
+  ffn_stored_splits stored;  // of wide tiles; they may be none
 } ffn_wgmma_plan;
 
 // Consumer warpgroups of a wide tile, whose sums must fit the registers. The producers have one more.
@@ -62,11 +65,6 @@ FFN_CONSTEXPR int ffn_wgmma_sums_pitch(int width, bool tall) { return width + (t
 FFN_INLINE void ffn_divide_steps(ffn_wgmma_plan *plan, int multiple) {
   for (int i = 0; i < plan->splits; i++) plan->split_starts[i] = plan->steps * i / plan->splits / multiple * multiple;
   plan->split_starts[plan->splits] = plan->steps;
-}
-
-// Then a wide tile is stored as a whole, and otherwise half by half.
-FFN_INLINE bool ffn_wgmma_stores_sums(const ffn_product *p, const ffn_wgmma_plan *plan) {
-  return !p->activates && !plan->scales_or_adds;
 }
 
 // Columns in one box of the output, where `outputs` columns are stored together.

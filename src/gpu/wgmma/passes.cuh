@@ -71,19 +71,22 @@ DEVICE ffn_gate gate_in(ffn_gate gate) {
   return gate;
 }
 
-// Only the first `wanted` sums of each half matter. `output` knows where they lie in the tile, and so supplies
-// add_bias, add_residual and store. A jump over a pass misses the instruction cache, so the usual ways make few.
-template <ffn_dtype DTYPE, int COUNT, class Output>
-DEVICE void finish_in_registers(const ffn_product &p, const ffn_wgmma_plan &plan, Output &output, float (&first)[COUNT],
-                                float (&second)[COUNT], int wanted) {
-  if (plan.scales_or_adds) {
-    if (p.alpha != 1) {
-      change_each(first, [&](float sum) { return sum * p.alpha; });
-      change_each(second, [&](float sum) { return sum * p.alpha; });
-    }
-    if (bias_of_half(p, 0).data) output.add_bias(first, 0);
-    if (bias_of_half(p, 1).data) output.add_bias(second, 1);
+// `output` knows where the sums lie in the tile, and so supplies add_bias, add_residual and store.
+template <int COUNT, class Output>
+DEVICE void scale_and_add_biases(const ffn_product &p, Output &output, float (&first)[COUNT], float (&second)[COUNT]) {
+  if (p.alpha != 1) {
+    change_each(first, [&](float sum) { return sum * p.alpha; });
+    change_each(second, [&](float sum) { return sum * p.alpha; });
   }
+  if (bias_of_half(p, 0).data) output.add_bias(first, 0);
+  if (bias_of_half(p, 1).data) output.add_bias(second, 1);
+}
+
+// Only the first `wanted` sums of each half matter. A jump over a pass misses the instruction cache, so the usual ways
+// make few.
+template <ffn_dtype DTYPE, int COUNT, class Output>
+DEVICE void activate_and_store(const ffn_product &p, Output &output, float (&first)[COUNT], float (&second)[COUNT],
+                               int wanted) {
   ROLLED
   for (int half = 0;; half++) {
     if (p.paired && is_swiglu(p.gate) && !p.residual.data) {
@@ -97,4 +100,11 @@ DEVICE void finish_in_registers(const ffn_product &p, const ffn_wgmma_plan &plan
     UNROLL
     for (int i = 0; i < COUNT; i++) first[i] = second[i];
   }
+}
+
+template <ffn_dtype DTYPE, int COUNT, class Output>
+DEVICE void finish_in_registers(const ffn_product &p, const ffn_wgmma_plan &plan, Output &output, float (&first)[COUNT],
+                                float (&second)[COUNT], int wanted) {
+  if (plan.scales_or_adds) scale_and_add_biases(p, output, first, second);
+  activate_and_store<DTYPE>(p, output, first, second, wanted);
 }

@@ -4,6 +4,7 @@
 #include "gpu/device/caching.h"
 #include "gpu/device/token_tiles.h"
 #include "gpu/runtime/cuda/runtime.h"
+#include "gpu/splits/plan.h"
 #include "gpu/wgmma/given_shape.h"
 #include "gpu/wgmma/maps.h"
 #include "gpu/wgmma/plan.h"
@@ -63,7 +64,7 @@ static bool map_operands(const ffn_product *p, bool tall, ffn_wgmma_plan *plan) 
     mapped &= map_weight(&plan->weight[i], p, &p->weight[i], layout, plan->tile_outputs);
   if (tall || !plan->stores_lines || !plan->has_whole_chunks) return mapped;
   const int width = plan->tile_outputs * ffn_weight_count(p);
-  const int box = ffn_wgmma_box_width(ffn_wgmma_stores_sums(p, plan) ? width : width / 2);
+  const int box = ffn_wgmma_box_width(p->activates ? width / 2 : width);
   return mapped && map_matrices(&plan->out, (matrices){p->out, p->n, p->m, p->out_stride, 1, 0}, 16, box);
 }
 
@@ -106,7 +107,8 @@ static ffn_wgmma_shape shape_for(const ffn_wgmma_chip *chip, const ffn_product *
                          p->weight[0].format.code,
                          (int64_t)ffn_cuda_entered_partition()->id,
                          p->paired | p->batch_invariant << 1 | layout.x_transposed << 2 |
-                             layout.weight_transposed << 3 | layout.interleaved << 4 | p->has_model_weights << 5};
+                             layout.weight_transposed << 3 | layout.interleaved << 4 | p->has_model_weights << 5 |
+                             p->activates << 6};
   static _Thread_local struct {
     int64_t key[FFN_COUNT(key)];
     ffn_wgmma_shape shape;
@@ -149,7 +151,7 @@ void ffn_begin_wgmma_plan(const ffn_product *p, const ffn_wgmma_shape *shape, ff
       .tile_outputs = shape->width / ffn_weight_count(p),
       .warpgroups = shape->warpgroups,
       .steps = (int)ffn_ceil_div(p->k, FFN_TILE_DEPTH),
-      .splits = shape->splits,
+      .splits = shape->stores_splits ? 1 : shape->splits,
       .stages = shape->stages,
       .stage_bytes = shape->stage_bytes,
       .staging_bytes = shape->staging_bytes,
@@ -172,27 +174,42 @@ ffn_gpu_launch ffn_wgmma_launch_of(const char *name, const void *kernel, const f
                           .threads = ffn_wgmma_threads(shape->tall ? FFN_WGMMA_MAX_WIDTH : shape->width),
                           .shared_bytes = chip->shared_bytes,
                           .cluster = shape->cluster,
+                          .layers = shape->stores_splits ? shape->splits : 1,
                           .overlaps = true};
 }
 
 ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const ffn_product *product,
-                            const ffn_wgmma_chip *chip, ffn_wgmma_shape shape) {
+                            const ffn_wgmma_chip *chip, ffn_wgmma_shape shape, void *workspace) {
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
   const int64_t next_rows = product->next.n;  // without any, there is no format to ask about
   const int64_t next_bytes = next_rows ? next_rows * ffn_format_bytes(product->next.weight.format, product->n) : 0;
-  if (shape.unit_rows == 1 && !product->groups.experts && next_bytes >= 4 * NEXT_BYTES)
+  if (shape.unit_rows == 1 && !product->groups.experts && !shape.stores_splits && next_bytes >= 4 * NEXT_BYTES)
     plan.next = ffn_plan_next_rows(product, NEXT_BYTES);
+  if (shape.stores_splits) {
+    plan.stored =
+        (ffn_stored_splits){workspace, (uint32_t)shape.splits, (uint32_t)shape.unit_columns, (uint32_t)shape.width / 2};
+    plan.split_starts[1] = (int)ffn_ceil_div(plan.steps, shape.splits);
+  }
   if (!map_operands(product, shape.tall, &plan))
     return ffn_fail(FFN_DEVICE_ERROR, "could not describe an operand to the GPU's copy engine");
   const ffn_gpu_launch launch =
       ffn_wgmma_launch_of(name, kernel_for(product, plan.layout, &shape), product, chip, &shape);
-  return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+  const ffn_status status = ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
+  if (status || !shape.stores_splits) return status;
+  return ffn_add_stored_splits(context, name, product, &plan.stored);
 }
 
-ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product) {
+bool ffn_wgmma_is_best(const ffn_product *p) {
+  enum { RING_ROWS = 128, RING_K = 10240 };
+  const bool ring_would_do = p->m <= 2 && ffn_weight_rows(p) >= RING_ROWS && p->k <= RING_K;
+  return ffn_is_slender(p) && !ring_would_do && ffn_can_load_tiles(p);
+}
+
+ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product, void *workspace) {
   const ffn_wgmma_chip chip = ffn_wgmma_chip_of(context);
-  return ffn_launch_wgmma(context, name, product, &chip, shape_for(&chip, product, ffn_tile_layout_of(product)));
+  const ffn_wgmma_shape shape = shape_for(&chip, product, ffn_tile_layout_of(product));
+  return ffn_launch_wgmma(context, name, product, &chip, shape, workspace);
 }

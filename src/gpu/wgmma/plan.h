@@ -3,7 +3,8 @@
 
 #include "core/backend.h"
 
-ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product);
+bool ffn_wgmma_is_best(const ffn_product *p);  // since it splits k further than the ring can
+ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);
 
 bool ffn_decoding_accepts(const ffn_product *p);
 int64_t ffn_decoding_workspace_bytes(const ffn_context *context, const ffn_product *product);

@@ -128,7 +128,7 @@ DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const 
           for (int i = 0; i < 2; i++)
             finish_halves(p, rows.tokens, token, (int)known_from_here(column + 4 * i), half_width, first[i], second[i]);
         });
-  } else if (ffn_wgmma_stores_sums(&p, &plan)) {
+  } else if (!p.activates && !plan.scales_or_adds) {
     in_whole_chunks([&](const chunk_output<DTYPE> &output, eight &first, eight &second) {
       output.store_at(first, output.column);
       output.store_at(second, output.column + half_width);

@@ -21,8 +21,9 @@ struct wgmma_schedule {
     pair = plan.pair;
     member = rank_in_cluster() & (pair - 1);
     split = GROUPED ? 0 : rank_in_cluster() >> (pair - 1);
-    first_step = GROUPED ? 0 : plan.split_starts[split];
-    end_step = GROUPED ? plan.steps : plan.split_starts[split + 1];
+    const int layer_start = blockIdx.y * plan.split_starts[1];
+    first_step = GROUPED ? 0 : layer_start + plan.split_starts[split];
+    end_step = GROUPED ? plan.steps : min(layer_start + plan.split_starts[split + 1], plan.steps);
     unit = index_of_cluster();
     units = GROUPED ? count_units(table) * plan.body.columns : plan.body.units + plan.tail.units;
     clusters = GROUPED ? blocks_for_even_rounds(units, count_clusters()) : count_clusters();

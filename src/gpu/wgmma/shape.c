@@ -1,6 +1,7 @@
 #include "gpu/wgmma/shape.h"
 
 #include "gpu/device/token_tiles.h"
+#include "gpu/splits/plan.h"
 
 // Works out the rest of a shape. False if the kernel cannot run it.
 static bool complete(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_tile_layout layout, ffn_wgmma_shape *shape) {
@@ -82,15 +83,34 @@ static void consider(const search *s, ffn_wgmma_shape shape) {
   }
 }
 
+// Splits that are stored can be many, but their sums cost more to add. So they may also leave part of the chip idle.
+static void consider_stored_splits(const search *s, ffn_wgmma_shape shape) {
+  enum { MOST_HALVINGS = 2, FEWEST_SPLITS = 3 };
+  shape.splits = 1;
+  if (!ffn_is_slender(s->product) || s->layout.interleaved) return;
+  if (!complete(s->chip, s->product, s->layout, &shape)) return;
+  shape.stores_splits = true;
+  const int64_t steps = ffn_ceil_div(s->product->k, FFN_TILE_DEPTH);
+  const int64_t most = ffn_min(s->chip->resident[shape.cluster] / (shape.unit_rows * shape.unit_columns),
+                               ffn_most_stored_splits(s->product, shape.unit_columns, shape.width));
+  for (int halvings = 0; halvings <= MOST_HALVINGS && most >> halvings >= FEWEST_SPLITS; halvings++) {
+    shape.splits = (int)ffn_ceil_div(steps, ffn_ceil_div(steps, most >> halvings));  // none is empty
+    s->visit(s->user_data, &shape);
+  }
+}
+
 void ffn_wgmma_each_shape(const ffn_wgmma_chip *chip, const ffn_product *product, ffn_tile_layout layout,
                           ffn_shape_visitor *visit, void *user_data) {
   const search s = {chip, product, layout, visit, user_data};
   const int64_t m = product->m;
   for (int pair = 1; pair <= 2; pair++) {
     for (int tokens = FFN_WGMMA_ROWS; tokens <= FFN_WGMMA_MAX_TOKENS; tokens += FFN_WGMMA_ROWS)
-      for (int width = FFN_WGMMA_WIDTH_STEP; width <= FFN_WGMMA_MAX_WIDTH; width += FFN_WGMMA_WIDTH_STEP)
-        if (m > (pair == 2 ? tokens : tokens - FFN_WGMMA_ROWS))
-          consider(&s, (ffn_wgmma_shape){.tokens = tokens, .width = width, .pair = pair});
+      for (int width = FFN_WGMMA_WIDTH_STEP; width <= FFN_WGMMA_MAX_WIDTH; width += FFN_WGMMA_WIDTH_STEP) {
+        if (m <= (pair == 2 ? tokens : tokens - FFN_WGMMA_ROWS)) continue;
+        const ffn_wgmma_shape wide = {.tokens = tokens, .width = width, .pair = pair};
+        consider(&s, wide);
+        consider_stored_splits(&s, wide);
+      }
     if (product->n % FFN_CHUNK_ELEMENTS && !layout.interleaved) continue;  // tall tiles store ragged rows slowly
     for (int tokens = FFN_WGMMA_MAX_TOKENS; tokens >= FEWEST_TALL_TOKENS; tokens -= 8)
       for (int width = 128; width <= FFN_WGMMA_MAX_WIDTH; width *= 2)

@@ -37,10 +37,10 @@ DEVICE void finish_by_warp(const ffn_product &p, bool interleaved, const float (
 
 // See splits.cuh. `rows` are the warp's.
 template <int WIDTH>
-DEVICE void publish_split(bool interleaved, const float (&sums)[WIDTH / 2], float *rows) {
+DEVICE void publish_split(bool interleaved, const float (&sums)[WIDTH / 2], float *rows, int pitch, int count) {
   UNROLL
   for (int octet = 0; octet < WIDTH / 8; octet++)
-    stage_fragment(rows, ffn_wgmma_sums_pitch(WIDTH, false), WIDTH / 2, interleaved, octet, &sums[4 * octet]);
+    stage_fragment(rows, pitch, WIDTH / 2, interleaved, octet, &sums[4 * octet], count);
 }
 
 // One for each consumer warp. Call begin_tile before a tile's main loop, finish_tile after it, and close at the end.
@@ -74,26 +74,24 @@ class wide_output {
   // With splits, a block has no further tile.
   __device__ __forceinline__ void finish_tile(const float (&sums)[WIDTH / 2]) {
     if (plan.splits > 1) {
-      float *rows = claim_ring_for_sums(memory) + first_token() * ffn_wgmma_sums_pitch(WIDTH, false);
-      if (first_token() < tiles.tokens.count) publish_split<WIDTH>(plan.layout.interleaved, sums, rows);
+      constexpr int PITCH = ffn_wgmma_sums_pitch(WIDTH, false);
+      float *rows = claim_ring_for_sums(memory) + first_token() * PITCH;
+      if (first_token() < tiles.tokens.count) publish_split<WIDTH>(plan.layout.interleaved, sums, rows, PITCH, 16);
       return;
     }
     if (first_token() >= tiles.tokens.count) return;
+    if (!plan.stores_lines && plan.stored.count) return store_split(sums);
     if (!plan.stores_lines)
       return finish_by_warp<WIDTH>(p, plan.layout.interleaved, sums, tiles.tokens, first_token(), tiles.column,
                                    (float *)staging());
-    if (ffn_wgmma_stores_sums(&p, &plan)) return store_boxes(sums, tiles.column);
-    half_sums halves[2];
-    UNROLL
-    for (int i = 0; i < WIDTH / 2; i++) halves[i / (HALF / 2)][i % (HALF / 2)] = sums[i];
-    finish_in_registers<DTYPE>(p, plan, *this, halves[0], halves[1], HALF / 2);
+    finish_lines(sums);
   }
 
   __device__ void close() const {
     if (elect_one_lane()) wait_for_stores_to_read<0>();
   }
 
-  // ---- For finish_in_registers ----
+  // ---- For passes.cuh ----
 
   __device__ __forceinline__ void add_bias(half_sums &sums, int half) const {
     UNROLL
@@ -135,6 +133,28 @@ class wide_output {
   __device__ int first_token() const { return 16 * warp; }
   __device__ int first_column(int half) const { return (int)first_row_of_half(p, half, tiles.column, HALF); }
   __device__ char *staging() const { return memory.staging() + warp * FFN_WGMMA_WIDE_STAGING; }
+
+  // Without an activation both halves are stored together, since the copy engine is slow with narrow boxes.
+  __device__ __forceinline__ void finish_lines(const float (&sums)[WIDTH / 2]) {
+    float values[WIDTH / 2];
+    UNROLL
+    for (int i = 0; i < WIDTH / 2; i++) values[i] = sums[i];
+    auto &halves = *(half_sums(*)[2])values;
+    if (plan.scales_or_adds) scale_and_add_biases(p, *this, halves[0], halves[1]);
+    if (p.activates) return activate_and_store<DTYPE>(p, *this, halves[0], halves[1], HALF / 2);
+    if (p.residual.data) {
+      add_residual(halves[0], 0);
+      add_residual(halves[1], 1);
+    }
+    store_boxes(values, tiles.column);
+  }
+
+  __device__ __forceinline__ void store_split(const float (&sums)[WIDTH / 2]) const {
+    const int pitch = plan.stored.tiles * WIDTH, row = blockIdx.y * (int)p.m + (int)tiles.tokens.first + first_token();
+    float *rows = plan.stored.sums + row * pitch + tiles.column * ffn_weight_count(&p);
+    __builtin_assume(__isGlobal(rows));
+    publish_split<WIDTH>(false, sums, rows, pitch, tiles.tokens.count - first_token());
+  }
 
   // For rows that the copy engine cannot write. Neighbouring lanes have neighbouring columns of those that are staged.
   __device__ __forceinline__ void store_elements(uint32_t staged, int box, int column, int columns) const {

@@ -4,7 +4,7 @@
 // The limit is always raised to the same value, so threads that launch one kernel in different shapes do not race.
 static cudaError_t configure(const ffn_context *context, const ffn_gpu_launch *launch, cudaLaunchConfig_t *config,
                              cudaLaunchAttribute attributes[2]) {
-  *config = (cudaLaunchConfig_t){.gridDim = {(unsigned)launch->blocks, 1, 1},
+  *config = (cudaLaunchConfig_t){.gridDim = {(unsigned)launch->blocks, (unsigned)ffn_max(launch->layers, 1), 1},
                                  .blockDim = {(unsigned)launch->threads, 1, 1},
                                  .dynamicSmemBytes = (size_t)launch->shared_bytes,
                                  .stream = context->stream,
@@ -38,6 +38,18 @@ int ffn_cuda_resident_clusters(const ffn_context *context, const ffn_gpu_launch 
       cudaOccupancyMaxActiveClusters(&clusters, launch->kernel, &config))
     cudaGetLastError();
   return clusters;
+}
+
+int ffn_gpu_largest_cluster(const ffn_context *context, const void *kernel) {
+  if (context->max_tier != FFN_TIER_SM90) return 1;
+  int *largest = &ffn_cuda_entered_partition()->largest_cluster;
+  if (*largest) return *largest;
+  ffn_gpu_launch launch = {.kernel = kernel, .threads = 32, .shared_bytes = ffn_gpu_facts_of(context)->shared_bytes};
+  for (*largest = FFN_MAX_CLUSTER; *largest > 1; *largest /= 2) {
+    launch.blocks = launch.cluster = *largest;
+    if (ffn_cuda_resident_clusters(context, &launch) > 0) break;
+  }
+  return *largest;
 }
 
 int ffn_gpu_resident_blocks(const ffn_context *context, const ffn_gpu_launch *launch) {

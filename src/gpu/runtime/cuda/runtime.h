@@ -15,6 +15,7 @@ typedef struct {
   unsigned long long id;
   int multiprocessors;
   int resident_clusters[FFN_MAX_CLUSTER + 1];  // of each size, of blocks that fill a multiprocessor
+  int largest_cluster;                         // 0 until it is needed
   bool knows_clusters;                         // the first kernel to need them asks
 } ffn_cuda_partition;
 

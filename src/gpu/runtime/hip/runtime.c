@@ -109,6 +109,11 @@ ffn_status ffn_gpu_start(const ffn_context *context, const ffn_gpu_launch *launc
                "launch a kernel");
 }
 
+int ffn_gpu_largest_cluster(const ffn_context *context, const void *kernel) {
+  (void)context, (void)kernel;
+  return 1;
+}
+
 int ffn_gpu_resident_blocks(const ffn_context *context, const ffn_gpu_launch *launch) {
   int each = 0;
   failed(hipOccupancyMaxActiveBlocksPerMultiprocessor(&each, launch->kernel, launch->threads,
