@@ -52,7 +52,8 @@ bool ffn_thin_is_best(const ffn_product *p) {
   const int64_t rows = ffn_weight_rows(p), vectors = ffn_min(p->m, rows), lines = ffn_max(p->m, rows);
   const bool has_many_lines = p->m < rows ? rows >= MANY_ROWS && vectors <= 2 : p->m >= MANY_TOKENS;
   if (p->k < SHORTEST_K * vectors && !has_many_lines) return false;
-  if (p->m < rows && rows >= MANY_ROWS && p->k >= TINY_K && p->k < SHORT_K) return false;
+  const bool has_short_rows = p->weight[0].column_stride == 1 && p->k >= TINY_K && p->k < SHORT_K;
+  if (p->m < rows && rows >= MANY_ROWS && has_short_rows) return false;
   if (p->k > LONGEST_K && lines < FEW_LINES) return false;  // a cluster would leave most of the GPU idle
   if (ffn_lies_in_chunks(p) && (!is_float32 || p->m < rows)) return beats_chunks(p, vectors, lines);
   if (is_float32 && rows == 1) return true;
