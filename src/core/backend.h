@@ -62,6 +62,7 @@ typedef struct {
   int64_t (*route_workspace)(const ffn_context *context, const ffn_routing *routing);  // optional
   ffn_status (*route)(const ffn_context *context, const ffn_routing *routing, void *workspace);
 
+  // The first may be called outside enter and leave, as may route_workspace.
   int64_t (*transform_workspace)(const ffn_context *context, const ffn_transform *transform);
   ffn_status (*transform)(const ffn_context *context, const ffn_transform *transform, void *workspace);
 } ffn_backend;

@@ -131,6 +131,24 @@ TEST(contexts, a_thread_that_had_no_context_is_left_with_none, ON_GPU) {
   problem_free(&p);
 }
 
+static void *ask_for_workspace(void *p) {
+  EXPECT(problem_workspace(p, &test_context) > 0);
+  EXPECT(current_context() == NULL);
+  return NULL;
+}
+
+TEST(contexts, the_first_call_of_a_thread_may_ask_for_a_workspace, ON_GPU) {
+  const problem_spec specs[] = {test_spec(OP_MLP, 40, 96, 8192),
+                                test_spec(OP_MOE, 40, 96, 64),
+                                {.op = OP_HADAMARD, .dtype = FFN_BFLOAT16, .m = 2, .n = 65536, .order = 1, .alpha = 1}};
+  for (int i = 0; i < COUNT(specs); i++) {
+    problem p = problem_new(FFN_DEVICE_GPU, specs[i]);
+    pthread_t thread = 0;
+    EXPECT(pthread_create(&thread, NULL, ask_for_workspace, &p) == 0 && pthread_join(thread, NULL) == 0);
+    problem_free(&p);
+  }
+}
+
 TEST(contexts, a_gpu_without_memory_pools, ON_GPU) {
   ffn_gpu_facts *facts = (ffn_gpu_facts *)ffn_gpu_facts_of(&test_context);
   const ffn_gpu_facts real = *facts;

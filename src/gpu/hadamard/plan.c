@@ -64,7 +64,7 @@ static bool fits(const ffn_context *context, const ffn_transform *job) {
 // Blocks that have a tile's room in the workspace, or 0 if a tile fits shared memory.
 static int64_t spilling_blocks(const ffn_context *context, const ffn_transform *job) {
   if (fits(context, job)) return 0;
-  return ffn_min(ffn_min(job->m * job->runs_per_row, ffn_gpu_multiprocessors(context)),
+  return ffn_min(ffn_min(job->m * job->runs_per_row, ffn_gpu_facts_of(context)->multiprocessors),
                  MAX_SPILLED_BYTES / tile_bytes(context, job));
 }
 
@@ -166,7 +166,8 @@ ffn_status ffn_run_hadamard(const ffn_context *context, const char *name, const 
       .threads = alone ? FFN_HADAMARD_MAX_THREADS : (int)ffn_min(threads, FFN_HADAMARD_MAX_THREADS),
       .shared_bytes = shared_bytes,
       .overlaps = true};
-  const int64_t resident = spilling ? spilling : ffn_gpu_resident_blocks(context, &launch);
+  const int64_t resident =
+      spilling ? ffn_min(spilling, ffn_gpu_multiprocessors(context)) : ffn_gpu_resident_blocks(context, &launch);
   // A block stays only if it has something to keep, since blocks that come and go even out the multiprocessors.
   const bool persistent = spilling || plan.staging_bytes || ffn_has_matrix(job);
   launch.blocks = ffn_min(plan.tiles, persistent ? resident * (alone ? 1 : 2) : INT32_MAX);

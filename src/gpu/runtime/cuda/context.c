@@ -93,4 +93,5 @@ void ffn_gpu_leave(void *previous) {
   CUcontext current = NULL;
   ffn_driver.cuCtxGetCurrent(&current);
   if (current != previous) ffn_driver.cuCtxSetCurrent(previous);
+  entered = NULL;
 }
