@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/backend.h"
+#include "gpu/splits/plan.h"
 #include "gpu/wgmma/decoding_tiling.h"
 #include "gpu/wgmma/given_shape.h"
 #include "tests/c/quantized_specs.h"
@@ -116,9 +117,9 @@ typedef struct {
   ffn_context context;
   ffn_wgmma_chip chip;
   ffn_product product;
-  buffer out;
+  buffer out, workspace;
   char *expected;
-  int shapes[2];  // wide and tall ones that have been compared
+  int shapes[2];  // of either kind that have been compared
 } comparison;
 
 // `offset` is in bytes. In tall tiles, an output that is not aligned takes the slow epilogue, which other tests compare
@@ -127,7 +128,7 @@ static const char *run_in_shape(comparison *c, ffn_wgmma_shape shape, int offset
   memset(c->out.host, POISON, c->out.bytes);
   buffer_upload(&c->out);
   c->product.out = c->out.data + offset;
-  EXPECT_OK(ffn_launch_wgmma(&c->context, "sm90_wgmma", &c->product, &c->chip, shape, NULL));
+  EXPECT_OK(ffn_launch_wgmma(&c->context, "sm90_wgmma", &c->product, &c->chip, shape, c->workspace.data));
   buffer_download(&c->out);
   return c->out.host + offset;
 }
@@ -139,6 +140,7 @@ static void find_the_slow_bits(void *user_data, const ffn_wgmma_shape *shape) {
   c->expected = memcpy(allocate_or_die(bytes), run_in_shape(c, *shape, FFN_OPERAND_BYTES), bytes);
 }
 
+// The kinds are wide and tall tiles.
 static void compare_in_shape(void *user_data, const ffn_wgmma_shape *shape) {
   comparison *c = user_data;
   if (shape->splits > 1 || !c->expected) return;
@@ -149,18 +151,32 @@ static void compare_in_shape(void *user_data, const ffn_wgmma_shape *shape) {
   c->shapes[shape->tall]++;
 }
 
-static void expect_the_slow_bits(const ffn_product *product) {
+// The kinds are splits that meet in a cluster, and stored ones. Only exact sums have the same bits in any order.
+static void compare_in_splits(void *user_data, const ffn_wgmma_shape *shape) {
+  comparison *c = user_data;
+  if (shape->splits == 1 || !c->expected) return;
+  memset(c->workspace.host, POISON, c->workspace.bytes);
+  buffer_upload(&c->workspace);
+  EXPECT_THAT(memcmp(run_in_shape(c, *shape, 0), c->expected, c->out.bytes - FFN_OPERAND_BYTES) == 0,
+              "other bits in %d splits of tiles of %d by %d", shape->splits, shape->tokens, shape->width);
+  c->shapes[shape->stores_splits]++;
+}
+
+static void expect_the_slow_bits(const ffn_product *product, ffn_shape_visitor *compare) {
   comparison c = {.context = test_context, .product = *product};
   void *previous = NULL;
   if (!EXPECT_OK(ffn_gpu_backend.resolve(&c.context)) || !EXPECT_OK(ffn_gpu_backend.enter(&c.context, &previous)))
     return;
   c.chip = ffn_wgmma_chip_of(&c.context);
   c.out = buffer_new(FFN_DEVICE_GPU, (size_t)(product->m * product->n + 1) * FFN_OPERAND_BYTES);
+  c.workspace = buffer_new(FFN_DEVICE_GPU, (size_t)ffn_split_workspace_bytes(product));
   ffn_wgmma_each_shape(&c.chip, product, ffn_tile_layout_of(product), find_the_slow_bits, &c);
-  ffn_wgmma_each_shape(&c.chip, product, ffn_tile_layout_of(product), compare_in_shape, &c);
+  ffn_wgmma_each_shape(&c.chip, product, ffn_tile_layout_of(product), compare, &c);
   ffn_gpu_backend.leave(previous);
-  EXPECT(c.shapes[0] > 0 && c.shapes[1] > 0 && buffer_guards_intact(&c.out));
+  buffer_download(&c.workspace);
+  EXPECT(c.shapes[0] > 0 && c.shapes[1] > 0 && buffer_guards_intact(&c.out) && buffer_guards_intact(&c.workspace));
   buffer_free(&c.out);
+  buffer_free(&c.workspace);
   free(c.expected);
 }
 
@@ -187,7 +203,7 @@ static ffn_gate gate_with(int options, ffn_function function, ffn_dtype dtype) {
                     .up_offset = options & OFFSET ? 0.9F : 0};
 }
 
-// x is as wide as the output, so it does for the residual.
+// x is at least as wide as the output, so it does for the residual.
 static ffn_product product_with(int options, const problem *p) {
   const problem_spec *s = &p->spec;
   const ffn_addend absent = {0}, residual = {data_of(p, X), s->k, 1, s->dtype};
@@ -223,9 +239,24 @@ TEST(products, the_fast_epilogue_gives_the_bits_of_the_slow_one, ON_HOPPER) {
       product.activates = factors > 0;
       product.paired = factors > 1;
       product.gate = gate_with(options, (ffn_function)((turn + 2) % FFN_FUNCTION_COUNT), spec.dtype);
-      expect_the_slow_bits(&product);
+      expect_the_slow_bits(&product, compare_in_shape);
       problem_free(&p);
     }
+}
+
+TEST(products, every_way_to_split_k_gives_the_exact_sums, ON_HOPPER) {
+  FOR_EACH (bool, paired, false, true) {
+    if (test_quick && !paired) continue;
+    problem_spec spec = test_spec(OP_GATED_LINEAR, 203, 136, 8392);
+    spec.dtype = spec.addend_dtype = paired ? FFN_BFLOAT16 : FFN_FLOAT16;
+    spec.integers = true;
+    problem p = problem_new(FFN_DEVICE_GPU, spec);
+    ffn_product product = product_with(GATE_BIAS | ADDEND, &p);
+    product.activates = product.paired = paired;
+    product.gate = gate_with(0, FFN_FUNCTION_RELU, spec.dtype);
+    expect_the_slow_bits(&product, compare_in_splits);
+    problem_free(&p);
+  }
 }
 
 // Groups of several pieces of tokens, each with its own biases.

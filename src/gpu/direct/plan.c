@@ -63,9 +63,9 @@ bool ffn_direct_is_best(const ffn_product *p) {
 bool ffn_direct_is_better(const ffn_product *p) {
   const bool reads_long_rows_once =
       p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1 && ffn_weight_bytes(p) <= MOST_BYTES;
-  const bool needs_splits = count_tiles(p) <= FEW_TILES && !ffn_split_workspace_bytes(p);
+  const bool general_would_idle = count_tiles(p) <= FEW_TILES && !ffn_split_workspace_bytes(p);
   const int most = p->n <= NARROW_N && ffn_suits_tensor_cores(p) ? 2 * SMALL_WORK : SMALL_WORK;
-  return accepts(p) && (reads_long_rows_once || needs_splits || has_work_up_to(p, most));
+  return accepts(p) && (reads_long_rows_once || general_would_idle || has_work_up_to(p, most));
 }
 
 static bool starts_on_chunks(const void *data, ffn_dtype dtype, int64_t row_stride) {

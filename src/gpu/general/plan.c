@@ -141,10 +141,6 @@ static int64_t count_tiles(const ffn_product *p, const ffn_general_plan *plan) {
   return ffn_token_tiles(p, plan->token_warps * plan->warp_tokens) * plan->tiles * plan->splits;
 }
 
-static int64_t bytes_of_a_split(const ffn_product *p, const ffn_general_plan *plan) {
-  return p->m * plan->tiles * 2 * ffn_general_half_width(plan) * (int64_t)sizeof(float);
-}
-
 static void split_into(const ffn_product *p, ffn_general_plan *plan, int64_t splits) {
   const int64_t multiple = (int64_t)FFN_GENERAL_STEP * ffn_max(plan->input_warps, 4);
   plan->split_inputs = (int)ffn_round_up(ffn_ceil_div(p->k, splits), multiple);
@@ -169,8 +165,8 @@ static double cycles_of(const ffn_product *p, const ffn_general_plan *plan, int 
   const double cycles =
       rounds * fmax(stages * multiplying + finishing, stages * copying) + fmin(copying, multiplying + finishing);
   if (plan->splits == 1) return cycles;
-  return cycles + SPLIT_CYCLES +
-         plan->splits * (EACH_SPLIT_CYCLES + 2 * (double)bytes_of_a_split(p, plan) / CHIP_BYTES);
+  const double split_bytes = (double)ffn_split_bytes(p, plan->tiles, 2 * ffn_general_half_width(plan));
+  return cycles + SPLIT_CYCLES + plan->splits * (EACH_SPLIT_CYCLES + 2 * split_bytes / CHIP_BYTES);
 }
 
 typedef struct {

@@ -5,7 +5,7 @@
 
 bool ffn_general_accepts(const ffn_product *p);
 
-// Whether it also beats the kernels for aligned operands, which cannot split k as far.
+// Whether it also beats the ring and mma kernels, which do not split k among blocks.
 bool ffn_general_is_best(const ffn_product *p);
 
 ffn_status ffn_run_general(const ffn_context *context, const char *name, const ffn_product *product, void *workspace);

@@ -32,8 +32,7 @@ int64_t ffn_split_workspace_bytes(const ffn_product *p) {
 }
 
 int64_t ffn_most_stored_splits(const ffn_product *p, int64_t tiles, int width) {
-  const int64_t split_bytes = p->m * tiles * width * (int64_t)sizeof(float);
-  return ffn_min(ffn_split_workspace_bytes(p) / split_bytes, most_useful_splits(p));
+  return ffn_min(ffn_split_workspace_bytes(p) / ffn_split_bytes(p, tiles, width), most_useful_splits(p));
 }
 
 ffn_status ffn_add_stored_splits(const ffn_context *context, const char *name, const ffn_product *product,

@@ -12,7 +12,7 @@ bool ffn_is_slender(const ffn_product *p);
 // For as many splits as could pay. See ffn_backend's product_workspace.
 int64_t ffn_split_workspace_bytes(const ffn_product *p);
 
-// How many that has room for, with so many tiles across the outputs, each of `width` weight rows.
+// How many that has room for. See ffn_split_bytes.
 int64_t ffn_most_stored_splits(const ffn_product *p, int64_t tiles, int width);
 
 // Follows the launch that stored them, and finishes the product.

@@ -104,8 +104,9 @@ static double split_time(const estimate *e) {
 }
 
 static double stored_split_time(const estimate *e) {
-  const double sums = (double)(e->shape->splits * e->product->m * e->shape->unit_columns * e->shape->width);
-  return e->costs->stored_split_us + sums * sizeof(float) / e->costs->stored_bytes_per_cycle / e->chip->clock_mhz;
+  const double bytes =
+      (double)(e->shape->splits * ffn_split_bytes(e->product, e->shape->unit_columns, e->shape->width));
+  return e->costs->stored_split_us + bytes / e->costs->stored_bytes_per_cycle / e->chip->clock_mhz;
 }
 
 static double end_time(const estimate *e) {

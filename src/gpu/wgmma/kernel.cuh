@@ -13,7 +13,8 @@
 // outputs need more splits than that, and store them: see gpu/splits/. Where the last wave of tiles would leave most of
 // the chip idle, the last columns form a tail of tiles with fewer tokens.
 //
-// Each sum adds its products in order of k; where k is split, the splits are then added in order.
+// Each sum adds its products in order of k; where k is split, a cluster's splits are then added in order, and stored
+// ones as splits/kernel.cu says.
 #pragma once
 
 #include "gpu/device/next_weights.cuh"

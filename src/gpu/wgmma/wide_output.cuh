@@ -80,7 +80,7 @@ class wide_output {
       return;
     }
     if (first_token() >= tiles.tokens.count) return;
-    if (!plan.stores_lines && plan.stored.count) return store_split(sums);
+    if (plan.stored.count) return store_split(sums);
     if (!plan.stores_lines)
       return finish_by_warp<WIDTH>(p, plan.layout.interleaved, sums, tiles.tokens, first_token(), tiles.column,
                                    (float *)staging());
