@@ -57,6 +57,9 @@ static unsigned blocks_launched(const problem *p, const ffn_context *context) {
   return launch.gridDimX;
 }
 
+static const problem_spec long_transform = {
+    .op = OP_HADAMARD, .dtype = FFN_BFLOAT16, .m = 2, .n = 65536, .order = 1, .alpha = 1};
+
 static void run_in(const ffn_context *context, problem_spec spec) {
   problem p = problem_new(FFN_DEVICE_GPU, spec);
   if (EXPECT_OK(problem_run(&p, context))) {
@@ -72,7 +75,7 @@ static void run_sizes(const ffn_context *context) {
     FOR_EACH (int64_t, m, 4, 40, 400)
       run_in(context, test_spec(op, m, op == OP_LINEAR ? 96 : 768, op == OP_LINEAR ? 8192 : 512));
   FOR_EACH (int64_t, m, 1, 8) run_in(context, test_spec(OP_LINEAR, m, 6, 8192));
-  run_in(context, (problem_spec){.op = OP_HADAMARD, .dtype = FFN_BFLOAT16, .m = 2, .n = 65536, .order = 1, .alpha = 1});
+  run_in(context, long_transform);
 }
 
 TEST(contexts, a_green_context_and_the_whole_gpu_take_turns, ON_GPU | NATIVE) {
@@ -137,16 +140,17 @@ static void *ask_for_workspace(void *p) {
   return NULL;
 }
 
+static void ask_in_a_new_thread(problem_spec spec) {
+  problem p = problem_new(FFN_DEVICE_GPU, spec);
+  pthread_t thread = 0;
+  EXPECT(pthread_create(&thread, NULL, ask_for_workspace, &p) == 0 && pthread_join(thread, NULL) == 0);
+  problem_free(&p);
+}
+
 TEST(contexts, the_first_call_of_a_thread_may_ask_for_a_workspace, ON_GPU) {
-  const problem_spec specs[] = {test_spec(OP_MLP, 40, 96, 8192),
-                                test_spec(OP_MOE, 40, 96, 64),
-                                {.op = OP_HADAMARD, .dtype = FFN_BFLOAT16, .m = 2, .n = 65536, .order = 1, .alpha = 1}};
-  for (int i = 0; i < COUNT(specs); i++) {
-    problem p = problem_new(FFN_DEVICE_GPU, specs[i]);
-    pthread_t thread = 0;
-    EXPECT(pthread_create(&thread, NULL, ask_for_workspace, &p) == 0 && pthread_join(thread, NULL) == 0);
-    problem_free(&p);
-  }
+  ask_in_a_new_thread(test_spec(OP_MLP, 40, 96, 8192));
+  ask_in_a_new_thread(test_spec(OP_MOE, 40, 96, 64));
+  ask_in_a_new_thread(long_transform);
 }
 
 TEST(contexts, a_gpu_without_memory_pools, ON_GPU) {

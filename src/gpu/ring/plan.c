@@ -37,8 +37,8 @@ bool ffn_ring_beats_wgmma(const ffn_product *p) {
   enum { FEW_TOKENS = 4, SHORTEST_K = 256, SHORT_K = 1400, LONG_K = 5800, MANY_ROWS = 4096, FEW_ROWS = 2800 };
   if (!ffn_ring_accepts(p)) return false;
   if (!ffn_can_load_tiles(p) || p->groups.experts || p->norm.is_present) return true;
-  // The second product of an MLP is likely to be the ring's, whose blocks would double up where wgmma leaves room.
-  if (p->next.n && p->k > SHORTEST_K) return true;
+  // What follows an activation is likely to be the ring's, whose blocks would double up where wgmma leaves room.
+  if (p->activates && p->k > SHORTEST_K) return true;
   if (p->m > FEW_TOKENS && ffn_straddles_lines(p->k) && !p->has_model_weights) return false;
   if (p->k <= (ffn_streams_weights(p) ? SHORTEST_K : 2 * SHORTEST_K)) return false;
   if (ffn_streams_weights(p) || p->m <= 2) return true;
