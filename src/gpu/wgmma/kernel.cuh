@@ -120,7 +120,7 @@ DEVICE void consume(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
                     int warp) {
   const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
   wait_for_earlier_kernels();
-  if (warp < 4 * plan.warpgroups) Consumer::run(p, plan, memory, ring, tiles, warp);
+  if (warp < 4 * plan.warpgroups + plan.rehearses) Consumer::run(p, plan, memory, ring, tiles, warp);
   __syncwarp();
   if constexpr (!GROUPED)
     if (plan.splits > 1) finish_splits<Consumer>(p, memory, {p, plan, memory.table()});

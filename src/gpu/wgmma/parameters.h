@@ -41,7 +41,8 @@ typedef struct {
   bool scales_or_adds;    // there is an alpha, a bias or a residual
   bool adds_only_residual;  // to sums that are not activated
   bool evicts_weights_first;
-  int pair;  // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
+  bool rehearses;  // the first warp without tokens does; see wide.cuh
+  int pair;        // 2 if blocks with neighbouring tokens take turns at loading their weights for both, else 1
   int tile_outputs;
   int warpgroups, steps, splits, stages;
   int lead;  // steps by which a warpgroup ends a tile before the next one does; fewer than the stages

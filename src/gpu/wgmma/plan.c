@@ -178,10 +178,22 @@ ffn_gpu_launch ffn_wgmma_launch_of(const char *name, const void *kernel, const f
                           .overlaps = true};
 }
 
+// The warp needs staging of its own, which is not worth a stage that would be used.
+static void plan_rehearsal(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *shape, ffn_wgmma_plan *plan) {
+  if (shape->tall || !plan->stores_lines || shape->warpgroups == ffn_wgmma_max_warpgroups(shape->width)) return;
+  const int used = plan->stages * plan->stage_bytes + plan->staging_bytes + FFN_WGMMA_BARRIER_BYTES;
+  const bool has_room = used + FFN_WGMMA_WIDE_STAGING <= chip->shared_bytes;
+  if (!has_room && plan->steps >= plan->stages) return;
+  plan->rehearses = true;
+  plan->stages -= !has_room;
+  plan->staging_bytes += FFN_WGMMA_WIDE_STAGING;
+}
+
 ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const ffn_product *product,
                             const ffn_wgmma_chip *chip, ffn_wgmma_shape shape, void *workspace) {
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
+  plan_rehearsal(chip, &shape, &plan);
   // With fewer steps than that, a warpgroup could pass its turn twice before the next had taken it.
   if (shape.splits == 1 && plan.steps > shape.stages) plan.lead = (int)ffn_min(LEAD_STEPS, shape.stages - 1);
   const int64_t next_rows = product->next.n;  // without any, there is no format to ask about

@@ -1,5 +1,8 @@
 // Wide tiles of the wgmma kernel: each of up to three warpgroups multiplies 64 tokens by the tile's WIDTH weight rows.
 // A warp holds the sums of 16 tokens.
+//
+// A kernel starts with a cold instruction cache, and a block with one tile runs its epilogue only once. So a spare warp
+// rehearses that during the main loop, and stores nothing.
 #pragma once
 
 #include "gpu/wgmma/kernel.cuh"
@@ -35,29 +38,35 @@ struct wide_consumer {
     }
   }
 
+  DEVICE void take_steps(float (&sums)[WIDTH / 2], const wgmma_memory &memory, pipeline &ring, const schedule &tiles,
+                         int warpgroup) {
+    constexpr bool CAN_TRANSPOSE = WIDTH % 64 == 0;
+    const ffn_tile_layout layout = memory.plan.layout;
+    if (warpgroup * FFN_WGMMA_ROWS >= tiles.tokens.count)
+      skip(ring, tiles);
+    else if (CAN_TRANSPOSE && layout.weight_transposed && layout.x_transposed)
+      multiply<true, CAN_TRANSPOSE>(sums, memory, ring, tiles, warpgroup);
+    else if (CAN_TRANSPOSE && layout.weight_transposed)
+      multiply<false, CAN_TRANSPOSE>(sums, memory, ring, tiles, warpgroup);
+    else if (layout.x_transposed)
+      multiply<true, false>(sums, memory, ring, tiles, warpgroup);
+    else
+      multiply<false, false>(sums, memory, ring, tiles, warpgroup);
+  }
+
   DEVICE void run(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
                   schedule tiles, int warp) {
     const int warpgroup = warp / 4;
-    const ffn_tile_layout layout = plan.layout;
+    const bool rehearses = warpgroup == plan.warpgroups;
     wide_output<DTYPE, WIDTH> output(p, memory, tiles, warp);
 
     while (tiles.next()) {
       output.begin_tile();
       float sums[WIDTH / 2];
       forget_registers(sums);
-      constexpr bool CAN_TRANSPOSE = WIDTH % 64 == 0;
-      if (warpgroup * FFN_WGMMA_ROWS >= tiles.tokens.count)
-        skip(ring, tiles);
-      else if (CAN_TRANSPOSE && layout.weight_transposed && layout.x_transposed)
-        multiply<true, CAN_TRANSPOSE>(sums, memory, ring, tiles, warpgroup);
-      else if (CAN_TRANSPOSE && layout.weight_transposed)
-        multiply<false, CAN_TRANSPOSE>(sums, memory, ring, tiles, warpgroup);
-      else if (layout.x_transposed)
-        multiply<true, false>(sums, memory, ring, tiles, warpgroup);
-      else
-        multiply<false, false>(sums, memory, ring, tiles, warpgroup);
-      output.finish_tile(sums);
-      if (plan.splits > 1) return;
+      if (!rehearses) take_steps(sums, memory, ring, tiles, warpgroup);
+      output.finish_tile(sums, rehearses);
+      if (plan.splits > 1 || rehearses) return;
     }
     output.close();
   }

@@ -72,14 +72,14 @@ class wide_output {
   }
 
   // With splits, a block has no further tile.
-  __device__ __forceinline__ void finish_tile(const float (&sums)[WIDTH / 2]) {
+  __device__ __forceinline__ void finish_tile(const float (&sums)[WIDTH / 2], bool rehearses) {
     if (plan.splits > 1) {
       constexpr int PITCH = ffn_wgmma_sums_pitch(WIDTH, false);
       float *rows = claim_ring_for_sums(memory) + first_token() * PITCH;
       if (first_token() < tiles.tokens.count) publish_split<WIDTH>(plan.layout.interleaved, sums, rows, PITCH, 16);
       return;
     }
-    if (first_token() >= tiles.tokens.count) return;
+    if (first_token() >= tiles.tokens.count && !rehearses) return;
     if (plan.stored.count) return store_split(sums);
     if (!plan.stores_lines)
       return finish_by_warp<WIDTH>(p, plan.layout.interleaved, sums, tiles.tokens, first_token(), tiles.column,
@@ -111,8 +111,8 @@ class wide_output {
     uint32_t pairs[HALF / 4];
     UNROLL
     for (int i = 0; i < HALF / 4; i++) {
-      const int token = min(first_token() + i % 2 * 8 + lane / 4, tiles.tokens.count - 1);
-      const uint32_t *row = own.at<uint32_t>((int)tiles.tokens.first + token);
+      const int token = min((int)tiles.tokens.first + first_token() + i % 2 * 8 + lane / 4, (int)p.m - 1);
+      const uint32_t *row = own.at<uint32_t>(token);
       pairs[i] = i / 2 * 8 < (int)p.n - column ? row[i / 2 * 4] : 0;
     }
     UNROLL
@@ -193,7 +193,7 @@ class wide_output {
       __syncwarp();
       if (!plan.has_whole_chunks) {
         store_elements(start, box, column + first, min(COLUMNS - first, LINE_COLUMNS));
-      } else if (elect_one_lane()) {
+      } else if (first_token() < tiles.tokens.count && elect_one_lane()) {
         UNROLL
         for (int c = 0; c < LINE_COLUMNS && first + c < COLUMNS; c += box)
           store_box(&plan.out, column + first + c, (int)tiles.tokens.first + first_token(),
