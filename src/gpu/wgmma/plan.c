@@ -217,7 +217,7 @@ ffn_status ffn_launch_wgmma(const ffn_context *context, const char *name, const 
 bool ffn_wgmma_is_best(const ffn_product *p) {
   enum { RING_ROWS = 128, RING_K = 10240 };
   const bool ring_would_do = p->m <= 2 && ffn_weight_rows(p) >= RING_ROWS && p->k <= RING_K;
-  return ffn_is_slender(p) && !ring_would_do && ffn_can_load_tiles(p);
+  return ffn_is_slender(p) && !p->norm.is_present && !ring_would_do && ffn_can_load_tiles(p);
 }
 
 ffn_status ffn_run_wgmma(const ffn_context *context, const char *name, const ffn_product *product, void *workspace) {
