@@ -80,11 +80,10 @@ class wide_output {
       return;
     }
     if (first_token() >= tiles.tokens.count && !rehearses) return;
+    if (plan.stores_lines) return finish_lines(sums);
     if (plan.stored.count) return store_split(sums);
-    if (!plan.stores_lines)
-      return finish_by_warp<WIDTH>(p, plan.layout.interleaved, sums, tiles.tokens, first_token(), tiles.column,
-                                   (float *)staging());
-    finish_lines(sums);
+    finish_by_warp<WIDTH>(p, plan.layout.interleaved, sums, tiles.tokens, first_token(), tiles.column,
+                          (float *)staging());
   }
 
   __device__ void close() const {
@@ -136,6 +135,7 @@ class wide_output {
 
   // Without an activation both halves are stored together, since the copy engine is slow with narrow boxes.
   __device__ __forceinline__ void finish_lines(const float (&sums)[WIDTH / 2]) {
+    if (!p.activates && !plan.scales_or_adds) return store_boxes(sums, tiles.column);  // with no passes to jump over
     float values[WIDTH / 2];
     UNROLL
     for (int i = 0; i < WIDTH / 2; i++) values[i] = sums[i];
