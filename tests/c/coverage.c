@@ -41,6 +41,7 @@ TEST(products, random_problems_reach_every_kernel, ON_BOTH) {
   FOR_EACH (int64_t, m, 200, 201)
     test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = m, .n = 512, .k = 1001});
   test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_BFLOAT16, .m = 32, .n = 72, .k = 600});
+  test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_BFLOAT16, .m = 24, .n = 16, .k = 16384});
   test_dequantize(quantized_spec(OP_LINEAR, FFN_Q4_0, 1, 16, 256));
 
   ffn_tier tier = 0;
