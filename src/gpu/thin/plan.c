@@ -24,7 +24,7 @@ enum {
 };
 
 // The most elements of the long side with which it wins, for up to two vectors and for more.
-static const int64_t MOST_IN_16_BITS[] = {32000000, 16000000}, MOST_IN_FLOAT32[] = {60000000, 40000000};
+static const int64_t MOST_IN_16_BITS[] = {32000000, 16000000}, MOST_IN_FLOAT32[] = {200000000, 40000000};
 static const int64_t MOST_IN_CHUNKS[] = {2400000, 1200000}, MOST_IN_CHUNKS_OF_FLOAT32[] = {12000000, 2000000};
 
 static bool accepts(const ffn_product *p) {
@@ -56,7 +56,6 @@ bool ffn_thin_is_best(const ffn_product *p) {
   if (p->m < rows && rows >= MANY_ROWS && has_short_rows) return false;
   if (p->k > LONGEST_K && lines < FEW_LINES) return false;  // a cluster would leave most of the GPU idle
   if (ffn_lies_in_chunks(p) && (!is_float32 || p->m < rows)) return beats_chunks(p, vectors, lines);
-  if (is_float32 && rows == 1) return true;
   return lines * (p->k + LINE_WORK) <= (is_float32 ? MOST_IN_FLOAT32 : MOST_IN_16_BITS)[vectors > 2];
 }
 
