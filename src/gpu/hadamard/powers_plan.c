@@ -2,6 +2,8 @@
 #include "gpu/hadamard/powers.h"
 #include "gpu/runtime/launch.h"
 
+enum { MOST_SHARED_PERCENT = 85 };  // more would leave the L1 cache too small for the loads under way
+
 bool ffn_hadamard_is_a_power(const ffn_context *context, const ffn_transform *job) {
   if (context->max_tier < FFN_TIER_SM80 || job->dtype == FFN_FLOAT32 || ffn_has_matrix(job)) return false;
   return job->bits >= FFN_FEWEST_POWER_BITS && job->bits <= FFN_MOST_POWER_BITS && ffn_hadamard_is_aligned(job);
@@ -27,6 +29,7 @@ ffn_status ffn_run_hadamard_of_a_power(const ffn_context *context, const char *n
                                  .blocks = ffn_ceil_div(runs, ffn_power_tile(bits) >> bits),
                                  .threads = ffn_power_threads(bits),
                                  .shared_bytes = crosses ? spans * ffn_power_pitch(bits) * (int)sizeof(float) : 0,
+                                 .most_shared_percent = MOST_SHARED_PERCENT,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){&job, &row_bits});
 }

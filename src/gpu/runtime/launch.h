@@ -8,6 +8,7 @@ typedef struct {
   int64_t blocks;
   int threads, shared_bytes;
   int static_shared_bytes;  // at least what the kernel declares itself, if it also takes shared_bytes
+  int most_shared_percent;  // of the most that a multiprocessor can take from its L1 cache, on NVIDIA; 0 for any
   int cluster;              // blocks in a cluster; 0 or 1 for none
   int layers;               // copies of those blocks along y, on NVIDIA; 0 or 1 for no more
   // The kernel calls wait_for_earlier_kernels() itself, so on the sm90 tier it may start before they have ended.

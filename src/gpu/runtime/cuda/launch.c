@@ -16,6 +16,11 @@ static cudaError_t configure(const ffn_context *context, const ffn_gpu_launch *l
     attributes[config->numAttrs++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                                            .val.programmaticStreamSerializationAllowed = 1};
   if (launch->shared_bytes == 0) return cudaSuccess;
+  if (launch->most_shared_percent) {
+    const cudaError_t error = cudaFuncSetAttribute(launch->kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                                   launch->most_shared_percent);
+    if (error) return error;
+  }
   return cudaFuncSetAttribute(launch->kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               ffn_gpu_facts_of(context)->shared_bytes - launch->static_shared_bytes);
 }
