@@ -72,11 +72,9 @@ static const entry kernels[] = {
     {"sm80_light", FFN_TIER_SM80, .accepts = ffn_light_is_best, .run = ffn_run_light, .takes_any_x = true},
     {"sm80_outer", FFN_TIER_SM80, .accepts = ffn_shallow_is_best, .run = ffn_run_shallow, .takes_any_x = true},
     {"sm80_small", FFN_TIER_SM80, .accepts = ffn_direct_is_best, .run = ffn_run_direct, .takes_any_x = true},
-#endif
 #if FFN_HOPPER
     {"sm90_slender", FFN_TIER_SM90, .accepts = ffn_wgmma_is_best, .run_in = ffn_run_wgmma},
 #endif
-#if FFN_NVIDIA
     {"sm80_slender", FFN_TIER_SM80, .accepts = ffn_general_is_best, .run_in = ffn_run_general},
 #endif
 #if FFN_HOPPER
