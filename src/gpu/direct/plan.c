@@ -19,9 +19,9 @@ enum {
   RAGGED_WORK = 1800,
   WORK_IN_PLANES = 6000,
   SMALL_WORK = 13000,  // beside the general kernel
-  NARROW_N = 128,      // up to which that is doubled, in 16 bits
+  NARROW_N = 128,      // up to which SMALL_WORK is doubled, in 16 bits
   LONGEST_K = 32768,   // for few tiles, which the general kernel can split further
-  FEW_TILES = 160,     // for which it wins with any k, if that kernel has no workspace
+  FEW_TILES = 160,     // for which it wins with any k, if the general kernel has no workspace
   LONGEST_BEST_K = 10240,
   FEW_OUTPUTS = 24,
   SHORT_K = 256,          // which fills too little of a ring's stage
@@ -92,7 +92,8 @@ static int64_t warps_that_fit(const ffn_context *context, int64_t tiles) {
 }
 
 static void share_turns(int largest_cluster, int64_t tile_warps, ffn_direct_plan *plan) {
-  const int warps = (int)ffn_min(tile_warps, plan->turns), most = (int)ffn_min(largest_cluster, FFN_DIRECT_MOST_SPLITS);
+  const int warps = (int)ffn_min(tile_warps, plan->turns);
+  const int most = (int)ffn_min(largest_cluster, FFN_DIRECT_MOST_SPLITS);
   const bool splits = most > 2 && plan->turns >= FEWEST_TURNS_TO_SPLIT && warps >= 2 * FFN_DIRECT_MOST_WARPS;
   plan->warps = splits ? WARPS_IN_A_CLUSTER_BLOCK : (int)ffn_min(warps, FFN_DIRECT_MOST_WARPS);
   plan->splits = 1;

@@ -32,9 +32,11 @@ DEVICE void multiply_piece(uint4 chunk, float *values) {
   constexpr uint32_t ONES = DTYPE == FFN_BFLOAT16 ? 0x3f803f80 : 0x3c003c00;
   constexpr uint32_t BOTH_SIGNS = 0x80008000, SECOND_SIGN = 0x80000000;
   const uint32_t lane = threadIdx.x % WARP, column = lane / 4;
+  // An entry is negative if its input and output share an odd number of bits. A lane's number has bits 3 and 4 of the
+  // input, and `column` has bits 0, 3 and 4 of the output.
   const uint32_t signs = ONES ^ (__popc(lane % 4 & column / 2) % 2 ? BOTH_SIGNS : 0) ^ (column % 2 ? SECOND_SIGN : 0);
   UNROLL
-  for (int half = 0; half < 2; half++) {
+  for (int half = 0; half < 2; half++) {  // bit 2 of the output
     float sums[4] = {};
     multiply_16x8<DTYPE>(sums, chunk, signs, half ? signs ^ BOTH_SIGNS : signs);
     UNROLL
@@ -66,15 +68,15 @@ struct power_transform {
   }
 
   __device__ __forceinline__ void transform_span(span_values &values) const {
-    constexpr int SPAN_BITS = ffn_power_span_bits(BITS),
-                  PIECE_INDEX_BITS = (BITS < SPAN_BITS ? BITS : SPAN_BITS) - PIECE_BITS;
+    constexpr int SPAN_BITS = ffn_power_span_bits(BITS);
+    constexpr int PIECE_INDEX_BITS = (BITS < SPAN_BITS ? BITS : SPAN_BITS) - PIECE_BITS;
     uint4 chunks[PIECES];
     for_each_piece([&](int piece, run_place<BITS> run, uint32_t element) {
       chunks[piece] = run.exists ? *(const uint4 *)(run.in(job.x, job.x_stride) + element) : uint4{};
     });
     UNROLL
     for (int piece = 0; piece < PIECES; piece++) multiply_piece<DTYPE>(chunks[piece], values + 8 * piece);
-    butterflies<1, 2>(values);
+    butterflies<1, 2>(values);  // the bit that the tensor cores left
     butterflies<3, 3 + PIECE_INDEX_BITS>(values);
   }
 

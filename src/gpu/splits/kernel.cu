@@ -14,7 +14,7 @@ static __global__ void __launch_bounds__(FFN_ADDING_THREADS)
   const uint32_t item = thread >> adder_bits, adder = thread & (adders - 1);
   const uint32_t token = item / row_items, tile = item % row_items / fours;
   const uint32_t column = tile * splits.half_width * (p.paired ? 1 : 2) + item % fours * 4;
-  const four *sums = (const four *)splits.sums + 2 * item - item % fours;
+  const four *sums = (const four *)splits.sums + 2 * item - item % fours;  // in the first half of split 0
   let_next_kernel_start(true);  // its product has let this one start only when that was safe
   wait_for_earlier_kernels();
   if (adder == 0 && token < p.m && column < p.n) prefetch_addends(p, {0, (int)p.m}, token, column);
@@ -24,8 +24,12 @@ static __global__ void __launch_bounds__(FFN_ADDING_THREADS)
   for (uint32_t first = adder; first < splits.count && item < items; first += BATCH * adders) {
     four parts[BATCH][2] = {};
     UNROLL
-    for (uint32_t i = 0, split = first; i < BATCH; i++, split += adders)
-      if (split < splits.count) parts[i][0] = sums[2 * split * items], parts[i][1] = sums[2 * split * items + fours];
+    for (uint32_t i = 0, split = first; i < BATCH; i++, split += adders) {
+      if (split < splits.count) {
+        parts[i][0] = sums[2 * split * items];
+        parts[i][1] = sums[2 * split * items + fours];
+      }
+    }
     UNROLL
     for (int i = 0; i < 8 * BATCH; i++) totals[i / 4 % 2].at[i % 4] += parts[i / 8][i / 4 % 2].at[i % 4];
   }

@@ -106,7 +106,8 @@ void ffn_wgmma_each_shape(const ffn_wgmma_chip *chip, const ffn_product *product
   for (int pair = 1; pair <= 2; pair++) {
     for (int tokens = FFN_WGMMA_ROWS; tokens <= FFN_WGMMA_MAX_TOKENS; tokens += FFN_WGMMA_ROWS)
       for (int width = FFN_WGMMA_WIDTH_STEP; width <= FFN_WGMMA_MAX_WIDTH; width += FFN_WGMMA_WIDTH_STEP) {
-        if (m <= (pair == 2 ? tokens : tokens - FFN_WGMMA_ROWS)) continue;
+        const bool has_idle_part = m <= (pair == 2 ? tokens : tokens - FFN_WGMMA_ROWS);  // a block, or a warpgroup
+        if (has_idle_part) continue;
         const ffn_wgmma_shape wide = {.tokens = tokens, .width = width, .pair = pair};
         consider(&s, wide);
         consider_stored_splits(&s, wide);
