@@ -81,6 +81,14 @@ FFN_INLINE ffn_dtype ffn_common_dtype(const ffn_product *p) {
 
 FFN_INLINE bool ffn_has_addend(const ffn_product *p) { return p->bias[0].data || p->bias[1].data || p->residual.data; }
 
+// As in most layers of most models, a sum meets no more than SwiGLU or a residual, and out has the 16 bits of x.
+FFN_INLINE bool ffn_has_plain_epilogue(const ffn_product *p) {
+  if (p->x_dtype == FFN_FLOAT32 || p->out_dtype != p->x_dtype) return false;
+  if (p->alpha != 1 || p->bias[0].data || p->bias[1].data) return false;
+  if (p->paired) return p->gate.plain && p->gate.function == FFN_FUNCTION_SILU && !p->residual.data;
+  return !p->activates && (!p->residual.data || (p->residual.dtype == p->x_dtype && p->residual.column_stride == 1));
+}
+
 // Whether gate and up are the even and odd columns of one native [k, 2n] matrix.
 FFN_INLINE bool ffn_columns_interleaved(const ffn_product *product) {
   const ffn_weight_view *gate = &product->weight[0], *up = &product->weight[1];

@@ -58,7 +58,8 @@ TEST(formats, every_decoder_of_integers_is_exact, ON_GPU) {
 
 TEST(formats, every_decoder_of_floats_is_exact, ON_GPU) {
   FOR_EACH (ffn_dtype, scales, FFN_BFLOAT16, FFN_FLOAT16, FFN_FLOAT32, FFN_E8M0) {
-    test_in_every_loop((weight_spec){FFN_FP8, scales, .block_rows = 1, .block_columns = 32});
+    FOR_EACH (int64_t, columns, 32, 64)
+      test_in_every_loop((weight_spec){FFN_FP8, scales, .block_rows = 1, .block_columns = columns});
     test_in_every_loop((weight_spec){FFN_FP8, scales, .block_rows = 24, .block_columns = 128});
     test_in_every_loop((weight_spec){FFN_FP8, scales, .block_rows = WHOLE, .block_columns = WHOLE});
   }

@@ -7,9 +7,8 @@
 #include "gpu/splits/plan.h"
 #include "gpu/wgmma/decoding_tiling.h"
 #include "gpu/wgmma/given_shape.h"
+#include "tests/c/h100.h"
 #include "tests/c/quantized_specs.h"
-
-static const ffn_wgmma_chip h100 = {1980, 3352320, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
 static const struct {
   int64_t m, n, k;    // of a gated product

@@ -3,9 +3,9 @@
 
 #include "gpu/device/shared_norm.cuh"
 
-// Called by every thread, with the block's other barriers.
+// Called by one thread, with the block's other barriers.
 DEVICE void init_held_barrier(const ffn_held_x &held, char *shared) {
-  if (threadIdx.x == 0) barrier_init(shared_address(shared) + held.barrier, WARP);
+  barrier_init(shared_address(shared) + held.barrier, WARP);
 }
 
 // A token, or after the last one the gain and then the bias.
@@ -67,9 +67,13 @@ DEVICE void keep_a_copy(const ffn_product &p, const ffn_held_x &held, const char
 
 // Called by the block's first HOLDING_THREADS, before the earlier kernels have ended. `dtype` is that of x, where it is
 // known at compile time.
-DEVICE void apply_norm_to_x(const ffn_product &p, const ffn_held_x &held, char *shared, ffn_dtype dtype) {
+DEVICE void begin_norm(const ffn_product &p, const ffn_held_x &held, char *shared, ffn_dtype dtype) {
   if (held.is_shared) return share_norm(p, held, shared, dtype);
   ask_for_rows(p, held, shared, dtype);
+}
+
+// Called by the same threads, if x has_rows. Until then they may do other work, while the rows are under way.
+DEVICE void complete_norm(const ffn_product &p, const ffn_held_x &held, char *shared, ffn_dtype dtype) {
   const held_rows rows = {p.norm,   dtype,   shared + held.rows, shared + held.gain, shared + held.bias, held.pitch,
                           (int)p.m, (int)p.k};
   float *sums = (float *)(shared + held.sums);

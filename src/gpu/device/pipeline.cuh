@@ -29,10 +29,12 @@ struct pipeline {
     lap ^= 1;
   }
 
-  // Called by every thread of the block, before a barrier. A warp sets up one barrier at a time, so they are dealt out
-  // to all the warps.
-  __device__ void init(int producers, int consumers) const {
-    const int index = threadIdx.x % WARP * (blockDim.x / WARP) + threadIdx.x / WARP;
+  // Called by so many warps, before a barrier. A warp sets up one barrier at a time, so they are dealt out.
+  __device__ void init(int producers, int consumers, int warp, int warps) const {
+    const int index = threadIdx.x % WARP * warps + warp;
     if (index < 2 * stages) barrier_init(barriers + 8 * index, index % 2 ? consumers : producers);
   }
+
+  // The same by the whole block.
+  __device__ void init(int producers, int consumers) const { init(producers, consumers, threadIdx.x / WARP, blockDim.x / WARP); }
 };

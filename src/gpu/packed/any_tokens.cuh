@@ -8,7 +8,8 @@
 template <ffn_dtype DTYPE>
 struct any_tokens_loop {
   static constexpr int MOST_TOKENS = FFN_ANY_TOKENS;
-  static constexpr ffn_dtype HELD_DTYPE = 0;  // it holds no x
+  static constexpr ffn_dtype TYPE = DTYPE;
+  static constexpr bool HAS_FEW_TOKENS = false;
 
   template <int OCTETS>
   DEVICE void multiply_run(const warp_share &share, packed_stage stage, int column, const decoded_half<1> (&weights)[2],

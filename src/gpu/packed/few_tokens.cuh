@@ -143,7 +143,8 @@ DEVICE void multiply_columns(const warp_share &share, packed_stage stage, const 
 template <ffn_dtype DTYPE, int OCTETS>
 struct few_tokens_loop {
   static constexpr int MOST_TOKENS = 8 * OCTETS;
-  static constexpr ffn_dtype HELD_DTYPE = DTYPE;
+  static constexpr ffn_dtype TYPE = DTYPE;
+  static constexpr bool HAS_FEW_TOKENS = true;
 
   template <class Decoder, int TURN>
   DEVICE void multiply_with(const warp_share &share, float (&sums)[2][4 * OCTETS]) {

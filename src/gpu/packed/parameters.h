@@ -30,7 +30,8 @@ typedef struct {
   int segment;                  // columns in a stage
   int stages;
   int early_stages;  // whose codes are asked for before the first x has arrived
-  bool evicts_weights_first, has_addend, prefetches_head;
+  bool evicts_weights_first, is_plain;
+  bool starts_quickly;  // only with few tokens, no groups and the copy engine; see produce.cuh
   ffn_next_rows next;
 
   // In bytes. A stage holds weights and then rows of x; the ring follows the barriers, the partial sums, and any

@@ -22,7 +22,7 @@ typedef struct {
   ffn_decoder decoder;
   int tokens, teams, shared_bytes;
   int64_t blocks;
-  bool hopper, prefetches_head;
+  bool hopper, starts_quickly;
 } shape;
 
 bool ffn_few_tokens_accepts(const ffn_product *p) {
@@ -90,7 +90,7 @@ static bool plan_ring(const ffn_product *p, shape s, ffn_packed_plan *plan) {
       ffn_plan_held_x(p, ffn_holds_x(p, s.shared_bytes), plan->groups_offset + groups_bytes, x_padding(p, s), s.hopper);
   plan->unread_offset = plan->held.end;
   plan->ring_offset =
-      (int)ffn_round_up(plan->unread_offset + (s.prefetches_head ? FFN_PACKED_UNREAD_BYTES : 0), FFN_SWIZZLE_PERIOD);
+      (int)ffn_round_up(plan->unread_offset + (s.starts_quickly ? FFN_PACKED_UNREAD_BYTES : 0), FFN_SWIZZLE_PERIOD);
 
   const int turn = s.loop == FFN_IN_FEW_TOKENS ? ffn_decoder_turn(s.decoder) : FFN_RUN;
   const int64_t piece = ffn_max(turn << plan->team_shift, ffn_segment_multiple(p)), pieces = ffn_ceil_div(p->k, piece);
@@ -128,7 +128,10 @@ static int choose_teams(const ffn_product *p, shape s) {
 static void plan_overlap(const ffn_product *p, shape s, int64_t tiles, ffn_packed_plan *plan) {
   const int64_t block_stages = ffn_ceil_div(tiles, s.blocks) * ffn_ceil_div(p->k, plan->segment);
   plan->early_stages = block_stages <= plan->stages ? 1 : 2;
-  if (!has_narrow_codes(p)) plan->early_stages++;  // bytes are bound by memory, which gains more from this than x loses
+  if (!has_narrow_codes(p))
+    plan->early_stages++;  // bytes are bound by memory, which gains more from this than x loses
+  else if (plan->held.has_rows)
+    plan->early_stages = 1;
   if (ffn_weight_bytes(p) >= s.blocks * LONG_KERNEL_BYTES) plan->next = ffn_plan_next_rows(p, s.blocks * NEXT_BYTES);
 }
 
@@ -156,7 +159,7 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
   const bool holds_x = ffn_holds_x(p, s.shared_bytes);
   if (holds_x) s.tokens = (int)p->m;  // no other rows are held
   s.hopper = context->max_tier == FFN_TIER_SM90;
-  s.prefetches_head = s.hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
+  s.starts_quickly = s.hopper && loop == FFN_IN_FEW_TOKENS && !p->groups.experts && ffn_has_boxes(p);
   s.teams = choose_teams(p, s);
   while (!s.teams && s.tokens > 8 && !holds_x) {  // a held x is one tile
     s.tokens /= 2;
@@ -169,8 +172,8 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
   const int64_t tiles = ffn_token_tiles(p, s.tokens) * plan.tiles;
   if (s.hopper) plan_overlap(p, s, tiles, &plan);
   plan.evicts_weights_first = plan.token_tiles == 1;
-  plan.prefetches_head = s.prefetches_head && plan.token_tiles == 1;
-  plan.has_addend = ffn_has_addend(p);
+  plan.starts_quickly = s.starts_quickly && plan.token_tiles == 1;
+  plan.is_plain = ffn_has_plain_epilogue(p);
   const ffn_stage_size size = {plan.half_width, plan.segment};
   const ffn_status status = ffn_plan_staging(p, s.decoder, size, s.hopper && ffn_has_boxes(p), &plan.staging);
   if (status) return status;

@@ -44,10 +44,6 @@ DEVICE void copy_chunks(const ffn_product &p, const ffn_packed_plan &plan, weigh
 // With the copy engine, the first two warps bring the scales and zero points of a half each.
 constexpr int CODES_PRODUCER = 2, X_PRODUCER = 3;
 
-DEVICE bool loads_x(const ffn_packed_plan &plan, int producer) {
-  return !plan.held.has_rows && (!plan.staging.box_bytes || producer == X_PRODUCER);
-}
-
 DEVICE void use_copy_engine(const ffn_product &p, const ffn_packed_plan &plan, weight_tile tile,
                             const token_rows &tokens, packed_stage stage, uint32_t full, int producer) {
 #if __CUDA_ARCH__ >= 900
@@ -70,16 +66,18 @@ DEVICE void use_copy_engine(const ffn_product &p, const ffn_packed_plan &plan, w
 #endif
 }
 
-DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const tile_list &tiles, pipeline ring,
-                    uint32_t stages, int producer) {
-  bool early = plan.staging.box_bytes;
+template <bool BOXES, class Tiles>
+DEVICE void produce_tiles(const ffn_product &p, const ffn_packed_plan &plan, const Tiles &tiles, pipeline ring,
+                          uint32_t stages, int producer) {
+  const bool loads_x = (!BOXES || producer == X_PRODUCER) && !plan.held.has_rows;
+  bool early = BOXES;
   ROLLED
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const packed_tile tile(p, plan, tiles.at(index, round));
     if (tile.tokens.count == 0) continue;
-    const token_rows tokens(p, loads_x(plan, producer) ? tile.tokens : row_span{});
-    if (loads_x(plan, producer)) wait_for_earlier_kernels();
-    if (loads_x(plan, producer) && plan.held.is_shared && round == 0) wait_for_shared_norm(plan.held, ring.barriers);
+    const token_rows tokens(p, loads_x ? tile.tokens : row_span{});
+    if (loads_x) wait_for_earlier_kernels();
+    if (loads_x && plan.held.is_shared && round == 0) wait_for_shared_norm(plan.held, ring.barriers);
     for_each_stage(p, plan, ring, stages, [&](packed_stage stage) INLINED {
       // The copy engine works in order, so x would wait for all the codes that were asked for before it.
       if (producer == CODES_PRODUCER && ring.stage == plan.early_stages && early) {
@@ -88,7 +86,7 @@ DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const til
         early = false;
       }
       ring.wait_until_empty();
-      if (plan.staging.box_bytes)
+      if (BOXES)
         use_copy_engine(p, plan, tile.weights, tokens, stage, ring.full(), producer);
       else
         copy_chunks(p, plan, tile.weights, tokens, stage, producer);
@@ -99,8 +97,31 @@ DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const til
   wait_for_copies<0>();  // a thread must outlive its copies
 }
 
-// The producers take microseconds to get going. So at the very start, each consumer asks the cache for 256 bytes of the
-// block's first tile, by way of a chunk that nobody reads.
+// The tile_list of a dense product with few tokens.
+struct one_row_of_tiles {
+  int tokens;
+  uint32_t end;
+
+  __device__ block_tile at(uint32_t index, int) const { return {{0, tokens}, index}; }
+};
+
+// Each jump over what a warp does not need delays its first load. So a plan that starts_quickly has code for each
+// producer.
+template <bool MAY_START_QUICKLY>
+DEVICE void produce(const ffn_product &p, const ffn_packed_plan &plan, const tile_list &tiles, pipeline ring,
+                    uint32_t stages, int producer) {
+  if (MAY_START_QUICKLY && plan.starts_quickly) {
+    const one_row_of_tiles row = {(int)p.m, tiles.end};
+    if (producer == CODES_PRODUCER) return produce_tiles<true>(p, plan, row, ring, stages, CODES_PRODUCER);
+    if (producer == X_PRODUCER) return produce_tiles<true>(p, plan, row, ring, stages, X_PRODUCER);
+    return produce_tiles<true>(p, plan, row, ring, stages, producer & 1);  // so that it is known to be neither
+  }
+  if (plan.staging.box_bytes) return produce_tiles<true>(p, plan, tiles, ring, stages, producer);
+  produce_tiles<false>(p, plan, tiles, ring, stages, producer);
+}
+
+// The producers take over a microsecond to get going. So at the very start, each consumer asks the cache for 256 bytes
+// of the block's first tile, by way of a chunk that nobody reads.
 DEVICE void prefetch_head(const ffn_product &p, const ffn_packed_plan &plan, uint32_t unread) {
   constexpr int PIECE = 256, HALF_THREADS = FFN_PACKED_CONSUMERS * WARP / 2;
   const weight_tile tile = packed_tile(p, plan, {{}, blockIdx.x}).weights;

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "gpu/device/eight_inputs.cuh"
-#include "gpu/device/epilogue.cuh"
 #include "gpu/device/held_x.cuh"
 #include "gpu/device/pipeline.cuh"
+#include "gpu/device/single_output.cuh"
 #include "gpu/ring/schedule.cuh"
 
 constexpr int CONSUMER_THREADS = FFN_RING_CONSUMERS * WARP;
@@ -103,33 +103,20 @@ DEVICE void park_sums(const float (&sums)[2][OCTETS][4], int tokens, float *part
   }
 }
 
-// A thread takes one output of one token at a time. Calls visit(token, output).
-template <class Visit>
-DEVICE void for_each_own_output(const ring_tile &tile, Visit visit) {
-  const int shift = tile.width > FFN_RING_HALF ? 5 : 4, output = threadIdx.x & (1 << shift) - 1;
-  static_assert(FFN_RING_HALF == 1 << 4);
-  ROLLED
-  for (int token = threadIdx.x >> shift; token < tile.tokens.count && output < tile.width;
-       token += CONSUMER_THREADS >> shift)
-    visit(token, output);
+// Of the gate and of any up, for the lane's output.
+DEVICE float2 add_warps(const ffn_product &p, const ffn_ring_plan &plan, const float *partial, int tokens, int token) {
+  float sum = 0, up = 0;
+  UNROLL
+  for (int warp = 0; warp < FFN_RING_CONSUMERS; warp++) {
+    const float *row = partial + (warp * tokens + token) * FFN_RING_PARTIAL_PITCH + threadIdx.x % WARP;
+    sum += row[0];
+    if (p.paired) up += row[FFN_RING_HALF];
+  }
+  const float factor = deferred_factor(plan.held, token);
+  return {sum * factor, up * factor};
 }
 
-DEVICE void add_warps_and_finish(const ffn_product &p, const ffn_ring_plan &plan, const ring_tile &tile,
-                                 const float *partial) {
-  const int tokens = tile.tokens.count;
-  for_each_own_output(tile, [&](int token, int output) INLINED {
-    float sum = 0, up = 0;
-    UNROLL
-    for (int warp = 0; warp < FFN_RING_CONSUMERS; warp++) {
-      const float *row = partial + (warp * tokens + token) * FFN_RING_PARTIAL_PITCH + output;
-      sum += row[0];
-      if (p.paired) up += row[FFN_RING_HALF];
-    }
-    const float factor = deferred_factor(plan.held, token);
-    finish_one(p, tile.tokens, token, tile.column + output, sum * factor, up * factor);
-  });
-}
-
+// A warp finishes one token of each octet, and a lane one of its outputs.
 template <ffn_dtype DTYPE, int OCTETS, class Loader, class Schedule>
 DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring, char *shared,
                     bool holds_x, int warp) {
@@ -139,9 +126,12 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
     if (tile.tokens.count == 0) continue;
-    if (ffn_has_addend(&p))
-      for_each_own_output(
-          tile, [&](int token, int output) { prefetch_addends(p, tile.tokens, token, tile.column + output); });
+    const uint32_t column = (uint32_t)tile.column + lane;
+    const auto finishes = [&](int token) { return token < tile.tokens.count && lane < tile.width; };
+    single_output<DTYPE> output(p, OCTETS == 1 && plan.is_plain);  // two octets leave it no registers
+    UNROLL
+    for (int octet = 0; octet < OCTETS; octet++)
+      if (finishes(8 * octet + warp)) output.prepare(tile.tokens, 8 * octet + warp, column);
     const int halves = tile.rows > tile.half_width ? 2 : 1;
     offsets.move_to(tile, plan, lane);
 
@@ -161,6 +151,10 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
     if (round > 0) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
     park_sums(sums, tile.tokens.count, partial, warp);
     sync_some_threads(CONSUMER_THREADS);
-    add_warps_and_finish(p, plan, tile, partial);
+    ROLLED
+    for (int octet = 0; octet < OCTETS && finishes(8 * octet + warp); octet++) {
+      const int token = 8 * octet + warp;
+      output.finish(tile.tokens, token, column, add_warps(p, plan, partial, tile.tokens.count, token));
+    }
   }
 }

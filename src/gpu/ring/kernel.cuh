@@ -23,7 +23,7 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   const uint32_t stages = shared_address(shared + plan.ring_offset);
   const bool has_norm = !GROUPED && p.norm.is_present, holds_x = !GROUPED && plan.held.has_rows;
   ring.init(Loader::ARRIVALS_PER_WARP * (holds_x ? 1 : 2) * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
-  if (has_norm) init_held_barrier(plan.held, shared);
+  if (has_norm && threadIdx.x == 0) init_held_barrier(plan.held, shared);
   Loader::publish_barriers();
   const ring_schedule<GROUPED> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
 
@@ -31,7 +31,11 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   const bool loads_x = producer >= FFN_RING_LOADERS;
   if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
   let_next_kernel_start(p.constant_weights);
-  if (producer < 0 && has_norm) apply_norm_to_x(p, plan.held, shared, DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE);
+  if (producer < 0 && has_norm) {
+    const ffn_dtype x_dtype = DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE;
+    begin_norm(p, plan.held, shared, x_dtype);
+    if (holds_x) complete_norm(p, plan.held, shared, x_dtype);
+  }
   if (producer < 0 || loads_x) wait_for_earlier_kernels();
   if (!GROUPED && loads_x && plan.held.is_shared) wait_for_shared_norm(plan.held, shared_address(shared));
   if (producer < 0)

@@ -29,7 +29,7 @@ typedef struct {
   int pitch, x_pitch, x_offset, stage_bytes, groups_offset, ring_offset;
   ffn_held_x held;
   int prefetch_bytes;  // along the rows, beyond what the ring takes, into the L2 cache
-  bool evicts_weights_first;
+  bool evicts_weights_first, is_plain;
   ffn_next_rows next;
 } ffn_ring_plan;
 

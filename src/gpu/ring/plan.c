@@ -108,6 +108,7 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES && fits_half;
   const int shared_bytes = is_short ? half : gpu->shared_bytes;
   ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
+  plan.is_plain = ffn_has_plain_epilogue(product);
   plan.evicts_weights_first = ffn_streams_weights(product);
   if (is_short && product->constant_weights)
     plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads

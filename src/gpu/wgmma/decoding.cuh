@@ -15,8 +15,9 @@
 
 #include "gpu/decoding/operands.cuh"
 #include "gpu/wgmma/decoding_loads.cuh"
-#include "gpu/wgmma/decoding_output.cuh"
+#include "gpu/wgmma/long_output.cuh"
 #include "gpu/wgmma/long_tiles.cuh"
+#include "gpu/wgmma/plain_output.cuh"
 
 // Four warpgroups have no registers to spare for sharing tiles.
 template <bool LONG>
@@ -103,9 +104,23 @@ struct decoding_consumer {
     return true;
   }
 
-  __device__ __forceinline__ void finish_long_piece(float (&sums)[MOST / 2], float2 factors, consumers team) {
+  DEVICE void apply_factors(float (&sums)[MOST / 2], float2 factors) {
     UNROLL
     for (int i = 0; i < MOST / 2; i++) sums[i] *= i / 2 % 2 ? factors.y : factors.x;
+  }
+
+  __device__ __forceinline__ void end_quickly(float (&sums)[MOST / 2], float2 factors, consumers team) {
+    wait_for_earlier_kernels();
+    if constexpr (LONG) {
+      apply_factors(sums, factors);
+      finish_split_long_tile<DTYPE>(p, memory, {tiles.tokens, tiles.column}, tiles.split, team, sums);
+    } else {
+      finish_plain_tile<DTYPE>(p, memory, own, tiles, team, sums, factors);
+    }
+  }
+
+  __device__ __forceinline__ void finish_long_piece(float (&sums)[MOST / 2], float2 factors, consumers team) {
+    apply_factors(sums, factors);
     if (own.shares.units && !complete_share(sums, team)) return;
     if (memory.plan.stores_lines)
       finish_long_tile<DTYPE>(p, memory, {tiles.tokens, tiles.column}, team, sums);
@@ -122,9 +137,11 @@ struct decoding_consumer {
     while (tiles.next()) {
       const warp_rows place(own, TEAM.own() / WARP);
       const lane_rows own_rows(p, own.staging, weights_of(own, tiles), place.in_half, place.half);
-      wait_for_earlier_kernels();
-      tiles.ask_for_rows(TEAM.own());
-      prefetch_for_rows(p, memory.plan, tiles.tokens, tiles.column, TEAM);
+      if (!own.ends_quickly) {
+        wait_for_earlier_kernels();
+        tiles.ask_for_rows(TEAM.own());
+        prefetch_for_rows(p, memory.plan, tiles.tokens, tiles.column, TEAM);
+      }
       float sums[MOST / 2] = {}, factor;
       shrinkage shrunk;
       with_scaling_decoder<DTYPE, FFN_IN_WGMMA>(own.staging, [&](auto decoder) INLINED {
@@ -135,6 +152,10 @@ struct decoding_consumer {
       wait_for_copies<0>();
       factor *= tensor_scale_of(p, tiles.tokens.expert, warp_rows(own, TEAM.own() / WARP).half);
       const float2 factors = {factor * inverse_of_power(shrunk.of_row[0]), factor * inverse_of_power(shrunk.of_row[1])};
+      if (own.ends_quickly) {
+        end_quickly(sums, factors, TEAM);
+        break;
+      }
       if constexpr (LONG)
         finish_long_piece(sums, factors, TEAM);
       else

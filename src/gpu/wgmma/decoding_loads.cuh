@@ -6,6 +6,7 @@
 
 #include "gpu/decoding/staging.cuh"
 #include "gpu/wgmma/listed_tiles.cuh"
+#include "gpu/wgmma/passes.cuh"
 
 // Its barriers follow those of x's ring.
 DEVICE pipeline weights_pipeline(const wgmma_memory &memory, const ffn_decoding_plan &own) {
@@ -34,11 +35,12 @@ constexpr int SCALES_WARPS = 2, GATHER_THREADS = 2 * WARP;
 
 DEVICE int weight_warps(bool grouped) { return SCALES_WARPS + !grouped; }
 
-template <class Schedule>
+// A warp prepares to copy only its own PARTS, since any more would delay its first stage.
+template <int PARTS, class Schedule>
 DEVICE void stage_weights(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
                           Schedule tiles, int warp) {
   const ffn_staging &s = own.staging;
-  const int parts = warp < SCALES_WARPS ? s.part_count : 0, half = warp % 2;
+  const int half = warp % 2;
   const bool asks_for_codes = warp == (tiles.grouped() ? 0 : SCALES_WARPS);
   pipeline ring = weights_pipeline(memory, own);
   bool is_early = true;
@@ -53,8 +55,8 @@ DEVICE void stage_weights(const ffn_product &p, const wgmma_memory &memory, cons
       ring.wait_until_empty();
       if (asks_for_codes && elect_one_lane())
         stage_boxes(p, s, tile, columns, ring.full(), memory.plan.evicts_weights_first);
-      if (parts > FFN_SCALES) scales.copy(columns);
-      if (parts > FFN_ZEROS) zeros.copy(columns);
+      if (PARTS > FFN_SCALES) scales.copy(columns);
+      if (PARTS > FFN_ZEROS) zeros.copy(columns);
       barrier_arrive_after_copies(ring.full());
     });
   }
@@ -62,9 +64,22 @@ DEVICE void stage_weights(const ffn_product &p, const wgmma_memory &memory, cons
   wait_for_copies<0>();  // a thread must outlive its copies
 }
 
+// Into the L2 cache. The splits take turns with the tokens.
+template <class Schedule>
+DEVICE void prefetch_residual(const ffn_product &p, const ffn_wgmma_plan &plan, const Schedule &tiles) {
+  const int end = min(tiles.column + plan.tile_outputs, (int)p.n), lane = threadIdx.x % WARP;
+  ROLLED
+  for (int column = tiles.column; column < end; column += LINE_BYTES / FFN_OPERAND_BYTES) {
+    ROLLED
+    for (int token = lane * plan.splits + tiles.split; token < tiles.tokens.count; token += WARP * plan.splits)
+      prefetch_line(residual_column(p, column).template at<char>((int)tiles.tokens.first + token));
+  }
+}
+
 // The decoders need nearly every cycle of its scheduler, so this warp does no more than it must.
 template <class Schedule>
-DEVICE void load_dense_x(const wgmma_memory &memory, pipeline ring, Schedule tiles) {
+DEVICE void load_dense_x(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own, pipeline ring,
+                         Schedule tiles) {
   const ffn_wgmma_plan &plan = memory.plan;
   while (tiles.next()) {
     const CUtensorMap *map = tiles.tokens.count == plan.body.tile_tokens ? &plan.x.whole : &plan.x.last;
@@ -76,6 +91,7 @@ DEVICE void load_dense_x(const wgmma_memory &memory, pipeline ring, Schedule til
       barrier_arrive_expecting(ring.full(), tiles.tokens.count * LINE_BYTES);
       load_box(memory.x(ring.stage), map, {step * FFN_TILE_DEPTH, (int)tiles.tokens.first, 0}, ring.full(), 0, false);
     }
+    if (own.ends_quickly && p.residual.data) prefetch_residual(p, plan, tiles);
   }
 }
 
@@ -83,11 +99,13 @@ template <class Schedule>
 DEVICE void produce_for_decoding(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
                                  pipeline x_ring, const Schedule &tiles, int warp) {
   if (warp < weight_warps(tiles.grouped())) {
-    stage_weights(p, memory, own, tiles, warp);
+    with_constant<1, FFN_PARTS>(warp < SCALES_WARPS ? own.staging.part_count : 1, [&](auto parts) INLINED {
+      stage_weights<decltype(parts)::value>(p, memory, own, tiles, warp);
+    });
   } else if (tiles.grouped()) {
     wait_for_earlier_kernels();
     gather_tokens<GATHER_THREADS, FFN_DECODING_MAX_TOKENS>(p, memory, x_ring, tiles, threadIdx.x - SCALES_WARPS * WARP);
   } else {
-    load_dense_x(memory, x_ring, tiles);
+    load_dense_x(p, memory, own, x_ring, tiles);
   }
 }

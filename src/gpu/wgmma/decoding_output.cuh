@@ -4,7 +4,6 @@
 
 #include "gpu/wgmma/decoding_parameters.h"
 #include "gpu/wgmma/rows_output.cuh"
-#include "gpu/wgmma/tall_output.cuh"
 
 // The 16 weight rows of a consumer warp. Those of all the warps, laid end to end, go through the tile once for each
 // phase.
@@ -53,7 +52,6 @@ template <ffn_dtype DTYPE, int COUNT, class Schedule>
 DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory, const ffn_decoding_plan &own,
                                 Schedule &tiles, consumers team, float (&sums)[COUNT], float2 factors) {
   constexpr int PLACES = 2 * COUNT / FFN_DECODING_MAX_TOKENS;  // long tiles have half the threads
-  constexpr int RESIDUALS_AT_ONCE = PLACES > 1 ? 4 : 0;        // as the registers allow
   const ffn_wgmma_plan &plan = memory.plan;
   const int pitch = ffn_wgmma_sums_pitch(2 << own.half_shift, true), plane = own.round_tokens * pitch;
   const int count = tiles.tokens.count;
@@ -78,53 +76,7 @@ DEVICE void finish_decoded_tile(const ffn_product &p, const wgmma_memory &memory
       add_splits<PLACES>(rows, plan, tiles, team);
     }
     team.sync();
-    finish_rows<DTYPE, RESIDUALS_AT_ONCE>(p, plan, rows, tiles.column, 1U << (own.half_shift - 3), team);
+    finish_rows<DTYPE, false>(p, plan, rows, tiles.column, 1U << (own.half_shift - 3), team);
     __syncwarp();  // or the compiler takes the next tile for divergent
   }
-}
-
-// ---- A long tile whose plan stores lines ----
-
-// The two warpgroups have a half each, in the same layout. Afterwards the first has both halves of the first tokens,
-// and the second those of the last. In each round a thread writes where it has just read, so it need not wait for the
-// other.
-template <int COUNT>
-DEVICE void trade_halves(float (&sums)[COUNT], float *staging, consumers team) {
-  constexpr int ROUND = COUNT / 4;
-  const auto trade = [&](float *given, int round) INLINED {
-    const int sender = team.own() ^ (round * WARPGROUP);
-    UNROLL
-    for (int i = 0; i < ROUND; i += 4) store_run<FFN_FLOAT32, 4>(staging, i * team.threads + 4 * sender, given + i);
-    team.sync();
-    UNROLL
-    for (int i = 0; i < ROUND; i += 4)
-      load_run<FFN_FLOAT32, 4>(staging, i * team.threads + 4 * (sender ^ WARPGROUP), given + i);
-  };
-  team.sync();  // the room is free
-  UNROLL
-  for (int round = 0; round < 2; round++)
-    if (warp_index() / 4 == 1)
-      trade(sums + (2 + round) * ROUND, round);
-    else
-      trade(sums + round * ROUND, round);
-  team.sync();
-}
-
-struct tile_place {
-  row_span tokens;
-  int column;
-};
-
-template <ffn_dtype DTYPE>
-DEVICE void finish_long_tile(const ffn_product &p, const wgmma_memory &memory, tile_place tile, consumers team,
-                             float (&sums)[FFN_LONG_TILE_TOKENS / 2]) {
-  constexpr int TOKENS = FFN_LONG_TILE_TOKENS / 2;
-  const int warp = warp_index() - 4;
-  tile.tokens = part_of(tile.tokens, warp / 4, TOKENS);
-  tall_output<DTYPE, TOKENS, false, tile_place> output(p, memory, tile, warp, 1);
-  output.begin_tile();
-  trade_halves(sums, (float *)memory.staging(), team);
-  auto &halves = *(float(*)[2][TOKENS / 2]) sums;
-  if (tile.tokens.count > 0) output.finish_lines(halves);
-  __syncwarp();  // or the compiler takes the next tile for divergent
 }

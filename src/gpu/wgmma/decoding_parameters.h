@@ -31,7 +31,8 @@ typedef struct {
   int phases;               // which divide the stages of x
   int x_stage_chunks;
   int round_tokens;   // whose sums are in shared memory together
-  bool has_one_tile;  // for each block to finish, whose sums then need no staging
+  bool has_one_tile;  // see ffn_has_one_tile
+  bool ends_quickly;  // that tile takes finish_plain_tile or finish_split_long_tile
   ffn_shares shares;
 } ffn_decoding_plan;
 

@@ -40,7 +40,10 @@ static int tokens_of_a_round(const ffn_wgmma_chip *chip, const ffn_wgmma_shape *
 static void divide_memory(const ffn_wgmma_chip *chip, const ffn_product *p, ffn_wgmma_shape *shape,
                           ffn_decoding_plan *own) {
   own->round_tokens = own->has_one_tile ? shape->tokens : tokens_of_a_round(chip, shape, own);
-  if (!own->has_one_tile) shape->staging_bytes = sums_bytes(shape, own->round_tokens);
+  if (!own->has_one_tile)
+    shape->staging_bytes = sums_bytes(shape, own->round_tokens);
+  else if (ffn_is_long_tile(shape))
+    shape->staging_bytes = 4 * shape->warpgroups * FFN_WGMMA_TALL_STAGING;
   shape->staging_bytes += FFN_TILE_LIST_BYTES;
   const int table_bytes = p->groups.experts ? (int)sizeof(ffn_group_table) : 0;
   const int room = chip->shared_bytes - shape->staging_bytes - FFN_WGMMA_BARRIER_BYTES - table_bytes;
@@ -74,13 +77,13 @@ ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const 
   const ffn_decoding_tiling chosen = ffn_choose_decoding_tiling(&chip, product);
   ffn_wgmma_shape shape = chosen.shape;
   const ffn_stage_size size = {shape.width / 2, chosen.segment};
-  const bool is_long = ffn_is_long_tile(&shape), may_trade_halves = is_long && shape.splits == 1;  // in the staging
+  const bool is_long = ffn_is_long_tile(&shape);
   ffn_decoding_plan own = {.stage_bytes = ffn_staged_bytes(product, size),
                            .segment = (uint32_t)size.segment,
                            .half_shift = __builtin_ctz((unsigned)size.half_rows),
                            .phases = chosen.phases,
                            .x_stage_chunks = shape.stage_bytes / FFN_CHUNK_BYTES,
-                           .has_one_tile = !product->groups.experts && chosen.waves == 1 && !may_trade_halves};
+                           .has_one_tile = ffn_has_one_tile(product, &chosen)};
   if (chosen.shared_units) own.shares = shares_in(workspace, &chip, product, &chosen);
   divide_memory(&chip, product, &shape, &own);
   const ffn_status status =
@@ -90,6 +93,7 @@ ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const 
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
   ffn_divide_steps(&plan, size.segment / FFN_TILE_DEPTH);
+  own.ends_quickly = own.has_one_tile && plan.has_whole_chunks && (is_long || ffn_has_plain_epilogue(product));
   if (is_long) plan.band = LONG_BAND_TILES;
   plan.weights_ring_bytes = own.stages * own.stage_bytes;
   const matrices x = {product->x.data, product->k, product->m, product->x.row_stride, 1, 0};

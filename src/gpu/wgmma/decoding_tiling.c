@@ -12,8 +12,9 @@ enum {
   TURN_FOR_A_TOKEN = 7,
   LONG_TURN = 1140,
   EPILOGUE_FOR_A_TOKEN = 75,
-  SPLIT = 2800,
-  SPLIT_FOR_64_SUMS = 1,
+  QUICK_END_FOR_A_TOKEN = 35,
+  SPLIT = 2000,
+  SPLIT_FOR_64_SUMS = 8,
   SHARE = 1300,
   SHARE_FOR_64_SUMS = 7,  // each time that they are written or read
 };
@@ -67,11 +68,17 @@ static int64_t units_to_share(const ffn_wgmma_chip *chip, const ffn_product *p, 
   return units < blocks ? units : blocks + units % blocks;
 }
 
+bool ffn_has_one_tile(const ffn_product *p, const ffn_decoding_tiling *t) {
+  const bool trades_halves = ffn_is_long_tile(&t->shape) && t->shape.splits == 1;
+  return !p->groups.experts && t->waves == 1 && !trades_halves;
+}
+
 static int64_t cycles_of(const ffn_wgmma_chip *chip, const ffn_product *p, const ffn_decoding_tiling *t) {
   const ffn_wgmma_shape *shape = &t->shape;
   const int64_t tokens = ffn_min(p->m, shape->tokens), sums = tokens * shape->width / 64;
   const int64_t turn = ffn_is_long_tile(shape) ? LONG_TURN : TURN + TURN_FOR_A_TOKEN * shape->tokens;
-  const int64_t epilogue = EPILOGUE_FOR_A_TOKEN * tokens * whole_width(shape->tokens) / FFN_WGMMA_MAX_WIDTH;
+  const int for_a_token = ffn_has_one_tile(p, t) ? QUICK_END_FOR_A_TOKEN : EPILOGUE_FOR_A_TOKEN;
+  const int64_t epilogue = for_a_token * tokens * whole_width(shape->tokens) / FFN_WGMMA_MAX_WIDTH;
   if (t->shared_units) {
     const int64_t blocks = chip->resident[1], handovers = ffn_ceil_div(blocks, t->shared_units);
     const int64_t turns = ffn_ceil_div(count_segments(p, t), blocks) * t->segment / FFN_TILE_DEPTH;

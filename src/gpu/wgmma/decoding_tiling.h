@@ -17,3 +17,7 @@ static inline bool ffn_is_long_tile(const ffn_wgmma_shape *shape) { return shape
 bool ffn_may_share_tiles(const ffn_product *product);
 
 ffn_decoding_tiling ffn_choose_decoding_tiling(const ffn_wgmma_chip *chip, const ffn_product *product);
+
+// Whether each block ends after one tile, whose sums may then take the place of its rings. That leaves out a long tile
+// with no splits, which trades its halves in the staging.
+bool ffn_has_one_tile(const ffn_product *p, const ffn_decoding_tiling *t);

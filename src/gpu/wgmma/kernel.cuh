@@ -110,7 +110,7 @@ DEVICE void finish_splits(const ffn_product &p, const wgmma_memory &memory, wgmm
   prefetch_for_rows(p, plan, share.tokens, tiles.column, TEAM);
   add_splits(share, plan, tiles, TEAM);
   TEAM.sync();
-  finish_rows<Consumer::TYPE>(p, plan, share, tiles.column, width / 2 / FFN_CHUNK_ELEMENTS, TEAM);
+  finish_rows<Consumer::TYPE, true>(p, plan, share, tiles.column, width / 2 / FFN_CHUNK_ELEMENTS, TEAM);
   wait_for_cluster();
 }
 

@@ -72,10 +72,11 @@ DEVICE void for_each_chunk(const sum_rows &rows, int column, uint32_t chunks, co
   }
 }
 
-// A residual takes far longer to come than to add. So a thread asks for that of so many tokens AT_ONCE.
-template <ffn_dtype DTYPE, int AT_ONCE>
+// A residual takes far longer to come than to add. So a thread asks for that of two tokens at once.
+template <ffn_dtype DTYPE>
 DEVICE void store_with_residual(const ffn_product &p, const sum_rows &rows, int first_column, uint32_t chunks,
                                 consumers team) {
+  constexpr int AT_ONCE = 2;
   const int step = team.threads / chunks, offset = team.own() % chunks * FFN_CHUNK_ELEMENTS;
   const int half_width = chunks * FFN_CHUNK_ELEMENTS, column = first_column + offset;
   const auto output = [&](int token) { return chunk_output<DTYPE>{p, 0, (int)rows.tokens.first + token}; };
@@ -104,7 +105,7 @@ DEVICE void store_with_residual(const ffn_product &p, const sum_rows &rows, int 
 }
 
 // Every warp pays for each option that it tests, so the usual ways have loops of their own.
-template <ffn_dtype DTYPE, int RESIDUALS_AT_ONCE = 2>
+template <ffn_dtype DTYPE, bool HAS_SPARE_REGISTERS>
 DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const sum_rows &rows, int first_column,
                         uint32_t chunks, consumers team) {
   using eight = float[FFN_CHUNK_ELEMENTS];
@@ -133,9 +134,8 @@ DEVICE void finish_rows(const ffn_product &p, const ffn_wgmma_plan &plan, const 
       output.store_at(first, output.column);
       output.store_at(second, output.column + half_width);
     });
-  } else if (RESIDUALS_AT_ONCE > 0 && plan.adds_only_residual) {
-    if constexpr (RESIDUALS_AT_ONCE > 0)
-      store_with_residual<DTYPE, RESIDUALS_AT_ONCE>(p, rows, first_column, chunks, team);
+  } else if (HAS_SPARE_REGISTERS && plan.adds_only_residual) {
+    if constexpr (HAS_SPARE_REGISTERS) store_with_residual<DTYPE>(p, rows, first_column, chunks, team);
   } else if (p.paired && is_swiglu(p.gate) && !plan.scales_or_adds) {
     in_whole_chunks([&](const chunk_output<DTYPE> &output, eight &gate, eight &up) {
       apply_swiglu(gate, up);
