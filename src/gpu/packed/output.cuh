@@ -99,7 +99,7 @@ class packed_output {
       if (octet > 0 || !is_first_tile) sync_some_threads(CONSUMER_THREADS);  // the previous sums have been read
       park_octet(sums, tokens, partial + warp * 2 * FFN_PACKED_TEAM_ROWS);
       sync_some_threads(CONSUMER_THREADS);
-      if (tokens << shift > (plan.is_plain ? MOST_SINGLY : 1) * CONSUMER_THREADS)
+      if (tokens << shift > plan.most_singly * CONSUMER_THREADS)
         finish_own_fours(p, plan, tile, octet, partial);
       else if (place >= 0)
         finish_singly(partial, octet, tokens, CONSUMER_THREADS >> shift);
@@ -107,7 +107,6 @@ class packed_output {
   }
 
  private:
-  static constexpr int MOST_SINGLY = 4;
   const ffn_product &p;
   const ffn_packed_plan &plan;
   const packed_tile &tile;

@@ -30,6 +30,7 @@ typedef struct {
   int segment;                  // columns in a stage
   int stages;
   int early_stages;  // whose codes are asked for before the first x has arrived
+  int most_singly;   // outputs of an octet for one thread; see output.cuh
   bool evicts_weights_first, is_plain;
   bool starts_quickly;  // only with few tokens, no groups and the copy engine; see produce.cuh
   ffn_next_rows next;

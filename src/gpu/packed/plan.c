@@ -174,6 +174,7 @@ static ffn_status run(const ffn_context *context, const char *name, const ffn_pr
   plan.evicts_weights_first = plan.token_tiles == 1;
   plan.starts_quickly = s.starts_quickly && plan.token_tiles == 1;
   plan.is_plain = ffn_has_plain_epilogue(p);
+  plan.most_singly = plan.is_plain && !p->groups.experts ? 2 : 1;  // in a group, each would wait for its row
   const ffn_stage_size size = {plan.half_width, plan.segment};
   const ffn_status status = ffn_plan_staging(p, s.decoder, size, s.hopper && ffn_has_boxes(p), &plan.staging);
   if (status) return status;
