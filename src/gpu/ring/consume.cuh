@@ -103,12 +103,13 @@ DEVICE void park_sums(const float (&sums)[2][OCTETS][4], int tokens, float *part
   }
 }
 
-// Of the gate and of any up, for the lane's output.
-DEVICE float2 add_warps(const ffn_product &p, const ffn_ring_plan &plan, const float *partial, int tokens, int token) {
+// Of the gate and of any up.
+DEVICE float2 add_warps(const ffn_product &p, const ffn_ring_plan &plan, const float *partial, int tokens, int token,
+                        int output) {
   float sum = 0, up = 0;
   UNROLL
   for (int warp = 0; warp < FFN_RING_CONSUMERS; warp++) {
-    const float *row = partial + (warp * tokens + token) * FFN_RING_PARTIAL_PITCH + threadIdx.x % WARP;
+    const float *row = partial + (warp * tokens + token) * FFN_RING_PARTIAL_PITCH + output;
     sum += row[0];
     if (p.paired) up += row[FFN_RING_HALF];
   }
@@ -116,7 +117,19 @@ DEVICE float2 add_warps(const ffn_product &p, const ffn_ring_plan &plan, const f
   return {sum * factor, up * factor};
 }
 
-// A warp finishes one token of each octet, and a lane one of its outputs.
+// A thread takes one output of one token at a time. Calls visit(token, output).
+template <int OCTETS, class Visit>
+DEVICE void for_each_own_output(const ring_tile &tile, Visit visit) {
+  const int shift = OCTETS == 1 || tile.width > FFN_RING_HALF ? 5 : 4, output = threadIdx.x & (1 << shift) - 1;
+  static_assert(FFN_RING_HALF == 1 << 4);
+  ROLLED
+  for (int token = threadIdx.x >> shift; token < tile.tokens.count && output < tile.width;
+       token += CONSUMER_THREADS >> shift) {
+    visit(token, output);
+    if (OCTETS == 1) return;
+  }
+}
+
 template <ffn_dtype DTYPE, int OCTETS, class Loader, class Schedule>
 DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring, char *shared,
                     bool holds_x, int warp) {
@@ -126,12 +139,10 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
     if (tile.tokens.count == 0) continue;
-    const uint32_t column = (uint32_t)tile.column + lane;
-    const auto finishes = [&](int token) { return token < tile.tokens.count && lane < tile.width; };
-    single_output<DTYPE> output(p, OCTETS == 1 && plan.is_plain);  // two octets leave it no registers
-    UNROLL
-    for (int octet = 0; octet < OCTETS; octet++)
-      if (finishes(8 * octet + warp)) output.prepare(tile.tokens, 8 * octet + warp, column);
+    single_output<DTYPE> result(p, OCTETS == 1 && plan.is_plain);  // two octets leave it no registers
+    if (OCTETS == 1 || ffn_has_addend(&p))
+      for_each_own_output<OCTETS>(
+          tile, [&](int token, int output) { result.prepare(tile.tokens, token, (uint32_t)tile.column + output); });
     const int halves = tile.rows > tile.half_width ? 2 : 1;
     offsets.move_to(tile, plan, lane);
 
@@ -151,10 +162,9 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
     if (round > 0) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
     park_sums(sums, tile.tokens.count, partial, warp);
     sync_some_threads(CONSUMER_THREADS);
-    ROLLED
-    for (int octet = 0; octet < OCTETS && finishes(8 * octet + warp); octet++) {
-      const int token = 8 * octet + warp;
-      output.finish(tile.tokens, token, column, add_warps(p, plan, partial, tile.tokens.count, token));
-    }
+    for_each_own_output<OCTETS>(tile, [&](int token, int output) INLINED {
+      const float2 total = add_warps(p, plan, partial, tile.tokens.count, token, output);
+      result.finish(tile.tokens, token, (uint32_t)tile.column + output, total);
+    });
   }
 }
