@@ -3,16 +3,19 @@
 #include "tests/c/h100.h"
 #include "tests/c/quantized_specs.h"
 
-enum { BARE, RESIDUAL_APART, RESIDUAL_IN_PLACE, SWIGLU, WAYS };
+// The last two are not plain, so they must not take a short cut that would leave something out.
+enum { BARE, RESIDUAL_APART, RESIDUAL_IN_PLACE, SWIGLU, WITH_A_BIAS, GEGLU, WAYS };
 
 // `rows` are those of all its weights.
 static problem_spec plain_spec(int way, ffn_dtype format, int64_t m, int64_t rows, int64_t k) {
-  const operation op = way == SWIGLU ? OP_GATED_LINEAR : OP_LINEAR;
-  const int64_t n = way == SWIGLU ? rows / 2 : rows;
+  const bool gated = way == SWIGLU || way == GEGLU;
+  const operation op = gated ? OP_GATED_LINEAR : OP_LINEAR;
+  const int64_t n = gated ? rows / 2 : rows;
   problem_spec spec = format ? quantized_spec(op, format, m, n, k) : test_spec(op, m, n, k);
   spec.dtype = (way + m) % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
-  spec.out_dtype = spec.addend_dtype = 0;
-  spec.activation.function = FFN_SILU;
+  spec.out_dtype = 0;
+  spec.addend_dtype = way == WITH_A_BIAS ? spec.dtype : 0;
+  spec.activation.function = way == GEGLU ? FFN_GELU : FFN_SILU;
   spec.has_residual = way == RESIDUAL_APART || way == RESIDUAL_IN_PLACE;
   spec.in_place = way == RESIDUAL_IN_PLACE;
   return spec;
@@ -26,9 +29,9 @@ TEST(blocks, plain_epilogues_of_few_tokens, ON_GPU | NATIVE) {
   FOR_EACH (ffn_dtype, format, 0, FFN_INT4, FFN_FP8)
     FOR_EACH (int64_t, m, 1, 5, 8, 11, 16)
       for (int i = 0; i < WAYS * COUNT(shapes); i++) {
-        if (++turn % (test_quick ? 13 : 3)) continue;
+        if (++turn % (test_quick ? 13 : 5)) continue;
         problem_spec spec = plain_spec(i % WAYS, format, m, shapes[i / WAYS][0], shapes[i / WAYS][1]);
-        if (turn % 5 < 2) spec.norm = NORM_RMS;
+        if (turn % 7 < 3) spec.norm = NORM_RMS;
         test_problem(spec);
       }
 }

@@ -28,7 +28,7 @@ typedef enum { FFN_NO_ZEROS, FFN_NEEDS_ZEROS, FFN_MAY_HAVE_ZEROS } ffn_zeros_use
   X(INT4_ZEROS_BY_32, INT4, 32, 64, FFN_NEEDS_ZEROS, 16, FFN_IN_ALL, int4_decoder<32, true>)       \
   X(INT8_BY_64, INT8, 64, 64, FFN_NO_ZEROS, 16, FFN_IN_TUNED, int8_decoder<64, false>)             \
   X(INT8_BY_32, INT8, 32, 32, FFN_MAY_HAVE_ZEROS, 16, FFN_IN_ALL, int8_decoder<32, true>)          \
-  X(FP8_BY_128, FP8, 128, 128, FFN_NO_ZEROS, 16, FFN_IN_FEW_TOKENS, fp8_decoder<128>) \
+  X(FP8_BY_128, FP8, 128, 128, FFN_NO_ZEROS, 16, FFN_IN_FEW_TOKENS, fp8_decoder<128>)              \
   X(FP8_BY_64, FP8, 64, 64, FFN_NO_ZEROS, 16, FFN_IN_TUNED, fp8_decoder<64>)                       \
   X(FP8_BY_32, FP8, 32, 32, FFN_NO_ZEROS, 16, FFN_IN_ANY_TOKENS, fp8_decoder<32>)                  \
   X(MXFP4, MXFP4, 32, 64, FFN_NO_ZEROS, 16, FFN_IN_ALL, mxfp4_decoder)                             \

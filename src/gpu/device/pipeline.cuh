@@ -36,5 +36,7 @@ struct pipeline {
   }
 
   // The same by the whole block.
-  __device__ void init(int producers, int consumers) const { init(producers, consumers, threadIdx.x / WARP, blockDim.x / WARP); }
+  __device__ void init(int producers, int consumers) const {
+    init(producers, consumers, threadIdx.x / WARP, blockDim.x / WARP);
+  }
 };

@@ -32,7 +32,7 @@ typedef struct {
   int x_stage_chunks;
   int round_tokens;   // whose sums are in shared memory together
   bool has_one_tile;  // see ffn_has_one_tile
-  bool ends_quickly;  // that tile takes finish_plain_tile or finish_split_long_tile
+  bool ends_quickly;  // that tile is plain: see plain_output.cuh and long_output.cuh
   ffn_shares shares;
 } ffn_decoding_plan;
 

@@ -93,7 +93,7 @@ ffn_status ffn_run_decoding(const ffn_context *context, const char *name, const 
   ffn_wgmma_plan plan;
   ffn_begin_wgmma_plan(product, &shape, &plan);
   ffn_divide_steps(&plan, size.segment / FFN_TILE_DEPTH);
-  own.ends_quickly = own.has_one_tile && plan.has_whole_chunks && (is_long || ffn_has_plain_epilogue(product));
+  own.ends_quickly = own.has_one_tile && plan.has_whole_chunks && ffn_has_plain_epilogue(product);
   if (is_long) plan.band = LONG_BAND_TILES;
   plan.weights_ring_bytes = own.stages * own.stage_bytes;
   const matrices x = {product->x.data, product->k, product->m, product->x.row_stride, 1, 0};

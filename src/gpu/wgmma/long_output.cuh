@@ -51,6 +51,8 @@ DEVICE void finish_long_tile(const ffn_product &p, const wgmma_memory &memory, t
 
 // The same with splits, where a block has no further tile. Each warpgroup of the cluster adds up and finishes both
 // halves of some tokens, in order of split. The block must then wait_for_cluster before it exits.
+//
+// Only for a product that ffn_has_plain_epilogue, since with splits a tall_output does not ask for its biases.
 template <ffn_dtype DTYPE>
 DEVICE void finish_split_long_tile(const ffn_product &p, const wgmma_memory &memory, tile_place tile, int split,
                                    consumers team, const float (&sums)[FFN_LONG_TILE_TOKENS / 2]) {
