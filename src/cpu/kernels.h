@@ -123,7 +123,7 @@ typedef void ffn_cpu_route_kernel(const ffn_routing *job, int64_t begin, int64_t
 typedef struct {
   const float *table;
   int32_t row[FFN_MAX_ORDER], column[FFN_MAX_ORDER];
-  // Of a built-in M, for columns 4f to 4f + 3 of a row: 16f, plus a bit for each that is negative. [a / 4][f][a % 4]
+  // Of a built-in M, for columns 4f to 4f + 3 of a row: a bit for each that is negative. [a / 4][f][a % 4]
   const uint16_t *picks;
 } ffn_cpu_factors;
 

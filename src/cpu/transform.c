@@ -83,7 +83,7 @@ static void spell_out_matrix(plan *p, float *table) {
   for (int first = 0; first < job->order; first += 4)
     for (int b = 0; b < job->order; b += 4)
       for (int a = first; a < first + 4; a++, pick++) {
-        *pick = (uint16_t)(4 * b);
+        *pick = 0;
         for (int i = 0; i < 4; i++) *pick |= (table[p->factors.row[a] + p->factors.column[b + i]] < 0) << i;
       }
 }

@@ -16,7 +16,8 @@ enum {
   RADIX = 1 << RADIX_BITS,
   HEIGHT = 4,  // rows of M at a time
   VECTORS = 2,
-  WIDTH = VECTORS * LANES,  // columns that meet M at a time
+  WIDTH = VECTORS * LANES,                                 // columns that meet M at a time
+  MOST_FOURS = (16 << 10) / (16 * WIDTH * sizeof(float)),  // of its rows in a round; see add_columns
 };
 
 FFN_INLINE void butterflies(vec *v, int bits) {
@@ -107,36 +108,52 @@ FFN_INLINE void multiply_columns(const ffn_cpu_factors *m, int32_t order, float 
   }
 }
 
-// The same for a built-in M, at a quarter of the cost: all 16 signed sums of each four rows are made once, and each row
-// of M adds up one from each four.
-FFN_INLINE void add_columns(const ffn_cpu_factors *m, int32_t order, float *columns, int64_t size, vec *sums) {
-  const int32_t fours = order / 4;
-  for (int64_t four = 0; four < fours; four++) {
+// All 16 signed sums of four rows.
+FFN_INLINE void sum_four_rows(const float *rows, int64_t size, vec *sums) {
+  UNROLL
+  for (int v = 0; v < VECTORS; v++) {
+    vec x[4];
     UNROLL
-    for (int v = 0; v < VECTORS; v++) {
-      vec x[4];
-      UNROLL
-      for (int i = 0; i < 4; i++) x[i] = vec_load_floats(columns + (4 * four + i) * size + v * LANES);
-      const vec low[] = {x[0] + x[1], x[1] - x[0], x[0] - x[1], -(x[0] + x[1])};
-      const vec high[] = {x[2] + x[3], x[2] - x[3]};
-      UNROLL
-      for (int i = 0; i < 16; i++) {
-        const vec part = high[(i >> 2 ^ i >> 3) & 1];
-        sums[(16 * four + i) * VECTORS + v] = i & 4 ? low[i % 4] - part : low[i % 4] + part;
-      }
+    for (int i = 0; i < 4; i++) x[i] = vec_load_floats(rows + i * size + v * LANES);
+    const vec low[] = {x[0] + x[1], x[1] - x[0], x[0] - x[1], -(x[0] + x[1])};
+    const vec high[] = {x[2] + x[3], x[2] - x[3]};
+    UNROLL
+    for (int i = 0; i < 16; i++) {
+      const vec part = high[(i >> 2 ^ i >> 3) & 1];
+      sums[i * VECTORS + v] = i & 4 ? low[i % 4] - part : low[i % 4] + part;
     }
   }
-  for (int64_t a = 0; a < order; a += HEIGHT) {
-    vec totals[HEIGHT][VECTORS] = {0};
-    const uint16_t *picks = m->picks + a * fours;
-    for (int32_t four = 0; four < fours; four++, picks += HEIGHT) {
-      UNROLL
-      for (int i = 0; i < HEIGHT * VECTORS; i++)
-        totals[i / VECTORS][i % VECTORS] += sums[picks[i / VECTORS] * VECTORS + i % VECTORS];
-    }
+}
+
+// For HEIGHT rows of M, adds one of the sums of each four to any earlier totals.
+FFN_INLINE void add_picks(const uint16_t *picks, int64_t fours, const vec *sums, const vec *earlier, float *rows,
+                          int64_t stride) {
+  vec totals[HEIGHT * VECTORS];
+  UNROLL
+  for (int i = 0; i < HEIGHT * VECTORS; i++) totals[i] = earlier ? earlier[i] : vec_zero();
+  for (int64_t four = 0; four < fours; four++, picks += HEIGHT, sums += 16 * VECTORS) {
     UNROLL
-    for (int i = 0; i < HEIGHT * VECTORS; i++)
-      vec_store_floats(columns + (a + i / VECTORS) * size + i % VECTORS * LANES, totals[i / VECTORS][i % VECTORS]);
+    for (int i = 0; i < HEIGHT * VECTORS; i++) totals[i] += sums[picks[i / VECTORS] * VECTORS + i % VECTORS];
+  }
+  UNROLL
+  for (int i = 0; i < HEIGHT * VECTORS; i++)
+    vec_store_floats(rows + i / VECTORS * stride + i % VECTORS * LANES, totals[i]);
+}
+
+// multiply_columns for a built-in M, at a quarter of the cost: the signed sums of each four rows are made once, and
+// each row of M adds up one from each four. A large M takes several rounds, so that those sums stay in the first cache.
+FFN_INLINE void add_columns(const ffn_cpu_factors *m, int32_t order, float *columns, int64_t size, vec *sums) {
+  const int64_t fours = order / 4, step = ffn_ceil_div(fours, ffn_ceil_div(fours, MOST_FOURS));
+  vec *totals = sums + step * 16 * VECTORS;
+  for (int64_t first = 0; first < fours; first += step) {
+    const int64_t count = ffn_min(step, fours - first);
+    for (int64_t i = 0; i < count; i++) sum_four_rows(columns + 4 * (first + i) * size, size, sums + i * 16 * VECTORS);
+    const bool is_last = first + count == fours;
+    float *rows = is_last ? columns : (float *)totals;
+    const int64_t stride = is_last ? size : WIDTH;
+    for (int64_t a = 0; a < order; a += HEIGHT)
+      add_picks(m->picks + a * fours + first * HEIGHT, count, sums, first ? totals + a * VECTORS : NULL,
+                rows + a * stride, stride);
   }
 }
 
