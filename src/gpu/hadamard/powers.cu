@@ -3,13 +3,15 @@
 //
 // Four lanes load a span of neighbouring elements, 32 at a time. The tensor cores transform four bits of the position
 // as they widen them, and the lanes the rest of the span in their registers. If a run is longer, a thread then takes
-// the same four elements from each of its spans.
+// the same few elements from each of its spans.
 #include "gpu/device/overlap.cuh"
 #include "gpu/device/ptx.cuh"
 #include "gpu/hadamard/butterflies.cuh"
 #include "gpu/hadamard/powers.h"
 
+constexpr int SPAN_BITS = FFN_POWER_SPAN_BITS, SPAN = FFN_POWER_SPAN, PITCH = FFN_POWER_PITCH;
 constexpr int PIECE_BITS = 5, PIECE = 1 << PIECE_BITS;  // what four lanes load at once
+constexpr int PIECES = SPAN / PIECE;
 
 // Runs are numbered as if each row had 2^row_bits of them.
 template <int BITS>
@@ -46,8 +48,7 @@ DEVICE void multiply_piece(uint4 chunk, float *values) {
 
 template <ffn_dtype DTYPE, int BITS>
 struct power_transform {
-  static constexpr int LENGTH = 1 << BITS, SPAN = ffn_power_span(BITS), TILE = ffn_power_tile(BITS);
-  static constexpr int THREADS = ffn_power_threads(BITS), PIECES = SPAN / PIECE, PITCH = ffn_power_pitch(BITS);
+  static constexpr int LENGTH = 1 << BITS, TILE = ffn_power_tile(BITS), THREADS = ffn_power_threads(BITS);
   using span_values = float[8 * PIECES];
 
   const ffn_transform &job;
@@ -68,7 +69,6 @@ struct power_transform {
   }
 
   __device__ __forceinline__ void transform_span(span_values &values) const {
-    constexpr int SPAN_BITS = ffn_power_span_bits(BITS);
     constexpr int PIECE_INDEX_BITS = (BITS < SPAN_BITS ? BITS : SPAN_BITS) - PIECE_BITS;
     uint4 chunks[PIECES];
     for_each_piece([&](int piece, run_place<BITS> run, uint32_t element) {
@@ -94,18 +94,22 @@ struct power_transform {
     for (int i = 0; i < 8 * PIECES; i += 4) store_floats<4>(own + i / 8 * PIECE + i % 8, values + i);
   }
 
-  // The four elements from `element` of each span of a run.
-  __device__ __forceinline__ void finish_run(const float *spans, int run_in_tile, uint32_t element) const {
-    constexpr int SPANS = LENGTH / SPAN;
+  // The thread takes WIDTH elements of each span of a run.
+  __device__ __forceinline__ void finish_run(const float *spans, int run_in_tile) const {
+    constexpr int SPANS = LENGTH / SPAN, WIDTH = SPAN / THREADS, WIDTH_BITS = WIDTH / 2;
+    static_assert(WIDTH == 1 << WIDTH_BITS);
+    const uint32_t element = WIDTH * threadIdx.x;
     const run_place<BITS> run = run_of_tile(run_in_tile);
     if (!run.exists) return;
-    float values[4 * SPANS];
+    float values[WIDTH * SPANS];
     UNROLL
-    for (int i = 0; i < SPANS; i++) load_floats<4>(values + 4 * i, spans + element + (run_in_tile * SPANS + i) * PITCH);
-    butterflies<2, 2 + BITS - ffn_power_span_bits(BITS)>(values);
+    for (int i = 0; i < SPANS; i++)
+      load_floats<WIDTH>(values + WIDTH * i, spans + element + (run_in_tile * SPANS + i) * PITCH);
+    butterflies<WIDTH_BITS, WIDTH_BITS + BITS - SPAN_BITS>(values);
     uint16_t *target = run.in(job.out, job.out_stride) + element;
     UNROLL
-    for (int i = 0; i < SPANS; i++) store_scaled<DTYPE, 4>((char *)(target + i * SPAN), values + 4 * i, job.scale);
+    for (int i = 0; i < SPANS; i++)
+      store_scaled<DTYPE, WIDTH>((char *)(target + i * SPAN), values + WIDTH * i, job.scale);
   }
 
   __device__ __forceinline__ void run() const {
@@ -118,10 +122,7 @@ struct power_transform {
       park_span(values, spans);
       __syncthreads();
       UNROLL
-      for (int run = 0; run < TILE / LENGTH; run++) {
-        UNROLL
-        for (int first = 0; first < SPAN; first += 4 * THREADS) finish_run(spans, run, first + 4 * threadIdx.x);
-      }
+      for (int run = 0; run < TILE / LENGTH; run++) finish_run(spans, run);
     }
   }
 };

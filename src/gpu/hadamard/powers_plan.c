@@ -22,13 +22,13 @@ ffn_status ffn_run_hadamard_of_a_power(const ffn_context *context, const char *n
   int row_bits = 0;
   while (INT64_C(1) << row_bits < job.runs_per_row) row_bits++;
   const int64_t runs = ((job.m - 1) << row_bits) + job.runs_per_row;
-  const int bits = job.bits, spans = ffn_power_tile(bits) / ffn_power_span(bits);
-  const bool crosses = bits > ffn_power_span_bits(bits);
+  const int bits = job.bits, spans = ffn_power_tile(bits) / FFN_POWER_SPAN;
+  const bool crosses = bits > FFN_POWER_SPAN_BITS;
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_hadamard_power_kernel(job.dtype, bits),
                                  .blocks = ffn_ceil_div(runs, ffn_power_tile(bits) >> bits),
                                  .threads = ffn_power_threads(bits),
-                                 .shared_bytes = crosses ? spans * ffn_power_pitch(bits) * (int)sizeof(float) : 0,
+                                 .shared_bytes = crosses ? spans * FFN_POWER_PITCH * (int)sizeof(float) : 0,
                                  .most_shared_percent = MOST_SHARED_PERCENT,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){&job, &row_bits});
