@@ -81,7 +81,10 @@ enum {
   FFN_BATCH_INVARIANT = 2,
   /* Permits rounding x and the hidden layer to 8 bits where they meet a quantised weight, and from float32 to the type
    * of a 16-bit one. */
-  FFN_QUANTIZE_X = 4
+  FFN_QUANTIZE_X = 4,
+  /* Weights may start off a 16-byte boundary. They work without this too, but with it a GPU asks for the workspace that
+   * makes them faster. */
+  FFN_UNALIGNED_WEIGHTS = 8
 };
 
 /* Calls task(begin, end, task_data) on ranges that cover [0, count) once, and returns when all have finished.
@@ -92,7 +95,7 @@ typedef void (*ffn_parallel_for)(void *user_data, int64_t count, ffn_task task, 
 /* The caller owns it. NULL stands for the CPU with defaults. */
 typedef struct ffn_context {
   uint32_t size;
-  uint32_t flags; /* FFN_CONSTANT_WEIGHTS, FFN_BATCH_INVARIANT, FFN_QUANTIZE_X */
+  uint32_t flags; /* FFN_CONSTANT_WEIGHTS, FFN_BATCH_INVARIANT, FFN_QUANTIZE_X, FFN_UNALIGNED_WEIGHTS */
   ffn_device device;
   int32_t device_index; /* which GPU */
   ffn_tier max_tier;    /* use no kernel above this tier */

@@ -96,12 +96,19 @@ static void make_copies_and_outputs(call *c) {
   }
 }
 
+static bool has_unaligned_weights(const call *c) {
+  for (const tensor *t = c->tensors + 1; t < c->tensors + c->count; t++)
+    if (t->dimensions >= 2 && (uintptr_t)t->data % 16) return true;
+  return false;
+}
+
 // A torch tensor's call follows torch's current stream, or its number of threads.
 static ffn_context context_for(call *c, uint32_t flags) {
   const tensor *first = &c->tensors[0];
   ffn_context context = {
       .size = sizeof context, .flags = flags, .device = first->device, .device_index = first->device_index};
   if (first->device == FFN_DEVICE_GPU) {
+    if (has_unaligned_weights(c)) context.flags |= FFN_UNALIGNED_WEIGHTS;
     if (torch_exchange->current_work_stream(first->dlpack_device, first->device_index, &context.stream))
       c->state = FAILED;
   } else if (first->framework.is_torch) {

@@ -50,7 +50,7 @@ static void check_context(ffn_call *call) {
   if (!gpu && context->device != FFN_DEVICE_CPU)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.device: expected FFN_DEVICE_CPU or FFN_DEVICE_GPU, got %d",
                   context->device);
-  if (context->flags & ~(uint32_t)(FFN_CONSTANT_WEIGHTS | FFN_BATCH_INVARIANT | FFN_QUANTIZE_X))
+  if (context->flags & ~(uint32_t)(FFN_CONSTANT_WEIGHTS | FFN_BATCH_INVARIANT | FFN_QUANTIZE_X | FFN_UNALIGNED_WEIGHTS))
     ffn_call_fail(call, FFN_UNSUPPORTED, "context.flags: expected known flags, got %#x", context->flags);
   if (context->threads < 0 || context->threads > FFN_MAX_THREADS)
     ffn_call_fail(call, FFN_INVALID_ARGUMENT, "context.threads: expected 0 to %d, got %d", FFN_MAX_THREADS,

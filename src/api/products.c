@@ -53,6 +53,7 @@ void ffn_begin_next_product(const ffn_call *call, ffn_product *product, int64_t 
                            .alpha = 1,
                            .constant_weights = call->context.flags & FFN_CONSTANT_WEIGHTS,
                            .has_model_weights = call->context.flags & FFN_CONSTANT_WEIGHTS,
+                           .may_be_unaligned = call->context.flags & FFN_UNALIGNED_WEIGHTS,
                            .may_quantize_x = call->context.flags & FFN_QUANTIZE_X,
                            .batch_invariant = call->context.flags & FFN_BATCH_INVARIANT,
                            .groups.rows_per_x = 1};

@@ -18,6 +18,8 @@ typedef struct {
   bool activates;
   bool constant_weights;   // they may be read before earlier work has ended
   bool has_model_weights;  // the caller declared them constant, so they are not wanted again soon
+  bool
+      may_be_unaligned;  // the caller said so of the weights, since the size of a workspace may not depend on a pointer
   bool may_quantize_x;
   bool batch_invariant;  // neither m nor the layout of x may change the order of any sum
   ffn_operand x;         // [m, k]

@@ -217,7 +217,7 @@ static verdict spoil_context(uint64_t *state, call *c) {
   ffn_context *context = &c->context;
   const ffn_tier of_other_device = test_context.device == FFN_DEVICE_GPU ? FFN_TIER_SCALAR : FFN_TIER_PORTABLE;
   switch (random_between(state, 0, 5)) {
-    case 0: context->flags |= 8U << random_between(state, 0, 28); break;
+    case 0: context->flags |= 16U << random_between(state, 0, 27); break;
     case 1: context->device = above_or_below(state, FFN_DEVICE_GPU); break;
     case 2: context->device_index = above_or_below(state, 1000); break;
     case 3:

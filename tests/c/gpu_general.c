@@ -110,6 +110,20 @@ TEST(products, ragged_weights_are_copied_for_many_tokens, ON_HOPPER) {
   EXPECT(test_reached("sm90_copying"));
 }
 
+// x is misaligned too, so it is the second product that can use a copy.
+TEST(products, unaligned_weights_are_copied_for_many_tokens, ON_HOPPER) {
+  uint64_t state = 9;
+  test_budget = 3e5;
+  for (int i = 0; i < (test_quick ? 8 : 40); i++) {
+    problem_spec spec = test_spec(OP_MLP, PICK(&state, 192, 401), PICK(&state, 328, 1024), PICK(&state, 136, 512));
+    spec.dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
+    spec.layout = (weight_layout)PICK(&state, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED);
+    spec.misalignment = PICK(&state, 1, 4);
+    test_problem(spec);
+  }
+  EXPECT(test_reached("sm90_copying"));
+}
+
 TEST(products, few_outputs_split_a_long_k, ON_GPU) {
   uint64_t state = 3;
   test_budget = 1e6;

@@ -144,7 +144,7 @@ TEST(scaling, workspace_serves_fewer_tokens_and_grows_at_most_in_proportion, ON_
     problem p = small_problem(op);
     ffn_context context = test_context;
     FOR_EACH (int, threads, 1, 2, 7, 64)
-      FOR_EACH (uint32_t, flags, 0, FFN_BATCH_INVARIANT)
+      FOR_EACH (uint32_t, flags, 0, FFN_BATCH_INVARIANT, FFN_UNALIGNED_WEIGHTS)
         FOR_EACH (int64_t, n, 48, 1536, 14336, 1 << 17) {
           context.threads = threads;
           context.flags = flags;

@@ -94,6 +94,7 @@ void test_problem(problem_spec spec) {
   spec.seed += (uint64_t)case_number;
   ffn_context context = test_context;
   context.flags = (case_number % 2 ? FFN_CONSTANT_WEIGHTS : 0) | (case_number % 7 ? 0 : FFN_BATCH_INVARIANT);
+  if (spec.misalignment && case_number % 3) context.flags |= FFN_UNALIGNED_WEIGHTS;
   problem p = problem_new(context.device, spec);
   buffer workspace = buffer_new(context.device, problem_workspace(&p, &context));
   context.workspace = workspace.data;

@@ -15,6 +15,14 @@ def test_linear_with_any_leading_dimensions(device, dtype, tokens):
     assert torch.equal(ffnkit.linear(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()).to(dtype))
 
 
+@pytest.mark.parametrize("tokens", [5, 200])
+def test_a_weight_at_an_odd_address(device, dtype, tokens):
+    x = integers(tokens, 1024, device=device, dtype=dtype)
+    elements = integers(1 + 1024 * 136, device=device, dtype=dtype)[1:]
+    for weight in elements.view(136, 1024), elements.view(1024, 136).T:
+        assert torch.equal(ffnkit.linear(x, weight), (x.double() @ weight.double().T).to(dtype))
+
+
 def test_linear_out_dtype(device):
     x, weight, _, _ = layer(device, torch.bfloat16)
     result = ffnkit.linear(x, weight, out_dtype=torch.float32)

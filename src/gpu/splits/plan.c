@@ -24,7 +24,8 @@ static int64_t most_useful_splits(const ffn_product *p) { return ffn_min(p->k / 
 // to a kernel that needs it.
 int64_t ffn_split_workspace_bytes(const ffn_product *p) {
   const bool ragged = (p->weight[0].column_stride == 1 ? p->k : p->n) % FFN_CHUNK_ELEMENTS;
-  const bool is_likely = ffn_suits_planes(p) || (ffn_suits_tensor_cores(p) && (ragged || ffn_is_slender(p)));
+  const bool is_awkward = ragged || p->may_be_unaligned || ffn_is_slender(p);
+  const bool is_likely = ffn_suits_planes(p) || (ffn_suits_tensor_cores(p) && is_awkward);
   const int64_t splits = most_useful_splits(p);
   if (!is_likely || !ffn_may_split(p) || splits < 2 || ffn_weight_rows(p) > MOST_BYTES) return 0;
   const int64_t token_bytes = splits * ffn_round_up(ffn_weight_rows(p), ROW_MULTIPLE) * (int64_t)sizeof(float);

@@ -1,4 +1,4 @@
-// The copy engine cannot load weights whose lines are not whole chunks apart. With enough tokens, it pays to copy them
+// The copy engine cannot load weights whose lines do not all start on a chunk. With enough tokens, it pays to copy them
 // into the workspace first.
 #include "gpu/device/layouts.h"
 #include "gpu/portable/plan.h"
@@ -33,10 +33,9 @@ static ffn_tidying job_for(const ffn_product *p, const ffn_weight_view *w) {
 
 static int64_t bytes_of(const ffn_tidying *job) { return job->rows * job->to_stride * FFN_OPERAND_BYTES; }
 
-// The size of a workspace may not depend on a pointer, so weights that are only misaligned are not copied.
 int64_t ffn_copying_workspace_bytes(const ffn_product *p) {
   if (p->batch_invariant || p->groups.experts || !ffn_suits_tensor_cores(p)) return 0;
-  if (p->k < SHORTEST_K || !has_ragged_lines(p->weight)) return 0;
+  if (p->k < SHORTEST_K || !(has_ragged_lines(p->weight) || p->may_be_unaligned)) return 0;
   const int64_t rows = ffn_weight_rows(p);
   if (rows > MOST_WEIGHTS / p->k) return 0;
   if (p->k % FFN_CHUNK_ELEMENTS && rows < FEWEST_ROWS_TO_TIDY_X) return 0;
