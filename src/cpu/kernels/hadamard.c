@@ -133,7 +133,11 @@ FFN_INLINE void add_picks(const uint16_t *picks, int64_t fours, const vec *sums,
   for (int i = 0; i < HEIGHT * VECTORS; i++) totals[i] = earlier ? earlier[i] : vec_zero();
   for (int64_t four = 0; four < fours; four++, picks += HEIGHT, sums += 16 * VECTORS) {
     UNROLL
-    for (int i = 0; i < HEIGHT * VECTORS; i++) totals[i] += sums[picks[i / VECTORS] * VECTORS + i % VECTORS];
+    for (int row = 0; row < HEIGHT; row++) {
+      const vec *picked = sums + (int64_t)picks[row] * VECTORS;
+      UNROLL
+      for (int v = 0; v < VECTORS; v++) totals[row * VECTORS + v] += picked[v];
+    }
   }
   UNROLL
   for (int i = 0; i < HEIGHT * VECTORS; i++)
