@@ -116,7 +116,7 @@ TEST(products, unaligned_weights_are_copied_for_many_tokens, ON_HOPPER) {
   test_budget = 3e5;
   for (int i = 0; i < (test_quick ? 8 : 40); i++) {
     problem_spec spec = test_spec(OP_MLP, PICK(&state, 192, 401), PICK(&state, 328, 1024), PICK(&state, 136, 512));
-    spec.dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
+    spec.dtype = spec.addend_dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
     spec.layout = (weight_layout)PICK(&state, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED);
     spec.misalignment = PICK(&state, 1, 4);
     test_problem(spec);
