@@ -136,7 +136,7 @@ DEVICE void finish(const ffn_product &p, const ffn_thin_plan &plan, const float 
 }
 
 template <ffn_dtype DTYPE, int VECTORS>
-static __global__ void __launch_bounds__(THREADS, VECTORS < 4 ? 4 : 2)
+static __global__ void __launch_bounds__(THREADS, ffn_thin_resident_blocks(VECTORS))
     thin(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_thin_plan plan) {
   extern __shared__ float parked[];
   const thread_place own(plan);

@@ -29,4 +29,5 @@ typedef struct {
 } ffn_thin_plan;
 
 // `vectors` is 1, 2 or 4.
+FFN_CONSTEXPR int ffn_thin_resident_blocks(int vectors) { return vectors < 4 ? 4 : 2; }  // on a multiprocessor
 FFN_EXTERN_C const void *ffn_thin_kernel(ffn_dtype dtype, int vectors);

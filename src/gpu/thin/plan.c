@@ -7,7 +7,6 @@
 
 enum {
   WARP = 32,
-  RESIDENT_THREADS = 1024,   // on a multiprocessor
   FEWEST_OWN_INPUTS = 6,     // fewer would only add to the sums that must meet
   MOST_UNSPLIT_INPUTS = 16,  // of a thread, before it pays to start a cluster
   BURST_BYTES = 64,          // that memory serves at once
@@ -77,6 +76,8 @@ static void describe_sides(const ffn_product *p, ffn_thin_plan *plan) {
 
 static int shift_to_cover(int64_t count) { return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0; }
 
+static int count_vectors(const ffn_product *p) { return 1 << shift_to_cover(ffn_min(p->m, ffn_weight_rows(p))); }
+
 // Threads side by side should read whole bursts, but not at the price of too few blocks. A team is the
 // threads that share lines.
 static int fewest_lines_shift(const ffn_thin_plan *plan, int64_t teams, int burst_shift) {
@@ -89,7 +90,8 @@ static int fewest_lines_shift(const ffn_thin_plan *plan, int64_t teams, int burs
 static void divide_threads(const ffn_context *context, const ffn_product *p, int64_t teams, ffn_thin_plan *plan) {
   const int multiprocessors = ffn_gpu_multiprocessors(context), block_shift = shift_to_cover(FFN_THIN_THREADS);
   const int burst_shift = shift_to_cover(BURST_BYTES / ffn_dtype_bytes(p->x_dtype));
-  const int64_t room = (int64_t)RESIDENT_THREADS * multiprocessors / teams;
+  const int resident_threads = FFN_THIN_THREADS * ffn_thin_resident_blocks(count_vectors(p));
+  const int64_t room = (int64_t)resident_threads * multiprocessors / teams;
   int64_t team_shift = ffn_min(shift_to_cover(room + 1) - 1, shift_to_cover(ffn_ceil_div(p->k, FEWEST_OWN_INPUTS)));
   team_shift = ffn_max(team_shift, plan->lines_first ? 0 : ffn_min(burst_shift, shift_to_cover(p->k)));
 
@@ -109,7 +111,7 @@ ffn_status ffn_run_thin(const ffn_context *context, const char *name, const ffn_
   plan.prefetches = !plan.x_is_long && product->constant_weights;
   const int64_t teams = ffn_ceil_div(ffn_max(product->m, ffn_weight_rows(product)), FFN_THIN_OWN_LINES);
   divide_threads(context, product, teams, &plan);
-  const int vectors = 1 << shift_to_cover(ffn_min(product->m, ffn_weight_rows(product)));
+  const int vectors = count_vectors(product);
   const int threads = 1 << (plan.line_shift + plan.input_shift);
   const int64_t blocks = ffn_ceil_div(teams, 1 << plan.line_shift) * plan.splits;
   const int sums_bytes = threads * FFN_THIN_OWN_LINES * vectors * (int)sizeof(float);
