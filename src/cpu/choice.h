@@ -57,9 +57,14 @@ FFN_INLINE ffn_dtype ffn_cpu_operand_dtype(const ffn_cpu_entry *entry, const ffn
   return wants_bfloat16 ? FFN_BFLOAT16 : product->x_dtype;
 }
 
-// Whether threads had better share out the tokens than the outputs, which are few.
+// Whether threads had better share out the tokens than the outputs, which are few. A float32 x is multiplied where it
+// lies, so there the blocks of a longer row repeat no work.
 FFN_INLINE bool ffn_cpu_is_narrow(const ffn_product *product, int64_t tokens) {
-  return product->n <= FFN_CPU_MAX_ROWS && product->n <= ffn_max(tokens, 2 * (int64_t)FFN_CPU_PADDING);
+  enum { MOST_IN_FLOAT32 = 1024 };
+  if (product->n > FFN_CPU_MAX_ROWS)
+    return product->n <= ffn_min(tokens, MOST_IN_FLOAT32) && ffn_common_dtype(product) == FFN_FLOAT32 &&
+           !product->groups.experts && !product->batch_invariant;
+  return product->n <= ffn_max(tokens, 2 * (int64_t)FFN_CPU_PADDING);
 }
 
 // The first is for any job but a product.

@@ -19,13 +19,15 @@ enum {
   NARROWEST_COLUMNS = 128,
   SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
   SHORTEST_OWN_STRIP = 64,
-  TILE_TOKENS = 6,  // of a kernel that takes x unpacked, and so never pads it
+  GOOD_OWN_STRIP = 128,  // tokens that pay for widening the weights
+  TILE_TOKENS = 6,       // of a kernel that takes x unpacked, and so never pads it
 };
 
 typedef struct {
   const ffn_cpu_plan *plan;
   int64_t packed_tokens;
   int count;
+  int sharers;  // workers that take each strip, where they take their own
   ffn_cpu_strip strips[PASS_STRIPS];
   uint8_t last_strips[FFN_MAX_THREADS];  // that each worker packed for itself
 } pass;
@@ -169,10 +171,10 @@ static void multiply_own_strip(void *job, int64_t item, int worker) {
   const pass *p = job;
   ffn_cpu_strip s = p->strips[0];
   if (s.packed) s.packed += worker * s.tokens * p->plan->room.token_floats;
-  s.first = item * s.tokens;
+  s.first = item / p->sharers * s.tokens;
   s.tokens = ffn_min(s.tokens, p->plan->product->m - s.first);
   ffn_cpu_pack_strip(p->plan, &s, worker);
-  for (int64_t block = 0; block < s.column_blocks; block++)
+  for (int64_t block = item % p->sharers; block < s.column_blocks; block += p->sharers)
     ffn_cpu_multiply_strip(p->plan, &s, block, block + 1, worker);
 }
 
@@ -186,20 +188,32 @@ static bool workers_take_strips(const ffn_cpu_plan *plan, const ffn_cpu_entry *e
          (room >= TILE_TOKENS || ffn_cpu_skips_packing(plan, entry));
 }
 
+// Each strip widens all the weights, so many workers had better share the outputs of fewer strips.
+static int count_sharers(const ffn_cpu_plan *plan) {
+  const ffn_product *product = plan->product;
+  int sharers = 1;
+  for (int more = 2; more <= ffn_min(plan->workers, product->n / NARROWEST_ROWS); more++)
+    if (plan->workers % more == 0 && product->m * sharers / plan->workers < GOOD_OWN_STRIP) sharers = more;
+  return sharers;
+}
+
 static void run_by_strips(pass *p, const ffn_cpu_entry *entry) {
   const ffn_cpu_plan *plan = p->plan;
   const ffn_product *product = plan->product;
   const bool packs = !ffn_cpu_skips_packing(plan, entry);
   const int64_t multiple = entry->kernel->takes_unpacked_x ? TILE_TOKENS : FFN_CPU_PADDING;
   const int64_t room = packs ? ffn_min(plan->room.tokens / plan->workers, FFN_CPU_MAX_TOKENS) : FFN_CPU_MAX_TOKENS;
-  const int64_t rounds = ffn_ceil_div(product->m, plan->workers * (room / multiple * multiple));
-  const int64_t tokens = ffn_round_up(ffn_ceil_div(product->m, plan->workers * rounds), multiple);
+  p->sharers = packs ? 1 : count_sharers(plan);
+  const int64_t teams = plan->workers / p->sharers;
+  const int64_t rounds = ffn_ceil_div(product->m, teams * (room / multiple * multiple));
+  const int64_t tokens = ffn_round_up(ffn_ceil_div(product->m, teams * rounds), multiple);
+  const int64_t blocks = ffn_ceil_div(product->n, widest_block(plan, entry->kernel, tokens));
   p->strips[0] = (ffn_cpu_strip){.tokens = (int32_t)tokens,
                                  .entry = entry,
                                  .packed = packs ? plan->packed : NULL,
-                                 .column_blocks = ffn_ceil_div(product->n, widest_block(plan, entry->kernel, tokens))};
+                                 .column_blocks = ffn_round_up(blocks, p->sharers)};
   ffn_report_kernel(plan->context, entry->name);
-  ffn_cpu_parallel(plan->context, plan->workers, ffn_ceil_div(product->m, tokens), multiply_own_strip, p);
+  ffn_cpu_parallel(plan->context, plan->workers, ffn_ceil_div(product->m, tokens) * p->sharers, multiply_own_strip, p);
 }
 
 void ffn_cpu_run_passes(const ffn_cpu_plan *plan) {
