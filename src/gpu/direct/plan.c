@@ -25,6 +25,8 @@ enum {
   LONGEST_BEST_K = 10240,
   FEW_OUTPUTS = 24,
   SHORT_K = 256,          // which fills too little of a ring's stage
+  FEW_COLUMN_TOKENS = 8,  // for which it reads short columns faster than the general kernel
+  SHORT_COLUMNS = 512,
   MOST_BYTES = 40 << 20,  // of weights; the general kernel has more loads under way
   MOST_PREFETCHED_BYTES = 24 << 20,
 };
@@ -49,6 +51,7 @@ static bool has_work_up_to(const ffn_product *p, int most) {
 
 bool ffn_direct_is_best(const ffn_product *p) {
   if (!accepts(p)) return false;
+  if (p->weight[0].column_stride != 1 && ffn_lies_in_chunks(p) && p->k > SHORT_K / 2) return false;
   const bool has_few_tokens = p->m <= FFN_DIRECT_TILE;
   if (has_few_tokens && p->k <= SHORT_K) {
     const bool has_ragged_rows = p->weight[0].column_stride == 1 && !ffn_lies_in_chunks(p);
@@ -61,11 +64,12 @@ bool ffn_direct_is_best(const ffn_product *p) {
 }
 
 bool ffn_direct_is_better(const ffn_product *p) {
-  const bool reads_long_rows_once =
-      p->m <= FFN_DIRECT_TILE && p->weight[0].column_stride == 1 && ffn_weight_bytes(p) <= MOST_BYTES;
+  const bool has_few_tokens =
+      p->weight[0].column_stride == 1 ? p->m <= FFN_DIRECT_TILE : p->m <= FEW_COLUMN_TOKENS && p->k <= SHORT_COLUMNS;
+  const bool reads_weights_once = has_few_tokens && ffn_weight_bytes(p) <= MOST_BYTES;
   const bool general_would_idle = count_tiles(p) <= FEW_TILES && !ffn_split_workspace_bytes(p);
   const int most = p->n <= NARROW_N && ffn_suits_tensor_cores(p) ? 2 * SMALL_WORK : SMALL_WORK;
-  return accepts(p) && (reads_long_rows_once || general_would_idle || has_work_up_to(p, most));
+  return accepts(p) && (reads_weights_once || general_would_idle || has_work_up_to(p, most));
 }
 
 static bool starts_on_chunks(const void *data, ffn_dtype dtype, int64_t row_stride) {

@@ -47,7 +47,9 @@ bool ffn_light_is_best(const ffn_product *p) {
   if (p->k > most.longest_k) return false;
   if (p->k > FFN_LIGHT_SIDE && p->m * ffn_weight_rows(p) < OUTPUTS_FOR_AN_INPUT * p->k) return false;
   const bool fills_tiles = ffn_min(p->m, ffn_weight_rows(p)) >= FFN_LIGHT_SIDE / 4;
-  return (p->k <= most.k_of_any_work && fills_tiles) || count_tiles(p, 1) <= most.most_work / (p->k + TILE_WORK);
+  if (p->k <= most.k_of_any_work && fills_tiles) return true;
+  const int idle_warps_gain = p->m <= FFN_LIGHT_SIDE / 4 ? 2 : 1;
+  return count_tiles(p, 1) <= idle_warps_gain * most.most_work / (p->k + TILE_WORK);
 }
 
 static ffn_light_operand operand_of(const ffn_product *p, ffn_operand matrix, int64_t rows) {

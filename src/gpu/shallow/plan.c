@@ -5,6 +5,7 @@
 
 enum {
   BEST_K = 8,  // if the rows of x and of the output are whole chunks
+  BEST_K_OF_LARGE_OUTPUT = 24,
   BEST_K_OF_RAGGED_OUTPUT = 40,
   BEST_RAGGED_K = 80,
   BETTER_K = 320,
@@ -12,6 +13,7 @@ enum {
 
   // Of all tokens. The direct kernel is quicker to start.
   FEWEST_OUTPUTS = 240000,
+  LARGE_OUTPUT = 1000000,
 };
 
 static int64_t count_tiles(const ffn_product *p) {
@@ -26,7 +28,8 @@ static bool suits(const ffn_product *p, int most_k) {
 
 bool ffn_shallow_is_best(const ffn_product *p) {
   if (p->norm.is_present) return false;
-  if ((p->n | p->k) % FFN_CHUNK_ELEMENTS == 0) return suits(p, BEST_K);
+  if ((p->n | p->k) % FFN_CHUNK_ELEMENTS == 0)
+    return suits(p, p->m * p->n >= LARGE_OUTPUT ? BEST_K_OF_LARGE_OUTPUT : BEST_K);
   return suits(p, ffn_lies_in_chunks(p) ? BEST_K_OF_RAGGED_OUTPUT : BEST_RAGGED_K);
 }
 bool ffn_shallow_is_better(const ffn_product *p) { return suits(p, BETTER_K); }

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "gpu/light/plan.h"
 #include "gpu/runtime/launch.h"
 #include "gpu/thin/parameters.h"
 
@@ -15,7 +16,8 @@ enum {
   SHORTEST_K = 16,  // for each vector, unless the lines are many
   MANY_TOKENS = 2800,
   MANY_ROWS = 16000,
-  TINY_K = 8,  // from this to the next, a warp reads too little of each of so many rows
+  LIGHT_K = 24,  // up to which the light kernel is faster, if it would take several vectors
+  TINY_K = 8,    // from this to the next, a warp reads too little of each of so many rows
   SHORT_K = 128,
   FEW_LINES = 256,
   LONGEST_K = 40 << 10,
@@ -51,6 +53,7 @@ bool ffn_thin_is_best(const ffn_product *p) {
   const int64_t rows = ffn_weight_rows(p), vectors = ffn_min(p->m, rows), lines = ffn_max(p->m, rows);
   const bool has_many_lines = p->m < rows ? rows >= MANY_ROWS && vectors <= 2 : p->m >= MANY_TOKENS;
   if (p->k < SHORTEST_K * vectors && !has_many_lines) return false;
+  if (vectors > 1 && p->k <= LIGHT_K && ffn_light_is_best(p)) return false;
   const bool has_short_rows = p->weight[0].column_stride == 1 && p->k >= TINY_K && p->k < SHORT_K;
   if (p->m < rows && rows >= MANY_ROWS && has_short_rows) return false;
   if (p->k > LONGEST_K && lines < FEW_LINES) return false;  // a cluster would leave most of the GPU idle

@@ -3,12 +3,18 @@
 #include "gpu/device/layouts.h"
 #include "gpu/portable/plan.h"
 #include "gpu/splits/plan.h"
+#include "gpu/thin/parameters.h"
 #include "gpu/wgmma/plan.h"
 
 enum {
   MOST_WEIGHTS = 32 << 20,
   FEWEST_TOKENS = 48,
   WEIGHTS_FOR_A_TOKEN = 64 << 10,  // that it pays to copy
+  // Between these, the other kernels' time shows beside a launch, and the copy stays in the L2 cache.
+  FEWEST_CACHED_WEIGHTS = 1 << 19,
+  MOST_CACHED_WEIGHTS = 1 << 23,
+  TIDYING_WEIGHTS = 3 << 19,  // more, to pay for the launch that copies x
+  FEWEST_TOKENS_IF_CACHED = 17,
   SHORTEST_K = 48,
   FEWEST_ROWS_TO_TIDY_X = 96,
   FEWEST_TRANSPOSED_ROWS = 64,  // that the copy leaves so
@@ -44,8 +50,13 @@ int64_t ffn_copying_workspace_bytes(const ffn_product *p) {
 }
 
 bool ffn_copying_pays(const ffn_product *p) {
-  if (p->m < FEWEST_TOKENS || !ffn_copying_workspace_bytes(p)) return false;
-  return ffn_weight_rows(p) * p->k / WEIGHTS_FOR_A_TOKEN <= p->m;
+  if (!ffn_copying_workspace_bytes(p)) return false;
+  const int64_t weights = ffn_weight_rows(p) * p->k;
+  if (p->m >= FEWEST_TOKENS && weights / WEIGHTS_FOR_A_TOKEN <= p->m) return true;
+  if (weights > MOST_CACHED_WEIGHTS) return false;
+  if (ffn_is_slender(p) && p->weight[0].column_stride != 1) return p->m > FFN_THIN_MOST_VECTORS;
+  const int64_t fewest = FEWEST_CACHED_WEIGHTS + (p->k % FFN_CHUNK_ELEMENTS ? TIDYING_WEIGHTS : 0);
+  return p->m >= FEWEST_TOKENS_IF_CACHED && weights >= fewest;
 }
 
 bool ffn_copying_accepts(const ffn_product *p) {
