@@ -16,7 +16,7 @@ enum {
   SHORTEST_K = 16,  // for each vector, unless the lines are many
   MANY_TOKENS = 2800,
   MANY_ROWS = 16000,
-  LIGHT_K = 24,  // up to which the light kernel is faster, if it would take several vectors
+  LIGHT_K = 16,  // up to which the light kernel is faster, if it would take several vectors
   TINY_K = 8,    // from this to the next, a warp reads too little of each of so many rows
   SHORT_K = 128,
   FEW_LINES = 256,
@@ -77,9 +77,11 @@ static void describe_sides(const ffn_product *p, ffn_thin_plan *plan) {
   plan->lines_first = plan->lines.input_bytes != bytes;
 }
 
-static int shift_to_cover(int64_t count) { return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0; }
-
-static int count_vectors(const ffn_product *p) { return 1 << shift_to_cover(ffn_min(p->m, ffn_weight_rows(p))); }
+static int shift_to_cover(int64_t count) {
+  int shift = 0;
+  while (INT64_C(1) << shift < count) shift++;
+  return shift;
+}
 
 // Threads side by side should read whole bursts, but not at the price of too few blocks. A team is the
 // threads that share lines.
@@ -90,10 +92,11 @@ static int fewest_lines_shift(const ffn_thin_plan *plan, int64_t teams, int burs
 }
 
 // As many threads along k as fill the GPU.
-static void divide_threads(const ffn_context *context, const ffn_product *p, int64_t teams, ffn_thin_plan *plan) {
+static void divide_threads(const ffn_context *context, const ffn_product *p, int64_t teams, int vectors,
+                           ffn_thin_plan *plan) {
   const int multiprocessors = ffn_gpu_multiprocessors(context), block_shift = shift_to_cover(FFN_THIN_THREADS);
   const int burst_shift = shift_to_cover(BURST_BYTES / ffn_dtype_bytes(p->x_dtype));
-  const int resident_threads = FFN_THIN_THREADS * ffn_thin_resident_blocks(count_vectors(p));
+  const int resident_threads = FFN_THIN_THREADS * ffn_thin_resident_blocks(vectors);
   const int64_t room = (int64_t)resident_threads * multiprocessors / teams;
   int64_t team_shift = ffn_min(shift_to_cover(room + 1) - 1, shift_to_cover(ffn_ceil_div(p->k, FEWEST_OWN_INPUTS)));
   team_shift = ffn_max(team_shift, plan->lines_first ? 0 : ffn_min(burst_shift, shift_to_cover(p->k)));
@@ -113,8 +116,8 @@ ffn_status ffn_run_thin(const ffn_context *context, const char *name, const ffn_
   describe_sides(product, &plan);
   plan.prefetches = !plan.x_is_long && product->constant_weights;
   const int64_t teams = ffn_ceil_div(ffn_max(product->m, ffn_weight_rows(product)), FFN_THIN_OWN_LINES);
-  divide_threads(context, product, teams, &plan);
-  const int vectors = count_vectors(product);
+  const int vectors = 1 << shift_to_cover(ffn_min(product->m, ffn_weight_rows(product)));
+  divide_threads(context, product, teams, vectors, &plan);
   const int threads = 1 << (plan.line_shift + plan.input_shift);
   const int64_t blocks = ffn_ceil_div(teams, 1 << plan.line_shift) * plan.splits;
   const int sums_bytes = threads * FFN_THIN_OWN_LINES * vectors * (int)sizeof(float);
