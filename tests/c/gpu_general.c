@@ -51,6 +51,7 @@ TEST(products, a_short_k_with_many_outputs, ON_GPU) {
     if (i % 5 == 0) spec.layout = LAYOUT_SCATTERED;
     test_problem(spec);
   }
+  test_problem(test_spec(OP_LINEAR, 20, 13001, 97));  // too few weights to copy, and too long a k to be light
   EXPECT(test_context.max_tier < FFN_TIER_SM80 || (test_reached("sm80_outer") && test_reached("sm80_shallow")));
 }
 
@@ -81,6 +82,19 @@ TEST(products, small_layers_with_a_short_k, ON_GPU) {
   EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_reached("sm80_light"));
 }
 
+// On an H100, the light kernel then has one or two blocks for each multiprocessor, or leaves the product to another.
+TEST(products, float32_layers_with_a_k_of_a_few_hundred, ON_GPU) {
+  test_budget = 3e5;
+  FOR_EACH (int64_t, k, 100, 136, 319)
+    FOR_EACH (int64_t, n, 520, 1700) {
+      problem_spec spec = test_spec(OP_LINEAR, 570, n, k);
+      spec.dtype = spec.addend_dtype = FFN_FLOAT32;
+      spec.layout = n == 520 ? LAYOUT_TRANSPOSED : LAYOUT_SEPARATE;
+      test_problem(spec);
+    }
+  EXPECT(test_context.max_tier < FFN_TIER_SM80 || test_reached("sm80_light"));
+}
+
 // Either side may be the long one, and its lines may lie either way. A long k is split among blocks.
 TEST(products, a_matrix_times_a_few_vectors, ON_GPU) {
   uint64_t state = 6;
@@ -106,6 +120,18 @@ TEST(products, ragged_weights_are_copied_for_many_tokens, ON_HOPPER) {
     spec.dtype = i % 2 ? FFN_FLOAT16 : FFN_BFLOAT16;
     spec.padding = 0;
     test_problem(spec);
+  }
+  EXPECT(test_reached("sm90_copying"));
+}
+
+TEST(products, ragged_weights_that_a_cache_holds_are_copied_for_fewer_tokens, ON_HOPPER) {
+  test_budget = 3e5;
+  FOR_EACH (int64_t, m, 17, 47) {
+    problem_spec wide = test_spec(OP_LINEAR, m, 1157, 1728), slender = test_spec(OP_LINEAR, m - 12, 10, 16392);
+    wide.layout = slender.layout = LAYOUT_TRANSPOSED;
+    test_problem(wide);
+    test_problem(slender);
+    test_problem(test_spec(OP_GATED_LINEAR, m, 1100, 1365));
   }
   EXPECT(test_reached("sm90_copying"));
 }

@@ -119,6 +119,7 @@ template <ffn_dtype DTYPE, int SQUARES>
 static __global__ void __launch_bounds__(FFN_LIGHT_THREADS, SQUARES == 1 ? 4 : 3)
     light(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_light_plan plan) {
   __shared__ light_stage<SQUARES> stage;
+  static_assert(sizeof stage == ffn_light_shared_bytes(SQUARES));
   const int token = blockIdx.x / plan.tiles * SQUARES * SIDE, column = blockIdx.x % plan.tiles * plan.tile_outputs;
   own_elements<DTYPE> x[SQUARES], halves[2];
   // Calls visit(the thread's elements, their operand, their first row, their square in the stage).

@@ -23,4 +23,7 @@ typedef struct {
 } ffn_light_plan;
 
 // A block has so many squares of tokens: 1 or 2.
+FFN_CONSTEXPR int ffn_light_shared_bytes(int squares) {
+  return FFN_LIGHT_SIDE * (squares * (FFN_LIGHT_SIDE + 4) + 2 * (FFN_LIGHT_SIDE + 1)) * (int)sizeof(float);
+}
 FFN_EXTERN_C const void *ffn_light_kernel(ffn_dtype dtype, int squares);

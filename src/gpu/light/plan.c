@@ -6,17 +6,17 @@
 #include "gpu/runtime/launch.h"
 
 enum {
-  LONGEST_STRIDE = 1 << 22,    // so that the kernel can count a square's bytes in 32 bits
-  TILE_WORK = 32,              // work counts a tile's inputs, and its start and end as so many more
-  OUTPUTS_FOR_AN_INPUT = 600,  // with fewer, k is better shared among warps, if it takes several stages
+  LONGEST_STRIDE = 1 << 22,  // so that the kernel can count a square's bytes in 32 bits
+  TILE_WORK = 32,            // work counts a tile's inputs, and its start and end as so many more
 };
 
 // Where it wins.
 typedef struct {
   int longest_k, most_work, k_of_any_work;
+  int outputs_for_an_input;  // with fewer, k is better shared among warps, if it takes several stages
 } limits;
-static const limits IN_CHUNKS = {16, 16000, 0}, RAGGED_OUTPUT = {32, 14000, 0}, RAGGED = {96, 14000, 0};
-static const limits IN_FLOAT32 = {128, 150000, 48};
+static const limits IN_CHUNKS = {16, 16000, 0, 600}, RAGGED_OUTPUT = {32, 14000, 0, 600}, RAGGED = {96, 14000, 0, 600};
+static const limits IN_FLOAT32[] = {{96, 150000, 48, 600}, {128, 85000, 0, 600}, {320, 60000, 0, 900}};
 
 static bool has_short_strides(int64_t row_stride, int64_t column_stride) {
   return ffn_max(llabs(row_stride), llabs(column_stride)) <= LONGEST_STRIDE;
@@ -36,7 +36,11 @@ static int64_t count_tiles(const ffn_product *p, int squares) {
 }
 
 static limits limits_for(const ffn_product *p) {
-  if (p->x_dtype == FFN_FLOAT32) return IN_FLOAT32;
+  if (p->x_dtype == FFN_FLOAT32) {
+    int range = 0;
+    while (range + 1 < FFN_COUNT(IN_FLOAT32) && p->k > IN_FLOAT32[range].longest_k) range++;
+    return IN_FLOAT32[range];
+  }
   if (!ffn_lies_in_chunks(p)) return RAGGED;
   return p->n % FFN_CHUNK_ELEMENTS ? RAGGED_OUTPUT : IN_CHUNKS;
 }
@@ -45,11 +49,11 @@ bool ffn_light_is_best(const ffn_product *p) {
   if (p->norm.is_present || !accepts(p)) return false;
   const limits most = limits_for(p);
   if (p->k > most.longest_k) return false;
-  if (p->k > FFN_LIGHT_SIDE && p->m * ffn_weight_rows(p) < OUTPUTS_FOR_AN_INPUT * p->k) return false;
+  if (p->k > FFN_LIGHT_SIDE && p->m * ffn_weight_rows(p) < most.outputs_for_an_input * p->k) return false;
   const bool fills_tiles = ffn_min(p->m, ffn_weight_rows(p)) >= FFN_LIGHT_SIDE / 4;
   if (p->k <= most.k_of_any_work && fills_tiles) return true;
-  const int idle_warps_gain = p->m <= FFN_LIGHT_SIDE / 4 ? 2 : 1;
-  return count_tiles(p, 1) <= idle_warps_gain * most.most_work / (p->k + TILE_WORK);
+  const int most_work = p->m <= FFN_LIGHT_SIDE / 4 ? 2 * most.most_work : most.most_work;  // warps without tokens rest
+  return count_tiles(p, 1) <= most_work / (p->k + TILE_WORK);
 }
 
 static ffn_light_operand operand_of(const ffn_product *p, ffn_operand matrix, int64_t rows) {
@@ -70,12 +74,18 @@ ffn_status ffn_run_light(const ffn_context *context, const char *name, const ffn
                          .second_half = product->paired ? 0 : FFN_LIGHT_SIDE};
   plan.tile_outputs = plan.second_half + FFN_LIGHT_SIDE;
   plan.tiles = (uint32_t)ffn_ceil_div(product->n, plan.tile_outputs);
-  const bool is_large = product->m > FFN_LIGHT_SIDE && count_tiles(product, 1) > ffn_gpu_multiprocessors(context);
-  const int squares = is_large ? 2 : 1;
+  const int multiprocessors = ffn_gpu_multiprocessors(context);
+  const int squares = product->m > FFN_LIGHT_SIDE && count_tiles(product, 1) > multiprocessors ? 2 : 1;
+  const int64_t blocks = count_tiles(product, squares);
+  const bool would_crowd = ffn_ceil_div(blocks, multiprocessors) == 2;  // into threes
+  const int own_bytes = ffn_light_shared_bytes(squares);
+  const int all_bytes = would_crowd ? ffn_gpu_spreading_bytes(context, blocks) : 0;
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = ffn_light_kernel(product->x_dtype, squares),
-                                 .blocks = count_tiles(product, squares),
+                                 .blocks = blocks,
                                  .threads = FFN_LIGHT_THREADS,
+                                 .shared_bytes = (int)ffn_max(all_bytes - own_bytes, 0),
+                                 .static_shared_bytes = own_bytes,
                                  .overlaps = true};
   return ffn_gpu_start(context, &launch, (const void *[]){product, &plan});
 }

@@ -11,10 +11,11 @@ enum {
   FEWEST_TOKENS = 48,
   WEIGHTS_FOR_A_TOKEN = 64 << 10,  // that it pays to copy
   // Between these, the other kernels' time shows beside a launch, and the copy stays in the L2 cache.
-  FEWEST_CACHED_WEIGHTS = 1 << 19,
+  FEWEST_CACHED_WEIGHTS = 3 << 18,
   MOST_CACHED_WEIGHTS = 1 << 23,
   TIDYING_WEIGHTS = 3 << 19,  // more, to pay for the launch that copies x
   FEWEST_TOKENS_IF_CACHED = 17,
+  SHALLOW_K = 128,  // up to which those other kernels are as fast
   SHORTEST_K = 48,
   FEWEST_ROWS_TO_TIDY_X = 96,
   FEWEST_TRANSPOSED_ROWS = 64,  // that the copy leaves so
@@ -56,7 +57,7 @@ bool ffn_copying_pays(const ffn_product *p) {
   if (weights > MOST_CACHED_WEIGHTS) return false;
   if (ffn_is_slender(p) && p->weight[0].column_stride != 1) return p->m > FFN_THIN_MOST_VECTORS;
   const int64_t fewest = FEWEST_CACHED_WEIGHTS + (p->k % FFN_CHUNK_ELEMENTS ? TIDYING_WEIGHTS : 0);
-  return p->m >= FEWEST_TOKENS_IF_CACHED && weights >= fewest;
+  return p->m >= FEWEST_TOKENS_IF_CACHED && p->k > SHALLOW_K && weights >= fewest;
 }
 
 bool ffn_copying_accepts(const ffn_product *p) {
