@@ -27,7 +27,8 @@ enum {
   SHORT_K = 256,          // which fills too little of a ring's stage
   FEW_COLUMN_TOKENS = 8,  // for which it reads short columns faster than the general kernel
   SHORT_COLUMNS = 512,
-  MOST_BYTES = 40 << 20,  // of weights; the general kernel has more loads under way
+  LONGEST_ALIGNED_COLUMNS = 128,  // beyond which the kernels with tiles read them faster
+  MOST_BYTES = 40 << 20,          // of weights; the general kernel has more loads under way
   MOST_PREFETCHED_BYTES = 24 << 20,
 };
 
@@ -51,7 +52,7 @@ static bool has_work_up_to(const ffn_product *p, int most) {
 
 bool ffn_direct_is_best(const ffn_product *p) {
   if (!accepts(p)) return false;
-  if (p->weight[0].column_stride != 1 && ffn_lies_in_chunks(p) && p->k > SHORT_K / 2) return false;
+  if (p->weight[0].column_stride != 1 && ffn_lies_in_chunks(p) && p->k > LONGEST_ALIGNED_COLUMNS) return false;
   const bool has_few_tokens = p->m <= FFN_DIRECT_TILE;
   if (has_few_tokens && p->k <= SHORT_K) {
     const bool has_ragged_rows = p->weight[0].column_stride == 1 && !ffn_lies_in_chunks(p);

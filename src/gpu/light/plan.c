@@ -16,6 +16,7 @@ typedef struct {
   int outputs_for_an_input;  // with fewer, k is better shared among warps, if it takes several stages
 } limits;
 static const limits IN_CHUNKS = {16, 16000, 0, 600}, RAGGED_OUTPUT = {32, 14000, 0, 600}, RAGGED = {96, 14000, 0, 600};
+// For rising ranges of k. The first that holds it applies.
 static const limits IN_FLOAT32[] = {{96, 150000, 48, 600}, {128, 85000, 0, 600}, {320, 60000, 0, 900}};
 
 static bool has_short_strides(int64_t row_stride, int64_t column_stride) {
@@ -77,7 +78,7 @@ ffn_status ffn_run_light(const ffn_context *context, const char *name, const ffn
   const int multiprocessors = ffn_gpu_multiprocessors(context);
   const int squares = product->m > FFN_LIGHT_SIDE && count_tiles(product, 1) > multiprocessors ? 2 : 1;
   const int64_t blocks = count_tiles(product, squares);
-  const bool would_crowd = ffn_ceil_div(blocks, multiprocessors) == 2;  // into threes
+  const bool would_crowd = ffn_ceil_div(blocks, multiprocessors) == 2;  // three on some multiprocessors, one on others
   const int own_bytes = ffn_light_shared_bytes(squares);
   const int all_bytes = would_crowd ? ffn_gpu_spreading_bytes(context, blocks) : 0;
   const ffn_gpu_launch launch = {.name = name,

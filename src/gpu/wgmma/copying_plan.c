@@ -10,15 +10,16 @@ enum {
   MOST_WEIGHTS = 32 << 20,
   FEWEST_TOKENS = 48,
   WEIGHTS_FOR_A_TOKEN = 64 << 10,  // that it pays to copy
-  // Between these, the other kernels' time shows beside a launch, and the copy stays in the L2 cache.
-  FEWEST_CACHED_WEIGHTS = 3 << 18,
-  MOST_CACHED_WEIGHTS = 1 << 23,
-  TIDYING_WEIGHTS = 3 << 19,  // more, to pay for the launch that copies x
-  FEWEST_TOKENS_IF_CACHED = 17,
-  SHALLOW_K = 128,  // up to which those other kernels are as fast
   SHORTEST_K = 48,
   FEWEST_ROWS_TO_TIDY_X = 96,
   FEWEST_TRANSPOSED_ROWS = 64,  // that the copy leaves so
+
+  // A copy that stays in the L2 cache pays with fewer tokens.
+  MOST_CACHED_WEIGHTS = 1 << 23,
+  FEWEST_TOKENS_IF_CACHED = 17,
+  FEWEST_CACHED_WEIGHTS = 3 << 18,  // that pay for the launch that copies them
+  TIDYING_WEIGHTS = 3 << 19,        // so many more pay for the one that copies x
+  SHALLOW_K = 128,                  // up to which the shallow kernel is as fast without a copy
 };
 
 static bool has_ragged_lines(const ffn_weight_view *w) {
