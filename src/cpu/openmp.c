@@ -13,7 +13,7 @@ typedef int count_function(void);
 // What GCC compiles `omp parallel` to. LLVM's and Intel's runtimes have it too.
 typedef void parallel_function(void (*task)(void *), void *data, unsigned threads, unsigned flags);
 
-static count_function *_Atomic get_cores, *_Atomic get_threads, *_Atomic get_own_number;
+static count_function *_Atomic get_cores, *_Atomic get_threads, *_Atomic get_team_size, *_Atomic get_own_number;
 static parallel_function *_Atomic parallel;
 
 static any_function *find(const char *name) {
@@ -30,7 +30,9 @@ void ffn_openmp_look_up(void) {
   get_cores = (count_function *)find("omp_get_num_procs");
   get_threads = (count_function *)find("omp_get_max_threads");
   get_own_number = (count_function *)find("omp_get_thread_num");
-  if (get_cores && get_threads && get_own_number) parallel = (parallel_function *)find("GOMP_parallel");
+  get_team_size = (count_function *)find("omp_get_num_threads");
+  if (get_cores && get_threads && get_own_number && get_team_size)
+    parallel = (parallel_function *)find("GOMP_parallel");
 }
 
 int ffn_openmp_cores(void) { return parallel ? get_cores() : 0; }
@@ -76,20 +78,22 @@ static bool has_room_for_stacks(int threads) {
 typedef struct {
   ffn_thread_task *task;
   void *data;
+  int workers;
 } team_job;
 
+// The runtime may make a smaller team than it was asked for.
 static void run_in_team(void *data) {
   const team_job *job = data;
-  job->task(job->data, get_own_number());
+  for (int worker = get_own_number(); worker < job->workers; worker += get_team_size()) job->task(job->data, worker);
 }
 
-bool ffn_openmp_run(int threads, ffn_thread_task *task, void *data) {
+bool ffn_openmp_run(int threads, int workers, ffn_thread_task *task, void *data) {
   if (!parallel || may_be_inherited) return false;
   // A runtime ends the process if it cannot start a thread, so try that first. It keeps each caller's last team.
   static _Thread_local int last_team = 1;
   const int added = threads - last_team;
   if (added > 0 && !(has_room_for_stacks(added) && ffn_pool_has_room_for(added))) return false;
   last_team = threads;
-  parallel(run_in_team, &(team_job){task, data}, (unsigned)threads, 0);
+  parallel(run_in_team, &(team_job){task, data, workers}, (unsigned)threads, 0);
   return true;
 }

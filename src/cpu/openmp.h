@@ -11,5 +11,6 @@ void ffn_openmp_look_up(void);
 int ffn_openmp_cores(void);
 int ffn_openmp_threads(void);
 
-// Runs the task on every thread of a team. False, having run nothing, if there is no runtime or it is not safe to use.
-bool ffn_openmp_run(int threads, ffn_thread_task *task, void *data);
+// Runs the task once for each worker, on a team of `threads`. False, having run nothing, if there is no runtime or it
+// is not safe to use.
+bool ffn_openmp_run(int threads, int workers, ffn_thread_task *task, void *data);

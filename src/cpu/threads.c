@@ -20,16 +20,24 @@ typedef struct {
   ffn_cpu_work work;
   ffn_cpu_range_work range_work;  // in its place, with one share
   void *job;
-  int64_t shortest;
+  int64_t count, shortest;
   int workers, share_count;
-  _Atomic int next_worker;
   share shares[MOST_SHARES];
 } item_queue;
 
-// A thread begins with the same share in every call, and so finds that share's data in its own cache.
-static void take_items(item_queue *queue, int thread, int worker) {
+static int first_worker_of(const item_queue *queue, int number) { return queue->workers * number / queue->share_count; }
+
+static int64_t first_item_of(const item_queue *queue, int number) {
+  return queue->count * first_worker_of(queue, number) / queue->workers;
+}
+
+// A worker's first item is kept for it. So it begins at the same place in every call, and finds that data in its cache.
+static void take_items(item_queue *queue, int worker) {
+  const int own = ((worker + 1) * queue->share_count - 1) / queue->workers;
+  queue->work(queue->job, first_item_of(queue, own) + worker - first_worker_of(queue, own), worker);
+  if (queue->count == queue->workers) return;
   for (int i = 0; i < queue->share_count; i++) {
-    share *s = &queue->shares[(thread + i) % queue->share_count];
+    share *s = &queue->shares[(own + i) % queue->share_count];
     while (s->next < s->end) {
       const int64_t item = atomic_fetch_add(&s->next, 1);
       if (item < s->end) queue->work(queue->job, item, worker);
@@ -47,34 +55,31 @@ static void take_ranges(item_queue *queue, int worker) {
   }
 }
 
-static void drain(void *data, int thread) {
+static void drain(void *data, int worker) {
   item_queue *queue = data;
-  const int worker = atomic_fetch_add(&queue->next_worker, 1);
-  if (worker >= queue->workers) return;
   const uintptr_t mode = ffn_enter_default_float_mode();
   if (queue->work)
-    take_items(queue, thread, worker);
+    take_items(queue, worker);
   else
     take_ranges(queue, worker);
   ffn_restore_float_mode(mode);
 }
 
 static void drain_as_task(int64_t begin, int64_t end, void *queue) {
-  if (begin < end) drain(queue, (int)begin);
+  for (int64_t worker = begin; worker < end; worker++) drain(queue, (int)worker);
 }
 
-static void drain_together(const ffn_context *context, item_queue *queue, int64_t count) {
-  atomic_init(&queue->next_worker, 0);
+static void drain_together(const ffn_context *context, item_queue *queue) {
   for (int i = 0; i < queue->share_count; i++) {
-    share *s = &queue->shares[i];
-    atomic_init(&s->next, count * i / queue->share_count);
-    s->end = count * (i + 1) / queue->share_count;
+    const int kept = queue->work ? first_worker_of(queue, i + 1) - first_worker_of(queue, i) : 0;
+    atomic_init(&queue->shares[i].next, first_item_of(queue, i) + kept);
+    queue->shares[i].end = first_item_of(queue, i + 1);
   }
   if (context->parallel_for) {
     context->parallel_for(context->user_data, queue->workers, drain_as_task, queue);
   } else {
     // OpenMP's team is always whole, because libgomp ends and restarts threads whenever its size changes.
-    if (!ffn_openmp_run(context->threads, drain, queue)) ffn_pool_run(queue->workers - 1, drain, queue);
+    if (!ffn_openmp_run(context->threads, queue->workers, drain, queue)) ffn_pool_run(queue->workers, drain, queue);
   }
 }
 
@@ -83,10 +88,11 @@ static void run_items(const ffn_context *context, int workers, int most_shares, 
   item_queue queue;  // not zeroed, since small calls would notice
   queue.work = work;
   queue.job = job;
+  queue.count = count;
   queue.workers = (int)ffn_min(workers, count);
   queue.share_count = (int)ffn_min(queue.workers, most_shares);
   if (queue.workers > 1)
-    drain_together(context, &queue, count);
+    drain_together(context, &queue);
   else
     for (int64_t item = 0; item < count; item++) work(job, item, 0);
 }
@@ -105,11 +111,12 @@ void ffn_cpu_parallel_ranges(const ffn_context *context, int workers, int64_t co
   queue.work = NULL;
   queue.range_work = work;
   queue.job = job;
+  queue.count = count;
   queue.shortest = shortest;
   queue.workers = (int)ffn_min(workers, ffn_ceil_div(count, shortest));
   queue.share_count = 1;
   if (queue.workers > 1)
-    drain_together(context, &queue, count);
+    drain_together(context, &queue);
   else
     work(job, 0, count, 0);
 }
