@@ -4,7 +4,7 @@
 #include "call.h"
 
 enum {
-  FEW_ELEMENTS = 1 << 16,    // of an output that may be allocated before the shapes have been checked
+  FEW_ELEMENTS = 1 << 22,    // of an output that may be allocated before the shapes have been checked
   BRIEF_ELEMENTS = 1 << 13,  // of all tensors, in a call that takes a few microseconds
   BRIEF_PRODUCTS = 1 << 18,  // and of its multiply-adds
 };

@@ -40,11 +40,12 @@ static struct {
   bool (*is_neg)(void **handle), (*requires_grad)(void *implementation);
   bool (*wants_gradients)(void), (*has_function_modes)(void), (*is_profiling)(void);
 
-  // Only a torch from 2.14 on has all of these.
+  // These make a tensor in half of Python's time. A torch before 2.14 has `wrap` in place of `to_python`.
   int32_t (*empty_strided)(int64_t dimensions, const int64_t *shape, const int64_t *strides, int32_t dtype,
                            int32_t device, int32_t device_index, void ***handle);
   int32_t (*get_data)(void **handle, void **data);
   int32_t (*to_python)(void **handle, void *type, PyObject **tensor);
+  PyObject *(*wrap)(void **handle);
   int32_t (*delete_handle)(void **handle);
   int32_t cpu, dtypes[FFN_INT64 + 1];  // torch's numbers for them
   bool makes_tensors;
@@ -60,8 +61,10 @@ static bool find_number(const char *symbol, int32_t *number) {
 }
 
 static bool find_tensor_makers(void) {
-  return FIND(empty_strided, "aoti_torch_empty_strided") && FIND(get_data, "aoti_torch_get_data_ptr") &&
-         FIND(to_python, "torch_tensor_to_pyobject") && FIND(delete_handle, "aoti_torch_delete_tensor_object") &&
+  const bool wraps =
+      FIND(to_python, "torch_tensor_to_pyobject") || FIND(wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
+  return wraps && FIND(empty_strided, "aoti_torch_empty_strided") && FIND(get_data, "aoti_torch_get_data_ptr") &&
+         FIND(delete_handle, "aoti_torch_delete_tensor_object") &&
          find_number("aoti_torch_device_type_cpu", &compiled.cpu) &&
          find_number("aoti_torch_dtype_float32", &compiled.dtypes[FFN_FLOAT32]) &&
          find_number("aoti_torch_dtype_float16", &compiled.dtypes[FFN_FLOAT16]) &&
@@ -179,6 +182,12 @@ bool torch_details_of(PyObject *tensor, void *implementation, torch_details *det
   return true;
 }
 
+static PyObject *as_object(void **handle) {
+  if (!compiled.to_python) return compiled.wrap(handle);
+  PyObject *made = NULL;
+  return compiled.to_python(handle, NULL, &made) ? NULL : made;
+}
+
 PyObject *torch_empty_on_cpu(int dimensions, const int64_t *shape, const int64_t *strides, ffn_dtype dtype,
                              void **data) {
   const bool knows_dtype = dtype == FFN_FLOAT32 || dtype == FFN_FLOAT16 || dtype == FFN_BFLOAT16 || dtype == FFN_INT64;
@@ -186,8 +195,8 @@ PyObject *torch_empty_on_cpu(int dimensions, const int64_t *shape, const int64_t
   if (!compiled.makes_tensors || !knows_dtype ||
       compiled.empty_strided(dimensions, shape, strides, compiled.dtypes[dtype], compiled.cpu, 0, &handle))
     return NULL;
-  PyObject *made = NULL;
-  if (compiled.get_data(handle, data) || compiled.to_python(handle, NULL, &made)) PyErr_Clear();
+  PyObject *made = compiled.get_data(handle, data) ? NULL : as_object(handle);
+  if (!made) PyErr_Clear();
   compiled.delete_handle(handle);
   return made;
 }
