@@ -7,10 +7,10 @@
 #include "cpu/choice.h"
 #include "cpu/features.h"
 #include "cpu/float_mode.h"
-#include "cpu/product.h"
 #include "cpu/quantize.h"
 #include "cpu/rows.h"
 #include "cpu/sort.h"
+#include "cpu/split.h"
 #include "cpu/thread_count.h"
 #include "cpu/transform.h"
 
@@ -72,8 +72,8 @@ const ffn_backend ffn_cpu_backend = {
     .leave = leave,
     .allocate = allocate,
     .release = release,
-    .product_workspace = ffn_cpu_product_workspace,
-    .product = ffn_cpu_product,
+    .product_workspace = ffn_cpu_split_workspace,
+    .product = ffn_cpu_split_product,
     .gating = ffn_cpu_gating,
     .decode = ffn_cpu_dequantize,
     .encode = ffn_cpu_quantize,

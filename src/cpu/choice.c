@@ -81,6 +81,11 @@ static bool has_short_k(const ffn_product *p, int64_t tokens) {
 #if defined(__x86_64__)
 enum { MOST_AXPY_TOKENS = 14, MOST_DOT_TOKENS = 20, MOST_PANEL_TOKENS = 47 };  // with AVX-512; the second in pairs
 
+// AMX pads k to 32, takes a while to set up, and cannot write the output itself.
+static bool fills_tiles(const ffn_product *p, int64_t tokens) {
+  return p->k > 16 && (double)tokens * (double)p->n * (double)p->k > 4096;
+}
+
 // Beyond these, `outer` is faster at a short k and `dot` at a long one.
 static bool has_short_rows(const ffn_product *p, int64_t tokens) {
   return tokens <= 3 && p->k <= (tokens == 1 ? 384 : 192);
@@ -116,8 +121,8 @@ static bool suits_outer_in_pairs(const ffn_product *p, int64_t tokens) {
 static const ffn_cpu_entry entries[] = {
 #if defined(__x86_64__)
     // AMX pads the tokens to 16, and at 5 already takes no longer than dot at 4.
-    PRODUCT(columns, amx, avx512, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5)),
-    PRODUCT(rows, amx, avx512, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5)),
+    PRODUCT(columns, amx, avx512_bf16, FFN_HAS_AMX, FFN_BFLOAT16_COLUMNS, FROM(5), .is_fastest = fills_tiles),
+    PRODUCT(rows, amx, avx512_bf16, FFN_HAS_AMX, FFN_ANY_BFLOAT16, FROM(5), .is_fastest = fills_tiles),
     // Decoding to bfloat16 takes as long as 7 tokens in floats, or TOKENS_BEYOND_INTEGERS in integers.
     PRODUCT(decoded, amx, avx512, FFN_HAS_AMX, FFN_UNPACKED_TO_BFLOAT16, FROM(7)),
     PRODUCT(integers, avx512_vnni, avx512, FFN_HAS_AVX512_VNNI, FFN_UNPACKED_INTEGERS, FROM(1)),

@@ -48,6 +48,7 @@ enum {
   FFN_CPU_FEW_TOKENS = 24,      // the most that the dot kernel takes
   FFN_CPU_FEW_EXPERTS = 64,     // the most that route_few takes
   FFN_CPU_SHORT_K = 96,         // up to which writing the sums costs more than rearranging the weights
+  FFN_CPU_MODEST_K = 512,       // up to which fetching x from the core that packed it costs much of multiplying it
   FFN_CPU_SHORT_ROW = 48,       // of an output, up to which an activation takes several as one
   FFN_CPU_PACKING_STEP = 256,   // packing may be split along k at multiples of this
   FFN_CPU_MOST_COPIED = 512,    // columns of x that the prologue takes at a time: a step of pairs, or four units

@@ -1,10 +1,7 @@
 // A pass packs the x of as many strips as the workspace has room for, and then multiplies them.
-//
-// Many tokens with a short k or few outputs leave little work to each pass. Then each worker takes whole strips alone.
 #include "cpu/pass.h"
 
-#include <string.h>
-
+#include "cpu/grid.h"
 #include "cpu/threads.h"
 
 enum {
@@ -18,18 +15,13 @@ enum {
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
   SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
-  SHORTEST_OWN_STRIP = 64,
-  GOOD_OWN_STRIP = 128,  // tokens that pay for widening the weights
-  TILE_TOKENS = 6,       // of a kernel that takes x unpacked, and so never pads it
 };
 
 typedef struct {
   const ffn_cpu_plan *plan;
   int64_t packed_tokens;
   int count;
-  int sharers;  // workers that take each strip, where they take their own
   ffn_cpu_strip strips[PASS_STRIPS];
-  uint8_t last_strips[FFN_MAX_THREADS];  // that each worker packed for itself
 } pass;
 
 static int64_t pieces_in_a_packing(const ffn_cpu_plan *plan) {
@@ -44,27 +36,33 @@ static void pack_item(void *job, int64_t item, int worker) {
   if (s->packed) ffn_cpu_pack_piece(p->plan, s, slot, item % pieces * FFN_CPU_PACKING_STEP, worker);
 }
 
+// The number of the strip that a worker last packed for itself.
+static int *last_strip_of(const ffn_cpu_plan *plan, int worker) {
+  return (int *)(ffn_cpu_memory_of(plan, worker) + plan->room.note);
+}
+
 // The strip that has this item, packed.
-static const ffn_cpu_strip *strip_of(pass *p, int64_t item, int worker) {
+static const ffn_cpu_strip *strip_of(const pass *p, int64_t item, int worker) {
   int number = p->count - 1;
   while (p->strips[number].first_item > item) number--;
   const ffn_cpu_strip *s = &p->strips[number];
-  if (!s->packed && p->last_strips[worker] != number) {
-    p->last_strips[worker] = (uint8_t)number;
+  int *last = last_strip_of(p->plan, worker);
+  if (!s->packed && *last != number) {
+    *last = number;
     ffn_cpu_pack_strip(p->plan, s, worker);
   }
   return s;
 }
 
 static void multiply_item(void *job, int64_t item, int worker) {
-  pass *p = job;
+  const pass *p = job;
   const ffn_cpu_strip *s = strip_of(p, item, worker);
   ffn_cpu_multiply_strip(p->plan, s, item - s->first_item, item - s->first_item + 1, worker);
 }
 
 // Here an item is the kernel's row multiple, and neighbours are joined into blocks of even width.
 static void multiply_range(void *job, int64_t begin, int64_t end, int worker) {
-  pass *p = job;
+  const pass *p = job;
   while (begin < end) {
     const ffn_cpu_strip *s = strip_of(p, begin, worker);
     const int64_t first = begin - s->first_item, items = ffn_min(end - begin, s->column_blocks - first);
@@ -87,24 +85,17 @@ static int64_t narrowest_block(const ffn_product *product, int64_t tokens) {
   return product->weight[0].column_stride == 1 ? ffn_min(ffn_cpu_padded(tokens), NARROWEST_ROWS) : NARROWEST_COLUMNS;
 }
 
-// Wide blocks give longer runs of dense columns and of the output, and spread a block's start over more short rows.
-static int64_t widest_block(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel, int64_t tokens) {
-  if (plan->product->k <= FFN_CPU_SHORT_K && ffn_cpu_skips_epilogue(plan, kernel))
-    return ffn_cpu_padded(plan->product->n);
-  return (kernel->takes_wide_blocks ? FFN_CPU_WIDE_SUMS / tokens : FFN_CPU_MAX_ROWS) / (plan->interleaved ? 2 : 1);
-}
-
 static int64_t count_column_blocks(const pass *p, const ffn_cpu_strip *s) {
   const ffn_product *product = p->plan->product;
   const int64_t workers = p->plan->workers;
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(product->n, multiple);
   if (ffn_has_quantized_weight(product)) return units;
   const bool wide = s->entry->kernel->takes_wide_blocks;
-  const int64_t max_rows = widest_block(p->plan, s->entry->kernel, s->tokens);
+  const int64_t fewest = ffn_cpu_fewest_blocks(p->plan, s->entry->kernel, s->tokens);
   const int64_t possible = product->n * p->count / (workers * narrowest_block(product, s->tokens));
   const int64_t wanted = ffn_min(ffn_max(workers, FEWEST_BLOCKS), MOST_BLOCKS);
   const int64_t spare = wide || workers == 1 ? 1 : ffn_max(ffn_min(wanted, possible), 1);
-  const int64_t blocks = ffn_max(ffn_ceil_div(units, max_rows / multiple), ffn_ceil_div(workers * spare, p->count));
+  const int64_t blocks = ffn_max(fewest, ffn_ceil_div(workers * spare, p->count));
   const int64_t most =
       ffn_min(units, ffn_ceil_div(product->n, s->tokens == 1 ? 16 : 24));  // that are worth reading x for
   return ffn_min(p->count == 1 ? ffn_round_up(blocks, workers) : blocks, most);
@@ -137,7 +128,7 @@ static void run_pass(pass *p) {
     items += s->column_blocks;
   }
   pack_together(p, items);
-  memset(p->last_strips, PASS_STRIPS, (size_t)plan->workers);
+  for (int worker = 0; worker < plan->workers; worker++) *last_strip_of(plan, worker) = -1;
   if (ffn_has_quantized_weight(plan->product) && items > 0)
     ffn_cpu_parallel_ranges(plan->context, plan->workers, items, shortest_range(p, items), multiply_range, p);
   else if (reads_long_columns(plan->product))
@@ -166,56 +157,6 @@ static void add_group(pass *p, const ffn_cpu_entry *entry, int32_t expert, int64
   }
 }
 
-// Here the first strip stands for all, and each worker has room for one.
-static void multiply_own_strip(void *job, int64_t item, int worker) {
-  const pass *p = job;
-  ffn_cpu_strip s = p->strips[0];
-  if (s.packed) s.packed += worker * s.tokens * p->plan->room.token_floats;
-  s.first = item / p->sharers * s.tokens;
-  s.tokens = ffn_min(s.tokens, p->plan->product->m - s.first);
-  ffn_cpu_pack_strip(p->plan, &s, worker);
-  for (int64_t block = item % p->sharers; block < s.column_blocks; block += p->sharers)
-    ffn_cpu_multiply_strip(p->plan, &s, block, block + 1, worker);
-}
-
-static bool workers_take_strips(const ffn_cpu_plan *plan, const ffn_cpu_entry *entry) {
-  const ffn_product *product = plan->product;
-  if (ffn_has_quantized_weight(product) || product->batch_invariant || plan->unswapped) return false;
-  const bool is_tall = product->m >= product->n && product->k <= FFN_CPU_SHORT_K;
-  const int64_t room = plan->room.tokens / plan->workers;
-  if (!entry->kernel->takes_unpacked_x) return is_tall && room >= SHORTEST_OWN_STRIP;
-  return (is_tall || ffn_cpu_is_narrow(product, product->m)) &&
-         (room >= TILE_TOKENS || ffn_cpu_skips_packing(plan, entry));
-}
-
-// Each strip widens all the weights, so many workers had better share the outputs of fewer strips.
-static int count_sharers(const ffn_cpu_plan *plan) {
-  const ffn_product *product = plan->product;
-  int sharers = 1;
-  for (int more = 2; more <= ffn_min(plan->workers, product->n / NARROWEST_ROWS); more++)
-    if (plan->workers % more == 0 && product->m * sharers / plan->workers < GOOD_OWN_STRIP) sharers = more;
-  return sharers;
-}
-
-static void run_by_strips(pass *p, const ffn_cpu_entry *entry) {
-  const ffn_cpu_plan *plan = p->plan;
-  const ffn_product *product = plan->product;
-  const bool packs = !ffn_cpu_skips_packing(plan, entry);
-  const int64_t multiple = entry->kernel->takes_unpacked_x ? TILE_TOKENS : FFN_CPU_PADDING;
-  const int64_t room = packs ? ffn_min(plan->room.tokens / plan->workers, FFN_CPU_MAX_TOKENS) : FFN_CPU_MAX_TOKENS;
-  p->sharers = packs ? 1 : count_sharers(plan);
-  const int64_t teams = plan->workers / p->sharers;
-  const int64_t rounds = ffn_ceil_div(product->m, teams * (room / multiple * multiple));
-  const int64_t tokens = ffn_round_up(ffn_ceil_div(product->m, teams * rounds), multiple);
-  const int64_t blocks = ffn_ceil_div(product->n, widest_block(plan, entry->kernel, tokens));
-  p->strips[0] = (ffn_cpu_strip){.tokens = (int32_t)tokens,
-                                 .entry = entry,
-                                 .packed = packs ? plan->packed : NULL,
-                                 .column_blocks = ffn_round_up(blocks, p->sharers)};
-  ffn_report_kernel(plan->context, entry->name);
-  ffn_cpu_parallel(plan->context, plan->workers, ffn_ceil_div(product->m, tokens) * p->sharers, multiply_own_strip, p);
-}
-
 void ffn_cpu_run_passes(const ffn_cpu_plan *plan) {
   const ffn_product *product = plan->product;
   const ffn_tier tier = plan->context->max_tier;
@@ -224,10 +165,7 @@ void ffn_cpu_run_passes(const ffn_cpu_plan *plan) {
   p.packed_tokens = p.count = 0;
   if (!product->groups.experts) {
     const ffn_cpu_entry *entry = ffn_cpu_choose(tier, product, product->m);
-    if (workers_take_strips(plan, entry)) {
-      run_by_strips(&p, entry);
-      return;
-    }
+    if (ffn_cpu_run_as_grid(plan, entry)) return;
     add_group(&p, entry, 0, 0, product->m);
   }
   for (int32_t expert = 0; expert < product->groups.experts; expert++) {

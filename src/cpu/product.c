@@ -9,7 +9,8 @@
 #include "cpu/pass.h"
 
 enum {
-  WORK_PER_THREAD = 1 << 18,  // multiply-adds that pay for waking one more thread
+  WORK_OF_A_TEAM = 1 << 19,   // multiply-adds that pay for waking other threads
+  WORK_PER_THREAD = 1 << 16,  // and then for each of them
   WORK_OF_AN_ELEMENT = 7,     // in those, of reading one of the larger operand
   WORK_OF_A_SUM = 16,         // the least that a sum takes
   WORK_OF_A_GATE = 24,        // and what an activation adds to it
@@ -25,8 +26,7 @@ static double work_for(const ffn_product *product, int64_t tokens, bool is_swapp
 }
 
 static int workers_for(const ffn_context *context, double work) {
-  return work >= (double)context->threads * WORK_PER_THREAD ? context->threads
-                                                            : (int)ffn_max((int64_t)work / WORK_PER_THREAD, 1);
+  return work >= (double)context->threads * WORK_PER_THREAD ? context->threads : (int)(work / WORK_PER_THREAD);
 }
 
 // The epilogue then transposes the sums, which a long k pays for, or outputs so few that most lanes would be idle.
@@ -88,7 +88,8 @@ ffn_status ffn_cpu_product(const ffn_context *context, const ffn_product *produc
   ffn_product other_way;
   plan.context = context;
   plan.unswapped = swaps_operands(context, product) ? product : NULL;
-  plan.workers = workers_for(context, work_for(product, product->m, plan.unswapped));
+  const double work = work_for(product, product->m, plan.unswapped);
+  plan.workers = work < WORK_OF_A_TEAM ? 1 : workers_for(context, work);
   plan.room = ffn_cpu_room_for(product, plan.unswapped);
   if (plan.unswapped) {
     swap(product, &other_way);

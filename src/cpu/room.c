@@ -33,7 +33,8 @@ ffn_cpu_room ffn_cpu_room_for(const ffn_product *product, bool is_swapped) {
   const int64_t block_columns = ffn_min(ffn_cpu_padded(n), FFN_CPU_MAX_ROWS) + FFN_CPU_PADDING;
   const int64_t unit_floats = is_quantized ? FFN_CPU_UNIT_BYTES / (int64_t)sizeof(float) : 0;
   room.sums_floats = ffn_max(block_tokens * block_columns, 2 * (int64_t)FFN_CPU_WIDE_SUMS);
-  room.units = 2 * room.sums_floats;
+  room.note = 2 * room.sums_floats;
+  room.units = room.note + FFN_CPU_PADDING;
   room.scratch = room.units + (FFN_CPU_MOST_UNITS + 1) * unit_floats;
   room.worker_floats = room.scratch + FFN_CPU_MAX_ROWS * (FFN_CPU_SCRATCH_ROW + block_tokens) + FFN_CPU_OWN_PACKING;
   return room;

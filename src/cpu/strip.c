@@ -9,8 +9,6 @@
 enum { LONE_PACKING = FFN_CPU_MAX_ROWS * FFN_CPU_SCRATCH_ROW };
 _Static_assert(3 * FFN_CPU_MAX_ROWS <= FFN_CPU_OWN_PACKING, "the start of the scratch stays free");
 
-static float *memory_of(const ffn_cpu_plan *p, int worker) { return p->worker_memory + worker * p->room.worker_floats; }
-
 // A kernel that takes pairs sees each as one float32.
 static bool takes_pairs(const ffn_cpu_strip *s) { return s->entry->need == FFN_BFLOAT16_PAIRS; }
 
@@ -67,7 +65,8 @@ static bool is_lone_token_of_words(const ffn_product *product, const ffn_cpu_ent
 // Packing pays only where many blocks would each have much of x to read.
 bool ffn_cpu_skips_packing(const ffn_cpu_plan *p, const ffn_cpu_entry *entry) {
   const ffn_product *product = p->product;
-  const bool is_read_little = product->k <= FFN_CPU_SHORT_K || ffn_cpu_is_narrow(product, product->m);
+  const int64_t longest_k = ffn_common_dtype(product) == FFN_FLOAT32 ? FFN_CPU_MODEST_K : FFN_CPU_SHORT_K;
+  const bool is_read_little = product->k <= longest_k || ffn_cpu_is_narrow(product, product->m);
   const bool suits_kernel = entry->kernel->takes_unpacked_x
                                 ? is_read_little
                                 : entry->kernel->takes_lone_words && is_lone_token_of_words(product, entry);
@@ -124,7 +123,7 @@ static void pack_columns(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot
 }
 
 void ffn_cpu_pack_piece(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, int64_t begin, int worker) {
-  pack_columns(p, s, slot, begin, FFN_CPU_PACKING_STEP, memory_of(p, worker));
+  pack_columns(p, s, slot, begin, FFN_CPU_PACKING_STEP, ffn_cpu_memory_of(p, worker));
 }
 
 void ffn_cpu_pack_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int worker) {
@@ -133,7 +132,7 @@ void ffn_cpu_pack_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int worke
   const int64_t step = s->tokens == 1 && s->entry->kernel->lone_room ? FFN_CPU_MOST_COPIED : FFN_CPU_PACKING_STEP;
   for (int slot = 0; slot < p->packings; slot++)
     for (int64_t begin = 0; begin < p->product->k; begin += step)
-      pack_columns(p, s, slot, begin, step, memory_of(p, worker));
+      pack_columns(p, s, slot, begin, step, ffn_cpu_memory_of(p, worker));
 }
 
 // Blocks differ in width by at most the kernel's row multiple.
@@ -160,6 +159,14 @@ bool ffn_cpu_skips_epilogue(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel)
   return kernel->writes_output && only_adds_bias && !p->unswapped && !product->groups.order && product->k > 0;
 }
 
+// Wide blocks give longer runs of dense columns and of the output, and spread a block's start over more short rows.
+int64_t ffn_cpu_fewest_blocks(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
+  if (p->product->k <= FFN_CPU_SHORT_K && ffn_cpu_skips_epilogue(p, kernel)) return 1;
+  const int64_t rows = kernel->takes_wide_blocks ? FFN_CPU_WIDE_SUMS / tokens : FFN_CPU_MAX_ROWS;
+  const int64_t widest = rows / (p->interleaved ? 2 : 1) / kernel->row_multiple * kernel->row_multiple;
+  return ffn_ceil_div(p->product->n, widest);
+}
+
 static ffn_cpu_output output_for(const ffn_product *p, const ffn_cpu_sums *block) {
   ffn_addend bias = p->bias[0];
   if (bias.data)
@@ -171,7 +178,7 @@ static ffn_cpu_output output_for(const ffn_product *p, const ffn_cpu_sums *block
 
 void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64_t begin, int64_t end, int worker) {
   const ffn_product *product = p->product;
-  float *memory = memory_of(p, worker);
+  float *memory = ffn_cpu_memory_of(p, worker);
   ffn_cpu_sums result = {.expert = s->expert,
                          .first_token = s->first,
                          .tokens = s->tokens,

@@ -26,6 +26,13 @@ typedef struct {
   int64_t column_blocks, first_item;
 } ffn_cpu_strip;
 
+FFN_INLINE float *ffn_cpu_memory_of(const ffn_cpu_plan *plan, int worker) {
+  return plan->worker_memory + worker * plan->room.worker_floats;
+}
+
+// The blocks that a strip of so many tokens needs, at the least.
+int64_t ffn_cpu_fewest_blocks(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel, int64_t tokens);
+
 // The tokens whose room so many take when they are packed.
 int64_t ffn_cpu_packed_tokens(const ffn_cpu_kernel *kernel, int64_t tokens);
 

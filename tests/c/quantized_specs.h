@@ -9,11 +9,6 @@ ffn_dtype next_format(ffn_dtype format);
 #define FOR_EACH_FORMAT(item) for (ffn_dtype item = next_format(0); item; (item) = next_format(item))
 #define FOR_EACH_X_ROUNDING(item) FOR_EACH (x_rounding, item, X_KEPT, x_rounding_on(test_context.max_tier))
 
-// Thins out a long list of cases for --quick, and for the portable tier, where one kernel serves them all.
-static inline bool is_left_out(int turn, int keep_one_in) {
-  return (test_quick || test_context.max_tier == FFN_TIER_PORTABLE) && turn % keep_one_in;
-}
-
 // The nearest number of columns, upwards, that a format can have.
 int64_t whole_blocks(ffn_dtype format, int64_t columns);
 

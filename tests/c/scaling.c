@@ -149,6 +149,7 @@ TEST(scaling, workspace_serves_fewer_tokens_and_grows_at_most_in_proportion, ON_
           context.threads = threads;
           context.flags = flags;
           expect_proportionate_workspace(&p, &context, n, n * 3 / 8);
+          if (test_context.device == FFN_DEVICE_CPU) expect_proportionate_workspace(&p, &context, 40, n + 100);
         }
     problem_free(&p);
   }

@@ -47,3 +47,8 @@ void expect_right(const problem *p);
 
 // A problem that suits any operation, with its biases. A block has every optional operand.
 problem_spec test_spec(operation op, int64_t m, int64_t n, int64_t k);
+
+// Thins out a long list of cases for --quick, and for the portable tier, where one kernel serves them all.
+static inline bool is_left_out(int turn, int keep_one_in) {
+  return (test_quick || test_context.max_tier == FFN_TIER_PORTABLE) && turn % keep_one_in;
+}

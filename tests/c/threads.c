@@ -103,46 +103,6 @@ TEST(threads, same_bits_of_nan, ON_CPU) {
     }
 }
 
-static void expect_same_bits_from_own_strips(problem_spec spec) {
-  problem p = problem_new(FFN_DEVICE_CPU, spec);
-  uint64_t first = 0;
-  int hook_calls = 0;
-  FOR_EACH (int, threads, 1, 3, 16, 64) {
-    ffn_context context = with_threads(threads);
-    context.user_data = &hook_calls;
-    context.parallel_for = threads >= 16 ? run_tasks_backwards : NULL;
-    const uint64_t result = result_with(&p, &context);
-    if (threads == 1) first = result;
-    EXPECT_THAT(result == first, "a k of %d on %d threads differs", (int)spec.k, threads);
-  }
-  expect_right(&p);
-  problem_free(&p);
-}
-
-// Up to 16 threads then take whole strips, whose length follows their number. More share each strip.
-TEST(threads, same_bits_with_a_short_k_and_many_tokens, ON_CPU) {
-  int turn = 0;
-  FOR_EACH (ffn_dtype, dtype, FFN_BFLOAT16, FFN_FLOAT32)
-    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED_INTERLEAVED)
-      FOR_EACH (int64_t, k, 7, 90) {
-        if (is_left_out(++turn, 3) || !test_next_case()) continue;
-        expect_same_bits_from_own_strips(
-            (problem_spec){.op = OP_GATED_LINEAR, .dtype = dtype, .m = 1093, .n = 203, .k = k, .layout = layout});
-      }
-}
-
-// Strips are then so short that several threads take each, in blocks that do not divide the outputs evenly.
-TEST(threads, same_bits_with_more_tokens_than_outputs_in_float32, ON_CPU) {
-  int turn = 0;
-  FOR_EACH (operation, op, OP_LINEAR, OP_GATED_LINEAR)
-    FOR_EACH (weight_layout, layout, LAYOUT_SEPARATE, LAYOUT_TRANSPOSED)
-      FOR_EACH (int64_t, n, 129, 331) {
-        if (is_left_out(++turn, 5) || !test_next_case()) continue;
-        expect_same_bits_from_own_strips(
-            (problem_spec){.op = op, .dtype = FFN_FLOAT32, .m = n + 20, .n = n, .k = 301, .layout = layout});
-      }
-}
-
 TEST(threads, same_bits_with_quantised_weights, ON_CPU) {
   int turn = 0;
   FOR_EACH (ffn_dtype, format, FFN_INT4, FFN_AWQ, FFN_FP8, FFN_Q4_K)
