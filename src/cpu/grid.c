@@ -9,6 +9,9 @@ enum {
   COST_OF_A_CUT = 64,  // through a row of the output, in elements of an operand that are read
 };
 
+// Where a grid was measured to be faster than passes, on 16 cores. Beyond a modest k, the last three apply.
+enum { MANY_OUTPUTS = 4096, LONGEST_K = 4096, FEW_OUTPUTS = 768, OUTPUTS_PER_TOKEN = 6 };
+
 typedef struct {
   const ffn_cpu_plan *plan;
   ffn_cpu_strip strip;  // the first, which stands for all
@@ -27,11 +30,17 @@ static void multiply_cell(void *job, int64_t cell, int worker) {
     ffn_cpu_multiply_strip(g->plan, &s, block, block + 1, worker);
 }
 
+static bool is_narrow(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel) {
+  return kernel->takes_unpacked_x && ffn_cpu_is_narrow(plan->product, plan->product->m);
+}
+
 static bool may_suit(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel) {
   const ffn_product *product = plan->product;
   if (ffn_has_quantized_weight(product) || product->batch_invariant || plan->unswapped) return false;
-  if (kernel->takes_unpacked_x && ffn_cpu_is_narrow(product, product->m)) return true;
-  return product->m > FFN_CPU_FEW_TOKENS && product->k > 0 && product->k <= FFN_CPU_MODEST_K;
+  if (is_narrow(plan, kernel)) return true;
+  if (product->m <= FFN_CPU_FEW_TOKENS || product->k == 0) return false;
+  if (product->k <= FFN_CPU_MODEST_K) return product->n < ffn_max(product->m, MANY_OUTPUTS);
+  return product->k <= LONGEST_K && product->n <= ffn_min(OUTPUTS_PER_TOKEN * product->m, FEW_OUTPUTS);
 }
 
 static int64_t token_multiple(const ffn_cpu_kernel *kernel) {
@@ -70,6 +79,8 @@ bool ffn_cpu_run_as_grid(const ffn_cpu_plan *plan, const ffn_cpu_entry *entry) {
   if (room < multiple) return false;
 
   const int64_t rounds = ffn_ceil_div(product->m, down * (room / multiple * multiple));
+  // Each round reads a cell's weights again.
+  if (rounds > 2 && product->k > FFN_CPU_MODEST_K && !is_narrow(plan, kernel)) return false;
   const int64_t tokens = ffn_round_up(ffn_ceil_div(product->m, down * rounds), multiple);
   const int64_t blocks = ffn_round_up(ffn_cpu_fewest_blocks(plan, kernel, tokens), across);
   grid g = {.plan = plan,

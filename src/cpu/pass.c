@@ -14,6 +14,7 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
+  TINY_K = 16,  // up to which a block mostly writes, and each edge between two costs more than balance gains
   SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
 };
 
@@ -90,7 +91,8 @@ static int64_t count_column_blocks(const pass *p, const ffn_cpu_strip *s) {
   const int64_t workers = p->plan->workers;
   const int64_t multiple = s->entry->kernel->row_multiple, units = ffn_ceil_div(product->n, multiple);
   if (ffn_has_quantized_weight(product)) return units;
-  const bool wide = s->entry->kernel->takes_wide_blocks;
+  const bool only_writes = product->k <= TINY_K && ffn_cpu_skips_epilogue(p->plan, s->entry->kernel);
+  const bool wide = only_writes || s->entry->kernel->takes_wide_blocks;
   const int64_t fewest = ffn_cpu_fewest_blocks(p->plan, s->entry->kernel, s->tokens);
   const int64_t possible = product->n * p->count / (workers * narrowest_block(product, s->tokens));
   const int64_t wanted = ffn_min(ffn_max(workers, FEWEST_BLOCKS), MOST_BLOCKS);

@@ -15,14 +15,15 @@ enum {
   USUAL_PARTS = 16,
   MOST_PARTS = 64,
   SHALLOWEST_PART = 128,
-  DEPTH_MULTIPLE = 32,        // which no kernel pads
-  WORK_OF_A_PART = 1 << 18,   // the least, in multiply-adds
-  WORK_OF_AN_ELEMENT = 16,    // of an operand, in those
-  CACHED_X = 1 << 16,         // elements that leave room for the weights in a second-level cache
-  MOST_SUMS = 1 << 20,        // of all parts together
-  TILE_SUMS = 256,            // that are added and finished at a time
-  SUMS_PER_THREAD = 1 << 12,  // fetched from other cores, that pay for waking one more
+  DEPTH_MULTIPLE = 32,  // which no kernel pads
+  CACHED_X = 1 << 17,   // elements of a part's, which leave room for its weights in a second-level cache
+  MOST_TOKENS = 512,
+  MOST_SUMS = 1 << 20,  // of the usual parts together
+  TILE_SUMS = 128,      // that are added and finished at a time
 };
+
+// What pays for waking other threads, and then for each of them: multiply-adds, and sums fetched from other cores.
+enum { WORK_OF_A_TEAM = 5 << 18, WORK_OF_A_PART = 1 << 17, SUMS_OF_A_TEAM = 1 << 13, SUMS_PER_THREAD = 1 << 10 };
 
 typedef struct {
   const ffn_context *context;
@@ -42,6 +43,7 @@ static const ffn_context ALONE = {.size = sizeof ALONE, .threads = 1};
 // The inputs for each token and output from which splitting was measured to pay, on 16 cores. Threads that share the
 // outputs read only a short piece of each dense column, but dense rows whole.
 enum { INPUTS_PER_TOKEN = 12, INPUTS_PER_ROW = 16, INPUTS_PER_ROW_OF_COLUMNS = 4 };
+enum { TOKENS_PER_OUTPUT = 48 };  // beyond which the weights are so small that each thread may as well read them all
 
 // Zero for a product that is never split.
 static int64_t most_tokens(const ffn_product *p) {
@@ -49,7 +51,15 @@ static int64_t most_tokens(const ffn_product *p) {
   if (p->groups.experts || p->norm.is_present || p->batch_invariant) return 0;
   if (ffn_has_quantized_weight(p) || (p->weight[0].column_stride != 1 && p->weight[0].row_stride != 1)) return 0;
   const int64_t with_room = MOST_SUMS / USUAL_PARTS / (ffn_weight_count(p) * p->n);
-  return ffn_min(ffn_min(p->k / INPUTS_PER_TOKEN, FFN_CPU_MAX_TOKENS), with_room);
+  const int64_t worth_it = ffn_min(p->k / INPUTS_PER_TOKEN, TOKENS_PER_OUTPUT * p->n);
+  return ffn_min(ffn_min(worth_it, with_room), MOST_TOKENS);
+}
+
+static double work_for(const ffn_product *p, int64_t tokens) {
+  enum { WORK_OF_AN_ELEMENT = 8, LANES = 16, BFLOAT16_SPEED = 4 };
+  const int64_t outputs = ffn_weight_count(p) * (p->weight[0].column_stride == 1 ? p->n : ffn_round_up(p->n, LANES));
+  const int64_t products = tokens * outputs / (ffn_common_dtype(p) == FFN_BFLOAT16 ? BFLOAT16_SPEED : 1);
+  return (double)p->k * (double)(products + WORK_OF_AN_ELEMENT * (tokens + outputs));
 }
 
 // Up to most_tokens, more tokens never get fewer parts.
@@ -58,14 +68,15 @@ static int count_parts(const ffn_product *p, int64_t tokens) {
   const int64_t per_row = INPUTS_PER_ROW + 4 * INPUTS_PER_ROW / tokens;
   if (p->weight[0].column_stride == 1 && p->k / per_row < p->n) return 1;
   const int64_t outputs = ffn_weight_count(p) * p->n;
-  const double work = (double)p->k * (double)(tokens * outputs + WORK_OF_AN_ELEMENT * (tokens + outputs));
-  int parts = 1;
+  const double work = work_for(p, tokens);
+  if (work < WORK_OF_A_TEAM) return 1;
+  int parts = FEWEST_PARTS;
   while (parts < USUAL_PARTS && work / parts >= 2 * WORK_OF_A_PART && p->k / parts >= 2 * (int64_t)SHALLOWEST_PART)
     parts *= 2;
   while (parts >= USUAL_PARTS && parts < MOST_PARTS && p->k / parts > CACHED_X / tokens &&
-         outputs * parts * FFN_CPU_MAX_TOKENS <= MOST_SUMS)
+         outputs * parts * MOST_TOKENS <= MOST_SUMS)
     parts *= 2;
-  return parts < FEWEST_PARTS ? 1 : parts;
+  return parts;
 }
 
 // Of each part but the last, which takes what is left.
@@ -101,10 +112,13 @@ static int64_t sums_bytes(const ffn_product *p, int parts) {
   return ffn_round_up(parts * ffn_weight_count(p) * sums_floats(p) * (int64_t)sizeof(float), FFN_WORKSPACE_ALIGNMENT);
 }
 
+// The last part is shallower, but may pack more tokens at a time.
 static int64_t part_bytes(const ffn_product *p, int64_t depth) {
   ffn_product part;
   describe_part(p, 0, 0, depth, &part);
-  return ffn_round_up(ffn_cpu_product_workspace(&ALONE, &part), FFN_WORKSPACE_ALIGNMENT);
+  const int64_t bytes = ffn_cpu_product_workspace(&ALONE, &part);
+  part.k = (p->k - 1) % depth + 1;
+  return ffn_round_up(ffn_max(bytes, ffn_cpu_product_workspace(&ALONE, &part)), FFN_WORKSPACE_ALIGNMENT);
 }
 
 static void keep_name(void *kept, const char *name) { *(const char **)kept = name; }
@@ -126,11 +140,13 @@ static void multiply_part(void *job, int64_t number, int worker) {
 }
 
 static void add_parts(const split *s, const float *restrict sums, int64_t count, float *restrict totals) {
+  enum { LINE_FLOATS = 16 };
+  const int64_t stride = ffn_weight_count(s->product) * s->sums_floats;
+  for (int64_t part = 0; part < s->parts; part++)  // they come from other cores, and had better travel together
+    for (int64_t i = 0; i < count; i += LINE_FLOATS) __builtin_prefetch(sums + part * stride + i, 0, 2);
   memcpy(totals, sums, (size_t)count * sizeof(float));
-  for (int64_t part = 1; part < s->parts; part++) {
-    sums += ffn_weight_count(s->product) * s->sums_floats;
-    for (int64_t i = 0; i < count; i++) totals[i] += sums[i];
-  }
+  for (int64_t part = 1; part < s->parts; part++)
+    for (int64_t i = 0; i < count; i++) totals[i] += sums[part * stride + i];
 }
 
 // A tile is some whole rows or a piece of one, so its sums lie together.
@@ -203,6 +219,7 @@ ffn_status ffn_cpu_split_product(const ffn_context *context, const ffn_product *
 
   const int64_t tiles = ffn_ceil_div(product->m, s.tile_tokens) * ffn_ceil_div(product->n, s.tile_columns);
   const int64_t sums = sums_bytes(product, parts) / (int64_t)sizeof(float);
-  ffn_cpu_parallel(context, (int)ffn_min(workers, sums / SUMS_PER_THREAD), tiles, finish_tile, &s);
+  const int adders = sums < SUMS_OF_A_TEAM ? 1 : (int)ffn_min(workers, sums / SUMS_PER_THREAD);
+  ffn_cpu_parallel(context, adders, tiles, finish_tile, &s);
   return FFN_OK;
 }

@@ -1,10 +1,10 @@
 // The ways in which a CPU cuts up a product, besides passes: along k, and into a grid.
 #include "tests/c/test.h"
 
-// Exact sums show a part that is lost, repeated or misplaced. The last part is short in some, and 64 are made of one.
+// Exact sums show a part that is lost, repeated or misplaced. Most last parts are short.
 TEST(products, few_results_with_a_long_k, ON_CPU) {
   static const int64_t shapes[][3] = {{1, 5, 12011},  {3, 1, 20000},  {7, 40, 2049},  {40, 7, 4100},
-                                      {2, 300, 1300}, {33, 35, 1100}, {129, 3, 17000}};
+                                      {2, 300, 1300}, {33, 35, 1100}, {300, 7, 14000}};
   int turn = 0;
   test_budget = 2e6;
   for (int i = 0; i < COUNT(shapes); i++)
@@ -82,4 +82,9 @@ TEST(threads, same_bits_in_a_grid, ON_CPU) {
   expect_same_bits_in_each_form(149, 129, 301);
   expect_same_bits_in_each_form(70, 66, 601);
   expect_same_bits_in_each_form(231, 211, 530);
+}
+
+// With AVX-512, which does not swap these operands.
+TEST(products, a_last_part_that_needs_more_room_than_the_others, ON_CPU | NATIVE) {
+  expect_same_bits_at_any_count((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = 500, .n = 129, .k = 32800});
 }

@@ -110,28 +110,31 @@ FFN_INLINE int64_t multiply_tiles(int height, int vectors, const panel *p, int64
   return token;
 }
 
-// Tiles halve in height as the tokens run out. Each has its own function, or GCC would spill their sums.
-enum { SIZES = 4 };
-FFN_INLINE int height_of(int size, int vectors) {
-  const int tall = vectors == 1 ? MOST_HEIGHT : SUMS / vectors;
-  return size == SIZES - 1 ? 1 : (int)ffn_ceil_div(tall, 1 << size);
-}
+// The tokens that tall tiles leave take one or two low ones, since a very low tile would wait for its own sums. Each
+// height has its own function, or GCC would spill those.
+enum { TALL = 0, MOST_LOW = 6 };
+FFN_INLINE int tall_height(int vectors) { return vectors == 1 ? MOST_HEIGHT : SUMS / vectors; }
+FFN_INLINE bool tile_exists(int height, int vectors) { return vectors <= VECTORS && height < tall_height(vectors); }
 
 typedef int64_t tile_loop(const panel *p, int64_t token, int64_t begin, int64_t end, prefetcher *ahead);
-#define FOR_EACH_SIZE(X, vectors) X(vectors, 0) X(vectors, 1) X(vectors, 2) X(vectors, 3)
-#define FOR_EACH_TILE(X) FOR_EACH_SIZE(X, 1) FOR_EACH_SIZE(X, 2) FOR_EACH_SIZE(X, 3) FOR_EACH_SIZE(X, 4)
-#define DEFINE_LOOP(vectors, size)                                                                                   \
-  static int64_t tiles_##vectors##_##size(const panel *p, int64_t token, int64_t begin, int64_t end,                 \
-                                          prefetcher *ahead) {                                                       \
-    return (vectors) > VECTORS ? 0 : multiply_tiles(height_of(size, vectors), vectors, p, token, begin, end, ahead); \
+#define FOR_EACH_HEIGHT(X, v) X(v, TALL) X(v, 1) X(v, 2) X(v, 3) X(v, 4) X(v, 5) X(v, 6)
+#define FOR_EACH_TILE(X) FOR_EACH_HEIGHT(X, 1) FOR_EACH_HEIGHT(X, 2) FOR_EACH_HEIGHT(X, 3) FOR_EACH_HEIGHT(X, 4)
+#define DEFINE_LOOP(vectors, height)                                                                                 \
+  static int64_t tiles_##vectors##_##height(const panel *p, int64_t token, int64_t begin, int64_t end,               \
+                                            prefetcher *ahead) {                                                     \
+    if (!tile_exists(height, vectors)) return 0;                                                                     \
+    return multiply_tiles((height) == TALL ? tall_height(vectors) : (height), vectors, p, token, begin, end, ahead); \
   }
-#define LIST_LOOP(vectors, size) tiles_##vectors##_##size,
+#define LIST_LOOP(vectors, height) tiles_##vectors##_##height,
 FOR_EACH_TILE(DEFINE_LOOP)
 
 static void multiply_slivers(const panel *p, int64_t vectors, int64_t begin, int64_t end, prefetcher *ahead) {
-  static tile_loop *const loops[] = {FOR_EACH_TILE(LIST_LOOP)};
-  tile_loop *const *loop = &loops[(vectors - 1) * SIZES];
-  for (int64_t token = 0; token < p->tokens; loop++) token = (*loop)(p, token, begin, end, ahead);
+  static tile_loop *const all_loops[] = {FOR_EACH_TILE(LIST_LOOP)};
+  tile_loop *const *loops = &all_loops[(vectors - 1) * (MOST_LOW + 1)];
+  for (int64_t token = loops[TALL](p, 0, begin, end, ahead); token < p->tokens;) {
+    const int64_t left = p->tokens - token;
+    token = loops[left <= MOST_LOW ? left : ffn_ceil_div(left, 2)](p, token, begin, end, ahead);
+  }
 }
 
 static void multiply_panel(const panel *p, prefetcher *ahead) {
