@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("--worst", type=int, default=20, help="how many to list")
     options = parser.parse_args()
 
+    run(options.seed, options.device, seconds=0.5)  # new threads may share a core until the system has spread them
     seeds = range(options.seed, options.seed + options.cases)
     results = sorted(run(seed, options.device, options.seconds) for seed in seeds)
     for ratio, description in results[: options.worst]:

@@ -5,8 +5,8 @@
 #include "cpu/threads.h"
 
 enum {
-  TILE_TOKENS = 6,     // of a kernel that takes x unpacked, and so never pads it
-  COST_OF_A_CUT = 64,  // through a row of the output, in elements of an operand that are read
+  TILE_TOKENS = 6,      // of a kernel that takes x unpacked, and so never pads it
+  COST_OF_A_CUT = 128,  // through a row of the output, in elements of an operand that are read
 };
 
 // Where a grid was measured to be faster than passes, on 16 cores. Beyond a modest k, the last three apply.
@@ -34,11 +34,16 @@ static bool is_narrow(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel) {
   return kernel->takes_unpacked_x && ffn_cpu_is_narrow(plan->product, plan->product->m);
 }
 
+static bool mostly_writes(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel) {
+  return plan->product->k <= FFN_CPU_PADDING && ffn_cpu_skips_epilogue(plan, kernel);
+}
+
 static bool may_suit(const ffn_cpu_plan *plan, const ffn_cpu_kernel *kernel) {
   const ffn_product *product = plan->product;
   if (ffn_has_quantized_weight(product) || product->batch_invariant || plan->unswapped) return false;
   if (is_narrow(plan, kernel)) return true;
   if (product->m <= FFN_CPU_FEW_TOKENS || product->k == 0) return false;
+  if (mostly_writes(plan, kernel)) return true;
   if (product->k <= FFN_CPU_MODEST_K) return product->n < ffn_max(product->m, MANY_OUTPUTS);
   return product->k <= LONGEST_K && product->n <= ffn_min(OUTPUTS_PER_TOKEN * product->m, FEW_OUTPUTS);
 }
@@ -70,7 +75,8 @@ bool ffn_cpu_run_as_grid(const ffn_cpu_plan *plan, const ffn_cpu_entry *entry) {
   const ffn_cpu_kernel *kernel = entry->kernel;
   if (!may_suit(plan, kernel)) return false;
   const int across = count_across(plan, kernel), down = plan->workers / across;
-  if (down == 1 && product->m < product->n) return false;  // a pass has narrower blocks, for threads to help with
+  // A pass has narrower blocks, for threads to help one another with.
+  if (down == 1 && product->m < product->n && !mostly_writes(plan, kernel)) return false;
 
   const bool packs = !ffn_cpu_skips_packing(plan, entry);
   const int64_t own_room = FFN_CPU_OWN_PACKING / ffn_max(plan->room.token_floats, 1);

@@ -118,7 +118,7 @@ static void pack_together(pass *p, int64_t items) {
 
 // Neighbouring blocks of such weights share their pages, and memory serves those faster at the same time.
 static bool reads_long_columns(const ffn_product *product) {
-  return product->weight[0].column_stride != 1 && product->k > FFN_CPU_SHORT_K;
+  return product->weight[0].column_stride != 1 && product->k > FFN_CPU_MODEST_K / 2;
 }
 
 static void run_pass(pass *p) {

@@ -21,8 +21,11 @@ static double work_for(const ffn_product *product, int64_t tokens, bool is_swapp
   const bool pads_outputs = product->k <= FFN_CPU_SHORT_K && !is_swapped;
   const double lanes = (double)tokens * (double)ffn_max(product->n, pads_outputs ? FEWEST_SUMS : 1);
   const double gates = product->activates ? (double)tokens * (double)product->n : 0;
-  const double elements = (double)ffn_max(tokens, product->n) * (double)product->k;
-  return lanes * (double)ffn_max(product->k, WORK_OF_A_SUM) + gates * WORK_OF_A_GATE + elements * WORK_OF_AN_ELEMENT;
+  const bool reads_rows = is_swapped || product->weight[0].column_stride == 1;  // each in whole vectors
+  const double elements =
+      (double)ffn_max(tokens, product->n) * (double)ffn_max(product->k, reads_rows ? FEWEST_SUMS : 1);
+  const double for_a_weight = lanes * (double)ffn_max(product->k, WORK_OF_A_SUM) + elements * WORK_OF_AN_ELEMENT;
+  return ffn_weight_count(product) * for_a_weight + gates * WORK_OF_A_GATE;
 }
 
 static int workers_for(const ffn_context *context, double work) {

@@ -8,6 +8,7 @@
 
 #include "cpu/choice.h"
 #include "cpu/product.h"
+#include "cpu/room.h"
 #include "cpu/threads.h"
 
 enum {
@@ -55,6 +56,13 @@ static int64_t most_tokens(const ffn_product *p) {
   return ffn_min(ffn_min(worth_it, with_room), MOST_TOKENS);
 }
 
+// Unbroken rows count for more the less x costs each thread, which is most if it is too large for each to pack.
+static int64_t inputs_per_row(const ffn_product *p, int64_t tokens) {
+  enum { FEW_TOKENS = 4, TILE_TOKENS = 16 };
+  const bool shares_x = tokens > FEW_TOKENS && p->k > FFN_CPU_OWN_PACKING / ffn_round_up(tokens, TILE_TOKENS);
+  return shares_x ? INPUTS_PER_ROW / 2 : INPUTS_PER_ROW + FEW_TOKENS * INPUTS_PER_ROW / tokens;
+}
+
 static double work_for(const ffn_product *p, int64_t tokens) {
   enum { WORK_OF_AN_ELEMENT = 8, LANES = 16, BFLOAT16_SPEED = 4 };
   const int64_t outputs = ffn_weight_count(p) * (p->weight[0].column_stride == 1 ? p->n : ffn_round_up(p->n, LANES));
@@ -64,9 +72,7 @@ static double work_for(const ffn_product *p, int64_t tokens) {
 
 // Up to most_tokens, more tokens never get fewer parts.
 static int count_parts(const ffn_product *p, int64_t tokens) {
-  // A few tokens cost each thread little to read, and then unbroken rows count for more.
-  const int64_t per_row = INPUTS_PER_ROW + 4 * INPUTS_PER_ROW / tokens;
-  if (p->weight[0].column_stride == 1 && p->k / per_row < p->n) return 1;
+  if (p->weight[0].column_stride == 1 && p->k / inputs_per_row(p, tokens) < p->n) return 1;
   const int64_t outputs = ffn_weight_count(p) * p->n;
   const double work = work_for(p, tokens);
   if (work < WORK_OF_A_TEAM) return 1;
