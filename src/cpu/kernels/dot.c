@@ -25,6 +25,7 @@ enum {
   BAND = 4,
   AHEAD_BYTES = 512,
   AHEAD_BYTES_TO_L1 = 2048,
+  SHORT_ROW_BYTES = 4096,  // up to which a row with a gap behind it prefetches the next instead
   CACHED_BYTES = 2 << 20,
 };
 
@@ -211,9 +212,11 @@ typedef struct {
 // From a chunk's weights to those that are wanted next, in bytes.
 static int64_t prefetch_distance(const ffn_cpu_block *block, const tour *r, int64_t column) {
   const int64_t bytes = ffn_dtype_bytes(r->dtype);
+  const int64_t row_stride = block->weight->row_stride;
+  if (!r->chunked && row_stride > block->k && block->k * bytes <= SHORT_ROW_BYTES) return row_stride * bytes;
   if (!r->chunked && LANES == 16 && block->streams_to_l1) return AHEAD_BYTES_TO_L1;
   if (!r->chunked) return LANES == 8 && block->tokens <= TALL_TOKENS ? AHEAD_BYTES / 2 : AHEAD_BYTES;
-  return (column + r->chunk < block->k ? r->chunk : r->band * block->weight->row_stride - column) * bytes;
+  return (column + r->chunk < block->k ? r->chunk : r->band * row_stride - column) * bytes;
 }
 
 static void multiply_chunk(const ffn_cpu_block *block, const tour *r, int64_t column, int64_t columns) {
