@@ -18,7 +18,8 @@ endfunction()
 macro(ffn_add_instruction_set name vocabulary sources)
   ffn_add_objects(ffnkit_${name} ${sources})
   target_compile_definitions(ffnkit_${name} PRIVATE FFN_SIMD_HEADER="cpu/simd/${vocabulary}.h")
-  target_compile_options(ffnkit_${name} PRIVATE ${ARGN})
+  # Where the linker happens to put a loop can otherwise change its speed by a tenth.
+  target_compile_options(ffnkit_${name} PRIVATE ${ARGN} -falign-loops=64)
 endmacro()
 
 file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.c src/api/*.c src/cpu/*.c)
