@@ -1,12 +1,10 @@
 #include "core/backend.h"
 
-#include <stdlib.h>
-#include <sys/mman.h>
-
 #include "core/error.h"
 #include "cpu/choice.h"
 #include "cpu/features.h"
 #include "cpu/float_mode.h"
+#include "cpu/memory.h"
 #include "cpu/quantize.h"
 #include "cpu/rows.h"
 #include "cpu/sort.h"
@@ -39,29 +37,6 @@ static ffn_status enter(const ffn_context *context, void **previous) {
 
 static void leave(void *previous) { ffn_restore_float_mode((uintptr_t)previous); }
 
-// From this size on, glibc maps fresh pages for every call. Faulting them in one by one can take longer than the
-// product.
-enum { FRESH_PAGES_BYTES = 32 << 20, HUGE_PAGE_BYTES = 2 << 20 };
-
-static ffn_status allocate(const ffn_context *context, size_t bytes, void **memory) {
-  (void)context;
-  if (bytes < FRESH_PAGES_BYTES) {
-    *memory = malloc(bytes);
-  } else {
-    bytes = (size_t)ffn_round_up((int64_t)bytes, HUGE_PAGE_BYTES);
-    *memory = aligned_alloc(HUGE_PAGE_BYTES, bytes);
-#ifdef MADV_HUGEPAGE
-    if (*memory) madvise(*memory, bytes, MADV_HUGEPAGE);
-#endif
-  }
-  return *memory ? FFN_OK : ffn_fail(FFN_OUT_OF_MEMORY, "could not allocate a workspace of %zu bytes", bytes);
-}
-
-static void release(const ffn_context *context, void *memory) {
-  (void)context;
-  free(memory);
-}
-
 const ffn_backend ffn_cpu_backend = {
     .resolve = resolve,
     .default_threads = ffn_cpu_default_threads,
@@ -70,8 +45,8 @@ const ffn_backend ffn_cpu_backend = {
     .kernel_name = ffn_cpu_kernel_name,
     .enter = enter,
     .leave = leave,
-    .allocate = allocate,
-    .release = release,
+    .allocate = ffn_cpu_allocate,
+    .release = ffn_cpu_release,
     .product_workspace = ffn_cpu_split_workspace,
     .product = ffn_cpu_split_product,
     .gating = ffn_cpu_gating,

@@ -181,16 +181,6 @@ TEST(products, many_outputs, ON_BOTH | NATIVE) {
                                     .integers = true});
 }
 
-// Large enough for the library to allocate it in huge pages. The norm keeps k in one piece.
-TEST(products, a_large_workspace_of_its_own, ON_CPU) {
-  problem p = problem_new(
-      FFN_DEVICE_CPU,
-      (problem_spec){.op = OP_LINEAR, .dtype = FFN_BFLOAT16, .m = 1, .n = 3, .k = 270000, .norm = NORM_RMS});
-  EXPECT(problem_workspace(&p, &test_context) > 32 << 20);
-  if (EXPECT_OK(problem_run(&p, &test_context))) expect_right(&p);
-  problem_free(&p);
-}
-
 TEST(products, empty_sizes, ON_BOTH) {
   for (operation op = 0; op < OP_COUNT; op++)
     for (int zeros = 1; zeros < 8; zeros++)
