@@ -4,7 +4,7 @@
 #include "call.h"
 
 enum {
-  FEW_ELEMENTS = 1 << 22,    // of an output that may be allocated before the shapes have been checked
+  CHEAP_ELEMENTS = 1 << 22,  // of an output that may be allocated without Python, and before the shapes are checked
   BRIEF_ELEMENTS = 1 << 13,  // of all tensors, in a call that takes a few microseconds
   BRIEF_PRODUCTS = 1 << 18,  // and of its multiply-adds
 };
@@ -76,7 +76,7 @@ static PyObject *allocate_directly(call *c, const tensor *like, ffn_matrix *matr
 // Python makes the large ones, since it has the right exception for a lack of memory.
 static bool may_allocate_directly(const call *c, const output *o) {
   const bool is_plain = o->like->framework.is_torch && o->like->device == FFN_DEVICE_CPU && !c->dispatched;
-  return is_plain && !c->keeps_output && elements_of(o->matrix) > 0 && elements_of(o->matrix) <= FEW_ELEMENTS;
+  return is_plain && !c->keeps_output && elements_of(o->matrix) > 0 && elements_of(o->matrix) <= CHEAP_ELEMENTS;
 }
 
 static void copy(call *c, PyObject *target, PyObject *source) {
@@ -119,7 +119,7 @@ static ffn_context context_for(call *c, uint32_t flags) {
 
 static bool needs_much_memory(const call *c) {
   if (c->output_count == 0) return false;
-  return c->has_copies || (!c->outputs[0].written && elements_of(c->outputs[0].matrix) > FEW_ELEMENTS);
+  return c->has_copies || (!c->outputs[0].written && elements_of(c->outputs[0].matrix) > CHEAP_ELEMENTS);
 }
 
 static void prepare(call *c, runner *run, const void *args, ffn_context *context) {

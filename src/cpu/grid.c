@@ -9,8 +9,9 @@ enum {
   COST_OF_A_CUT = 128,  // through a row of the output, in elements of an operand that are read
 };
 
-// Where a grid was measured to be faster than passes, on 16 cores. Beyond a modest k, the last three apply.
-enum { MANY_OUTPUTS = 4096, LONGEST_K = 4096, FEW_OUTPUTS = 768, OUTPUTS_PER_TOKEN = 6 };
+// Where a grid was measured to be faster than passes, on 16 cores.
+enum { MANY_OUTPUTS = 4096 };                                         // with a modest k
+enum { LONGEST_K = 4096, FEW_OUTPUTS = 768, OUTPUTS_PER_TOKEN = 6 };  // with a longer one
 
 typedef struct {
   const ffn_cpu_plan *plan;

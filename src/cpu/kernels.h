@@ -95,7 +95,7 @@ typedef void ffn_cpu_prologue(const ffn_cpu_copy *copy);
 typedef struct {
   int32_t expert;
   int64_t first_token, tokens, first_column, columns;
-  const float *sums[2];            // one for each weight, with padded rows
+  const float *sums[2];            // one for each weight; a vector beyond any row may be read
   int64_t sums_stride, sums_step;  // between tokens, and between columns; the first is 1 if they are transposed
   float *scratch;                  // that of the block which was multiplied
 } ffn_cpu_sums;

@@ -1,5 +1,5 @@
 // From FRESH_PAGES_BYTES on, glibc maps fresh pages for every call, and faulting them in can take several times as long
-// as the product. Such workspaces get huge pages, and one is kept, of the size that glibc itself may hold on to.
+// as the product. Such workspaces get huge pages, and one of KEPT_BYTES is kept for later calls.
 #include "cpu/memory.h"
 
 #include <stdatomic.h>

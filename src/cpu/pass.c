@@ -39,7 +39,7 @@ static void pack_item(void *job, int64_t item, int worker) {
 
 // The number of the strip that a worker last packed for itself.
 static int *last_strip_of(const ffn_cpu_plan *plan, int worker) {
-  return (int *)(ffn_cpu_memory_of(plan, worker) + plan->room.note);
+  return (int *)(ffn_cpu_memory_of(plan, worker) + plan->room.packing_end);
 }
 
 // The strip that has this item, packed.

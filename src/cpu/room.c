@@ -1,6 +1,7 @@
 #include "cpu/room.h"
 
-// Few outputs seldom need x packed, and room for many long rows would make the workspace too large for malloc to keep.
+// Few outputs seldom need x packed, and room for many long rows would make the workspace too large to be kept between
+// calls.
 static int64_t pass_tokens(const ffn_product *product, int64_t n) {
   enum { LONG_ROW = 2048 };
   const bool is_slender = n <= FFN_CPU_MAX_ROWS && product->k > LONG_ROW && !product->groups.experts;
@@ -33,10 +34,10 @@ ffn_cpu_room ffn_cpu_room_for(const ffn_product *product, bool is_swapped) {
   const int64_t block_columns = ffn_min(ffn_cpu_padded(n), FFN_CPU_MAX_ROWS) + FFN_CPU_PADDING;
   const int64_t unit_floats = is_quantized ? FFN_CPU_UNIT_BYTES / (int64_t)sizeof(float) : 0;
   room.sums_floats = ffn_max(block_tokens * block_columns, 2 * (int64_t)FFN_CPU_WIDE_SUMS);
-  room.note = 2 * room.sums_floats;
-  room.units = room.note + FFN_CPU_PADDING;
+  room.units = 2 * room.sums_floats;
   room.scratch = room.units + (FFN_CPU_MOST_UNITS + 1) * unit_floats;
-  room.worker_floats = room.scratch + FFN_CPU_MAX_ROWS * (FFN_CPU_SCRATCH_ROW + block_tokens) + FFN_CPU_OWN_PACKING;
+  room.packing_end = room.scratch + FFN_CPU_MAX_ROWS * (FFN_CPU_SCRATCH_ROW + block_tokens) + FFN_CPU_OWN_PACKING;
+  room.worker_floats = room.packing_end + FFN_CPU_PADDING;
   return room;
 }
 

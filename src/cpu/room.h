@@ -4,7 +4,7 @@
 #include "cpu/kernels.h"
 
 enum {
-  FFN_CPU_OWN_PACKING = 1 << 16,  // floats at the end of a worker's memory, for an x that it packs for itself
+  FFN_CPU_OWN_PACKING = 1 << 16,  // floats of a worker's memory, for an x that it packs for itself
   FFN_CPU_WIDE_SUMS = 8192,       // floats of sums in a wide block, which must stay in the first-level cache
 };
 
@@ -17,8 +17,10 @@ typedef struct {
   int64_t token_floats;    // of one token's packed x
   int64_t packing_floats;  // of one packing
 
-  int64_t sums_floats;           // for each of two weights, with which a worker's memory begins
-  int64_t note, units, scratch;  // where these begin in it; the first is a cache line
+  // A worker's memory, in order. While it packs, the prologue borrows all that lies before its own packing.
+  int64_t sums_floats;     // for each of two weights
+  int64_t units, scratch;  // where these begin
+  int64_t packing_end;     // of an x that it packs for itself; the number of that x's strip follows
   int64_t worker_floats;
 } ffn_cpu_room;
 

@@ -24,7 +24,7 @@ enum {
 };
 
 // What pays for waking other threads, and then for each of them: multiply-adds, and sums fetched from other cores.
-enum { WORK_OF_A_TEAM = 5 << 18, WORK_OF_A_PART = 1 << 17, SUMS_OF_A_TEAM = 1 << 13, SUMS_PER_THREAD = 1 << 10 };
+enum { WORK_OF_A_SPLIT = 5 << 18, WORK_OF_A_PART = 1 << 17, SUMS_OF_A_TEAM = 1 << 13, SUMS_PER_THREAD = 1 << 10 };
 
 typedef struct {
   const ffn_context *context;
@@ -50,7 +50,8 @@ enum { TOKENS_PER_OUTPUT = 48 };  // beyond which the weights are so small that 
 static int64_t most_tokens(const ffn_product *p) {
   if (p->k < (int64_t)FEWEST_PARTS * SHALLOWEST_PART || p->k / INPUTS_PER_ROW_OF_COLUMNS < p->n) return 0;
   if (p->groups.experts || p->norm.is_present || p->batch_invariant) return 0;
-  if (ffn_has_quantized_weight(p) || (p->weight[0].column_stride != 1 && p->weight[0].row_stride != 1)) return 0;
+  if (ffn_has_quantized_weight(p) || p->weight[0].format.code != ffn_last_weight(p)->format.code) return 0;
+  if (p->weight[0].column_stride != 1 && p->weight[0].row_stride != 1) return 0;
   const int64_t with_room = MOST_SUMS / USUAL_PARTS / (ffn_weight_count(p) * p->n);
   const int64_t worth_it = ffn_min(p->k / INPUTS_PER_TOKEN, TOKENS_PER_OUTPUT * p->n);
   return ffn_min(ffn_min(worth_it, with_room), MOST_TOKENS);
@@ -58,8 +59,8 @@ static int64_t most_tokens(const ffn_product *p) {
 
 // Unbroken rows count for more the less x costs each thread, which is most if it is too large for each to pack.
 static int64_t inputs_per_row(const ffn_product *p, int64_t tokens) {
-  enum { FEW_TOKENS = 4, TILE_TOKENS = 16 };
-  const bool shares_x = tokens > FEW_TOKENS && p->k > FFN_CPU_OWN_PACKING / ffn_round_up(tokens, TILE_TOKENS);
+  enum { FEW_TOKENS = 4, PADDED_TOKENS = 16 };
+  const bool shares_x = tokens > FEW_TOKENS && p->k > FFN_CPU_OWN_PACKING / ffn_round_up(tokens, PADDED_TOKENS);
   return shares_x ? INPUTS_PER_ROW / 2 : INPUTS_PER_ROW + FEW_TOKENS * INPUTS_PER_ROW / tokens;
 }
 
@@ -75,7 +76,7 @@ static int count_parts(const ffn_product *p, int64_t tokens) {
   if (p->weight[0].column_stride == 1 && p->k / inputs_per_row(p, tokens) < p->n) return 1;
   const int64_t outputs = ffn_weight_count(p) * p->n;
   const double work = work_for(p, tokens);
-  if (work < WORK_OF_A_TEAM) return 1;
+  if (work < WORK_OF_A_SPLIT) return 1;
   int parts = FEWEST_PARTS;
   while (parts < USUAL_PARTS && work / parts >= 2 * WORK_OF_A_PART && p->k / parts >= 2 * (int64_t)SHALLOWEST_PART)
     parts *= 2;
@@ -109,10 +110,8 @@ static void describe_part(const ffn_product *p, int slot, int64_t begin, int64_t
   part->weight[0].data = ffn_element(weight->data, ffn_native_dtype(weight->format), begin * weight->column_stride);
 }
 
-// With a vector to spare, since an epilogue reads whole ones.
-static int64_t sums_floats(const ffn_product *p) {
-  return ffn_round_up(p->m * p->n, FFN_CPU_PADDING) + FFN_CPU_PADDING;
-}
+// No two parts share a cache line.
+static int64_t sums_floats(const ffn_product *p) { return ffn_cpu_padded(p->m * p->n); }
 
 static int64_t sums_bytes(const ffn_product *p, int parts) {
   return ffn_round_up(parts * ffn_weight_count(p) * sums_floats(p) * (int64_t)sizeof(float), FFN_WORKSPACE_ALIGNMENT);

@@ -38,7 +38,7 @@ static int64_t packed_floats(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel
 }
 
 // For a small x, that takes less time than waking the workers once more, and than fetching what other cores have
-// packed. It lies at the end of a worker's memory, from where a lone token's may reach into the scratch.
+// packed. It lies behind a worker's scratch, into which a lone token's may reach.
 bool ffn_cpu_workers_pack(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, int64_t tokens) {
   const int64_t floats = p->packings * packed_floats(p, kernel, tokens);
   if (!ffn_has_quantized_weight(p->product)) return floats <= FFN_CPU_OWN_PACKING;
@@ -48,7 +48,7 @@ bool ffn_cpu_workers_pack(const ffn_cpu_plan *p, const ffn_cpu_kernel *kernel, i
 static float *packed_for(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int slot, float *memory) {
   const bool second = slot && p->packings == 2;
   if (s->packed) return s->packed + second * p->room.packing_floats;
-  return memory + p->room.worker_floats - (1 + second) * packed_floats(p, s->entry->kernel, s->tokens);
+  return memory + p->room.packing_end - (1 + second) * packed_floats(p, s->entry->kernel, s->tokens);
 }
 
 static bool needs_prologue(const ffn_product *product, const ffn_cpu_entry *entry, int slot) {
