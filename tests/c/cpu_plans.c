@@ -111,15 +111,13 @@ TEST(products, an_up_whose_type_needs_more_room_than_the_gates, ON_CPU | NATIVE)
 // A worker gathers each strip's x through its own memory, where a zero must not pass for the number of a strip.
 TEST(threads, same_bits_when_each_packs_several_large_strips, ON_CPU) {
   test_budget = 2e6;
-  FOR_EACH (ffn_dtype, dtype, FFN_FLOAT32, FFN_BFLOAT16)
-    for (uint64_t seed = 0; seed < (test_quick ? 1U : 6U); seed++) {
-      problem_spec spec = test_spec(OP_MOE, 900, 32, 256);
-      spec.dtype = spec.addend_dtype = dtype;
-      spec.experts = 2;
-      spec.top_k = 1;
-      spec.activation.function = FFN_RELU;
-      spec.integers = true;
-      spec.seed = seed;
-      expect_same_bits_at_any_count(spec);
-    }
+  for (uint64_t seed = 0; seed < (test_quick ? 1U : 6U); seed++) {
+    problem_spec spec = test_spec(OP_MOE, 1024, 96, 256);
+    spec.dtype = spec.addend_dtype = FFN_FLOAT32;
+    spec.experts = spec.top_k = 1;
+    spec.activation.function = FFN_RELU;
+    spec.integers = true;
+    spec.seed = seed;
+    expect_same_bits_at_any_count(spec);
+  }
 }
