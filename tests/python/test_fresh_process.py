@@ -55,7 +55,7 @@ def test_an_adapter_made_in_a_lost_race_is_never_used(adapter, make):
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from ffnkit._frameworks import {adapter} as Adapter
-calls.append(lambda: ffnkit.route(make(np.ones((70000, 2), "f4")), 1))  # small outputs may need no adapter
+calls.append(lambda: ffnkit.route(make(np.ones((4200000, 2), "f4")), 1))  # small outputs may need no adapter
 all_made, users = threading.Barrier(len(calls), timeout=60), set()
 initialise, empty = Adapter.__init__, Adapter.empty
 Adapter.__init__ = lambda self: (initialise(self), all_made.wait())[0]
