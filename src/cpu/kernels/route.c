@@ -40,18 +40,21 @@ FFN_INLINE int32_t take_best(int32_t *keys, int32_t count) {
   return index;
 }
 
-// Each key's place is the number of those that come before it.
+// The places of keys [start, end): each is the number of keys that come before it. Inlined, GCC would count in memory.
+static __attribute__((noinline)) integers places_of(const int32_t *keys, int32_t count, int32_t start, int32_t end) {
+  const integers own = integers_at(keys + start), indices = start + lane_indices();
+  integers places = {0};
+  for (int32_t i = 0; i < start; i++) places -= keys[i] >= own;
+  for (int32_t i = start; i < end; i++) places -= (keys[i] > own) | ((keys[i] == own) & (i < indices));
+  for (int32_t i = end; i < count; i++) places -= keys[i] > own;
+  return places;
+}
+
 FFN_INLINE void rank_all(const int32_t *keys, int32_t count, int32_t *order) {
   for (int32_t start = 0; start < count; start += LANES) {
-    const integers own = integers_at(keys + start), indices = start + lane_indices();
-    integers places = {0};
     const int32_t end = (int32_t)ffn_min(start + LANES, count);
-    for (int32_t i = 0; i < start; i++) places -= keys[i] >= own;
-    for (int32_t i = start; i < end; i++) places -= (keys[i] > own) | ((keys[i] == own) & (i < indices));
-    for (int32_t i = end; i < count; i++) places -= keys[i] > own;
-    int32_t stored[LANES];
-    memcpy(stored, &places, sizeof stored);
-    for (int32_t i = 0; i < end - start; i++) order[stored[i]] = start + i;
+    const integers places = places_of(keys, count, start, end);
+    for (int32_t i = 0; i < end - start; i++) order[places[i]] = start + i;
   }
 }
 
