@@ -52,7 +52,10 @@ FFN_INLINE void multiply_word(int height, int vectors, const float *weights, con
 FFN_INLINE void sum_run(int height, int vectors, const float *weights, const char *x, int64_t x_stride, int64_t word,
                         int64_t end, vec sums[][VECTORS], prefetcher *ahead) {
   UNROLL
-  for (int i = 0; i < height * vectors; i++) sums[i / vectors][i % vectors] = vec_zero();
+  for (int t = 0; t < height; t++) {
+    UNROLL
+    for (int v = 0; v < vectors; v++) sums[t][v] = vec_zero();
+  }
   for (; word + UNROLLED <= end; word += UNROLLED) {
     prefetch_next(ahead);
     UNROLL
@@ -93,7 +96,10 @@ FFN_INLINE void multiply_tile(int height, int vectors, const panel *p, int64_t t
     if (word > 0) add_rows(height, vectors, (const float *)p->parked, (int64_t)vectors * LANES, sums);
     if (end == p->words) break;
     UNROLL
-    for (int i = 0; i < height * vectors; i++) p->parked[i] = sums[i / vectors][i % vectors];
+    for (int t = 0; t < height; t++) {
+      UNROLL
+      for (int v = 0; v < vectors; v++) p->parked[t * vectors + v] = sums[t][v];
+    }
   }
   if (p->earlier) add_rows(height, vectors, p->earlier + token * p->earlier_stride + row, p->earlier_stride, sums);
   if (p->biases) add_rows(height, vectors, p->biases + row, 0, sums);
