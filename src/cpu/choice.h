@@ -60,10 +60,11 @@ FFN_INLINE ffn_dtype ffn_cpu_operand_dtype(const ffn_cpu_entry *entry, const ffn
 // Whether threads had better share out the tokens than the outputs, which are few. A float32 x is multiplied where it
 // lies, so there the blocks of a longer row repeat no work.
 FFN_INLINE bool ffn_cpu_is_narrow(const ffn_product *product, int64_t tokens) {
-  enum { MOST_IN_FLOAT32 = 1024, MOST_PER_TOKEN = 16 };
-  if (product->n <= ffn_min(ffn_max(tokens, 2 * (int64_t)FFN_CPU_PADDING), FFN_CPU_MAX_ROWS)) return true;
-  if (product->n > MOST_IN_FLOAT32 || tokens <= ffn_max(FFN_CPU_FEW_TOKENS, product->n / MOST_PER_TOKEN)) return false;
-  return ffn_common_dtype(product) == FFN_FLOAT32 && !product->groups.experts && !product->batch_invariant;
+  enum { ALWAYS_FEW = 2 * FFN_CPU_PADDING, MOST_IN_FLOAT32 = 1024, MOST_PER_TOKEN = 16 };
+  const int64_t n = product->n;
+  if (n <= ALWAYS_FEW || n <= ffn_min(tokens, FFN_CPU_MAX_ROWS)) return true;
+  if (ffn_common_dtype(product) != FFN_FLOAT32 || product->groups.experts || product->batch_invariant) return false;
+  return n <= MOST_IN_FLOAT32 && tokens > FFN_CPU_FEW_TOKENS && tokens > n / MOST_PER_TOKEN;
 }
 
 // The first is for any job but a product.

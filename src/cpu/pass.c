@@ -14,7 +14,8 @@ enum {
   // long as it is wide.
   NARROWEST_ROWS = 64,
   NARROWEST_COLUMNS = 128,
-  TINY_K = 16,  // up to which a block mostly writes, and each edge between two costs more than balance gains
+  TINY_K = 16,          // up to which a block mostly writes, and each edge between two costs more than balance gains
+  SHORT_COLUMNS = 256,  // of dense ones, up to which a thread gains more from keeping to its own share
   SHORTEST_STREAM = 1 << 13,  // of quantised weights, since each begins by waiting for memory
 };
 
@@ -118,7 +119,7 @@ static void pack_together(pass *p, int64_t items) {
 
 // Neighbouring blocks of such weights share their pages, and memory serves those faster at the same time.
 static bool reads_long_columns(const ffn_product *product) {
-  return product->weight[0].column_stride != 1 && product->k > FFN_CPU_MODEST_K / 2;
+  return product->weight[0].column_stride != 1 && product->k > SHORT_COLUMNS;
 }
 
 static void run_pass(pass *p) {

@@ -78,11 +78,15 @@ static int count_parts(const ffn_product *p, int64_t tokens) {
   const double work = work_for(p, tokens);
   if (work < WORK_OF_A_SPLIT) return 1;
   int parts = FEWEST_PARTS;
-  while (parts < USUAL_PARTS && work / parts >= 2 * WORK_OF_A_PART && p->k / parts >= 2 * (int64_t)SHALLOWEST_PART)
-    parts *= 2;
-  while (parts >= USUAL_PARTS && parts < MOST_PARTS && p->k / parts > CACHED_X / tokens &&
-         outputs * parts * MOST_TOKENS <= MOST_SUMS)
-    parts *= 2;
+  for (; parts < USUAL_PARTS; parts *= 2) {
+    const bool halves_pay = work / parts >= 2 * WORK_OF_A_PART && p->k / parts >= 2 * (int64_t)SHALLOWEST_PART;
+    if (!halves_pay) return parts;
+  }
+  for (; parts < MOST_PARTS; parts *= 2) {
+    const bool x_is_cached = p->k / parts <= CACHED_X / tokens;
+    const bool has_room_for_more = outputs * parts * MOST_TOKENS <= MOST_SUMS;
+    if (x_is_cached || !has_room_for_more) break;
+  }
   return parts;
 }
 

@@ -25,7 +25,12 @@ typedef struct {
   share shares[MOST_SHARES];
 } item_queue;
 
+// The workers begin at the shares in even groups. Each of these two functions is the other's inverse.
 static int first_worker_of(const item_queue *queue, int number) { return queue->workers * number / queue->share_count; }
+
+static int share_of(const item_queue *queue, int worker) {
+  return ((worker + 1) * queue->share_count - 1) / queue->workers;
+}
 
 static int64_t first_item_of(const item_queue *queue, int number) {
   return queue->count * first_worker_of(queue, number) / queue->workers;
@@ -33,8 +38,8 @@ static int64_t first_item_of(const item_queue *queue, int number) {
 
 // A worker's first item is kept for it. So it begins at the same place in every call, and finds that data in its cache.
 static void take_items(item_queue *queue, int worker) {
-  const int own = ((worker + 1) * queue->share_count - 1) / queue->workers;
-  queue->work(queue->job, first_item_of(queue, own) + worker - first_worker_of(queue, own), worker);
+  const int own = share_of(queue, worker), place = worker - first_worker_of(queue, own);
+  queue->work(queue->job, first_item_of(queue, own) + place, worker);
   if (queue->count == queue->workers) return;
   for (int i = 0; i < queue->share_count; i++) {
     share *s = &queue->shares[(own + i) % queue->share_count];

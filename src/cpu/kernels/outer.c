@@ -139,7 +139,8 @@ static void multiply_slivers(const panel *p, int64_t vectors, int64_t begin, int
   tile_loop *const *loops = &all_loops[(vectors - 1) * (MOST_LOW + 1)];
   for (int64_t token = loops[TALL](p, 0, begin, end, ahead); token < p->tokens;) {
     const int64_t left = p->tokens - token;
-    token = loops[left <= MOST_LOW ? left : ffn_ceil_div(left, 2)](p, token, begin, end, ahead);
+    const int64_t height = left <= MOST_LOW ? left : ffn_ceil_div(left, 2);
+    token = loops[height](p, token, begin, end, ahead);
   }
 }
 
