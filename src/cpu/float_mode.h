@@ -1,5 +1,5 @@
 // A thread may flush subnormal numbers to zero, round another way or trap. Kernels run with none of that, so that their
-// bits do not depend on which thread computed them.
+// bits do not depend on which thread computed them. Where flushing is wanted, the back end sets it itself.
 #pragma once
 
 #include <stdint.h>
@@ -7,13 +7,16 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 
-enum { FFN_DEFAULT_FLOAT_MODE = 0x1f80 };  // every exception masked
+enum {
+  FFN_DEFAULT_FLOAT_MODE = 0x1f80,                            // every exception masked
+  FFN_FLUSHING_FLOAT_MODE = FFN_DEFAULT_FLOAT_MODE | 0x8040,  // subnormal operands and results are zero
+};
 static inline uintptr_t ffn_float_mode(void) { return _mm_getcsr() & ~(unsigned)_MM_EXCEPT_MASK; }
 static inline void ffn_set_float_mode(uintptr_t mode) { _mm_setcsr((unsigned)mode); }
 
 #elif defined(__aarch64__)
 
-enum { FFN_DEFAULT_FLOAT_MODE = 0 };
+enum { FFN_DEFAULT_FLOAT_MODE = 0, FFN_FLUSHING_FLOAT_MODE = 1 << 24 };
 static inline uintptr_t ffn_float_mode(void) {
   uintptr_t mode = 0;
   __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -24,7 +27,7 @@ static inline void ffn_set_float_mode(uintptr_t mode) { __asm__ volatile("msr fp
 #else
 #include <fenv.h>
 
-enum { FFN_DEFAULT_FLOAT_MODE = FE_TONEAREST };
+enum { FFN_DEFAULT_FLOAT_MODE = FE_TONEAREST, FFN_FLUSHING_FLOAT_MODE = FE_TONEAREST };
 static inline uintptr_t ffn_float_mode(void) { return (uintptr_t)fegetround(); }
 static inline void ffn_set_float_mode(uintptr_t mode) { fesetround((int)mode); }
 

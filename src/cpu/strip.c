@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cpu/features.h"
+#include "cpu/float_mode.h"
 
 // The floats that a worker may pack a lone token into, for quantised weights. Such a block needs only the start of the
 // scratch, for its sums and then for two biases and a row of the epilogue.
@@ -176,6 +177,17 @@ static ffn_cpu_output output_for(const ffn_product *p, const ffn_cpu_sums *block
   return (ffn_cpu_output){data, p->out_dtype, p->out_stride, bias};
 }
 
+// The bfloat16 instructions take subnormal numbers as zero. Beside them, kernels that widen do the same, since Intel's
+// cores would take forty times as long over such weights.
+static void multiply(const ffn_cpu_plan *p, const ffn_cpu_entry *entry, const ffn_cpu_block *block) {
+  const bool widens = !(entry->features & (FFN_HAS_AMX | FFN_HAS_AVX512_BF16));
+  const bool flushes =
+      p->context->max_tier >= FFN_TIER_AVX512_BF16 && widens && ffn_common_dtype(p->product) == FFN_BFLOAT16;
+  if (flushes) ffn_set_float_mode(FFN_FLUSHING_FLOAT_MODE);
+  entry->kernel->multiply(block);
+  if (flushes) ffn_set_float_mode(FFN_DEFAULT_FLOAT_MODE);
+}
+
 void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64_t begin, int64_t end, int worker) {
   const ffn_product *product = p->product;
   float *memory = ffn_cpu_memory_of(p, worker);
@@ -216,7 +228,7 @@ void ffn_cpu_multiply_strip(const ffn_cpu_plan *p, const ffn_cpu_strip *s, int64
     if (block.k == 0)
       memset(block.sums, 0, (size_t)(block.tokens * block.sums_stride) * sizeof(float));
     else
-      s->entry->kernel->multiply(&block);
+      multiply(p, s->entry, &block);
   }
   if (skips_epilogue) return;
   if (p->unswapped) result = transposed(result);

@@ -115,11 +115,7 @@ TEST(process, helpers_end_with_their_caller, ONCE | NATIVE) { EXPECT(holds_in_a_
 
 static void set_unusual_float_mode(void) {
   fesetround(FE_UPWARD);
-#if defined(__x86_64__)
-  ffn_set_float_mode(ffn_float_mode() | 0x8040);  // subnormal results and inputs are zero
-#elif defined(__aarch64__)
-  ffn_set_float_mode(ffn_float_mode() | 1 << 24);
-#endif
+  ffn_set_float_mode(ffn_float_mode() | FFN_FLUSHING_FLOAT_MODE);
 }
 
 // As a thread of the caller's pool might.
