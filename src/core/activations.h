@@ -6,8 +6,8 @@
 // FFN_##NAME is each one's constant in ffnkit.h.
 //
 // FUNCTION(NAME, name) needs three formulas, and does not compile without them: vec_##name in
-// cpu/kernels/gate.h, name##_of in gpu/device/gate.cuh and exact_##name in reference/operations.c. The wgmma kernel
-// compiles each for every sum in a thread's registers, which takes time.
+// cpu/kernels/activations.h, name##_of in gpu/device/gate.cuh and exact_##name in reference/operations.c. The wgmma
+// kernel compiles each for every sum in a thread's registers, which takes time.
 //
 // PRESET(NAME, name, FUNCTION, alpha, gate_limit, up_limit, up_offset) is a function with other defaults.
 #define FFN_ACTIVATIONS(FUNCTION, PRESET)               \

@@ -11,6 +11,7 @@ typedef struct {
   ffn_function function;
   ffn_dtype step_dtype;  // that each step is rounded to: float32, unless the rounding is stepwise
   bool plain;            // function(g) * u and nothing else
+  bool is_hidden;        // only the next product sees the result
   float alpha, gate_limit, activated_limit, up_limit, up_offset;
 } ffn_gate;
 

@@ -155,6 +155,7 @@ ffn_product *ffn_steps_multiply_result(ffn_steps *list, const ffn_product *produ
   second.x = (ffn_operand){first->out, first->out_stride, 1};
   second.groups = first->groups;
   second.groups.rows_per_x = 1;
+  first->gate.is_hidden = true;
   first->next.weight = second.weight[0];
   first->next.n = second.n;
   // A back end starts what follows a product only when all work before that product has ended, unless its weights were

@@ -95,9 +95,11 @@ typedef void ffn_cpu_prologue(const ffn_cpu_copy *copy);
 typedef struct {
   int32_t expert;
   int64_t first_token, tokens, first_column, columns;
-  const float *sums[2];            // one for each weight; a vector beyond any row may be read
-  int64_t sums_stride, sums_step;  // between tokens, and between columns; the first is 1 if they are transposed
-  float *scratch;                  // that of the block which was multiplied
+  const float *sums[2];  // one for each weight; a vector beyond any row may be read
+  // Between tokens, and between columns. The first is 1 if they are transposed; otherwise the second is 1, or 2 if gate
+  // and up alternate, and then two vectors beyond a row may be read.
+  int64_t sums_stride, sums_step;
+  float *scratch;  // that of the block which was multiplied
 } ffn_cpu_sums;
 
 typedef void ffn_cpu_epilogue(const ffn_product *product, const ffn_cpu_sums *block);

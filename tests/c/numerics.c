@@ -2,26 +2,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "tests/c/test.h"
-
-static void set(const problem *p, role which, int64_t row, int64_t column, double value) {
-  write_element(p->tensors[which].dtype, problem_element(p, which, row, column), 0, value);
-}
-
-static double result(const problem *p, int64_t row, int64_t column) {
-  return read_element(p->spec.out_dtype, problem_element(p, OUT, row, column), 0);
-}
-
-static void fill_with(const problem *p, role which, double value) {
-  for (int64_t row = 0; row < p->tensors[which].rows; row++)
-    for (int64_t column = 0; column < p->tensors[which].columns; column++) set(p, which, row, column, value);
-}
-
-static void upload_and_run(const problem *p) {
-  for (role which = X; which < OUT; which++) buffer_upload(&p->buffers[which]);
-  EXPECT_OK(problem_run(p, &test_context));
-  buffer_download(&p->buffers[OUT]);
-}
+#include "tests/c/elements.h"
 
 static double unit_in_last_place(ffn_dtype dtype, double value) {
   const int exponent = value == 0 ? -1000 : ilogb(value);

@@ -14,30 +14,9 @@ FFN_INLINE vec addend_at(const ffn_addend *addend, int64_t row, int64_t column, 
   return WITH_DTYPE(vec_gather, addend->dtype, source, addend->column_stride, count);
 }
 
-FFN_INLINE vec biased_sums(const ffn_product *product, const ffn_cpu_sums *block, int slot, int64_t token,
-                           int64_t column) {
-  const int64_t count = block->columns - column;
-  const float *sums = block->sums[slot] + token * block->sums_stride + column * block->sums_step;
-  const vec scaled = vec_gather(FFN_FLOAT32, sums, block->sums_step, count) * vec_splat(product->alpha);
-  const ffn_addend *bias = &product->bias[slot];
-  if (!bias->data) return scaled;
-  return scaled + addend_at(bias, block->expert, block->first_column + column, count);
-}
-
 FFN_INLINE int64_t out_row_of(const ffn_product *product, const ffn_cpu_sums *block, int64_t token) {
   const int64_t position = block->first_token + token;
   return product->groups.order ? product->groups.order[position] : position;
-}
-
-FFN_INLINE vec result_at(const ffn_product *product, const ffn_cpu_sums *block, int64_t token, int64_t column) {
-  vec value = biased_sums(product, block, 0, token, column);
-  if (product->activates)
-    value =
-        vec_gate(&product->gate, value, product->paired ? biased_sums(product, block, 1, token, column) : vec_splat(1));
-  if (!product->residual.data) return value;
-  const vec residual = addend_at(&product->residual, out_row_of(product, block, token), block->first_column + column,
-                                 block->columns - column);
-  return vec_fma(residual, vec_splat(product->beta), value);
 }
 
 FFN_INLINE char *out_row(const ffn_product *product, const ffn_cpu_sums *block, int64_t token) {
@@ -55,64 +34,68 @@ FFN_INLINE void prefetch_later_row(ffn_dtype dtype, const ffn_product *product, 
     prefetch_to_l2(out_row(product, block, token + AHEAD) + line);
 }
 
-FFN_INLINE void finish_fully(ffn_dtype dtype, ffn_product product, ffn_cpu_sums block) {
-  for (int64_t token = 0; token < block.tokens; token++) {
-    prefetch_later_row(dtype, &product, &block, token);
-    char *out = out_row(&product, &block, token);
-    for (int64_t column = 0; column < block.columns; column += LANES)
-      vec_store_first(dtype, ffn_element(out, dtype, column), result_at(&product, &block, token, column),
-                      block.columns - column);
-  }
-}
-
 // One token's sums and the widened biases. What is absent is NULL.
 typedef struct {
   const float *sums[2], *biases[2];
   float alpha;
+  bool is_hidden;
   vec *held;  // room for a pass
-} plain_row;
+} row_sums;
 
 FFN_INLINE vec plus_bias(vec sums, const float *bias, int64_t column) {
   if (!bias) return sums;
   return sums + vec_load_floats(bias + column);
 }
 
+FFN_INLINE vec gates_at(row_sums row, int64_t column) {
+  return plus_bias(vec_load_floats(row.sums[0] + column), row.biases[0], column);
+}
+
 // `power` is that of a smooth function.
-FFN_INLINE vec plain_result(int function, plain_row row, int64_t column, const vec *power) {
-  const vec sums = vec_load_floats(row.sums[0] + column);
-  if (function == NO_GATE) return plus_bias(sums * vec_splat(row.alpha), row.biases[0], column);
-  const vec g = plus_bias(sums, row.biases[0], column);
-  const vec activated = is_smooth(function) ? smooth_result(function, g, *power) : vec_activate(function, g);
-  if (!row.sums[1]) return activated;
-  return activated * plus_bias(vec_load_floats(row.sums[1] + column), row.biases[1], column);
+FFN_INLINE vec plain_result(int function, bool has_far, row_sums row, int64_t column, const vec *power) {
+  if (function == NO_GATE)
+    return plus_bias(vec_load_floats(row.sums[0] + column) * vec_splat(row.alpha), row.biases[0], column);
+  const vec g = gates_at(row, column);
+  const vec u = row.sums[1] ? plus_bias(vec_load_floats(row.sums[1] + column), row.biases[1], column) : vec_splat(1);
+  return plain_gate(function, has_far, row.is_hidden, g, is_smooth(function) ? *power : vec_zero(), u);
 }
 
 // Columns [begin, end), which are at most PASS vectors. Each step of a smooth function has a loop of its own, since the
-// whole chain is too long for the processor to overlap with the next.
-FFN_INLINE void finish_pass(ffn_dtype dtype, int function, plain_row row, void *out, int64_t begin, int64_t end) {
+// whole chain is too long for the processor to overlap with the next. Declines if it meets far gates that it was not
+// told of.
+FFN_INLINE bool try_pass(ffn_dtype dtype, int function, bool has_far, row_sums row, void *out, int64_t begin,
+                         int64_t end) {
   vec *const held = row.held, *next = held;
   if (function != NO_GATE && is_smooth(function)) {
-    for (int64_t column = begin; column < end; column += LANES)
-      *next++ = smooth_exponent(function, plus_bias(vec_load_floats(row.sums[0] + column), row.biases[0], column));
+    vec farthest = vec_zero();
+    for (int64_t column = begin; column < end; column += LANES) {
+      const vec g = gates_at(row, column);
+      farthest = farther_of(farthest, g);
+      *next++ = smooth_exponent(function, has_far, g);
+    }
+    if (!has_far && is_far(function, farthest)) return false;
     next = held;
-    for (int64_t column = begin; column < end; column += LANES, next++) *next = smooth_power(function, *next);
+    for (int64_t column = begin; column < end; column += LANES, next++) *next = smooth_power(function, has_far, *next);
   }
   int64_t column = begin;
   for (next = held; column + LANES < end; column += 2 * (int64_t)LANES, next += 2)
-    vec_store_two(dtype, ffn_element(out, dtype, column), plain_result(function, row, column, next),
-                  plain_result(function, row, column + LANES, next + 1), end - column);
-  if (column >= end) return;
-  const vec last = plain_result(function, row, column, next);
+    vec_store_two(dtype, ffn_element(out, dtype, column), plain_result(function, has_far, row, column, next),
+                  plain_result(function, has_far, row, column + LANES, next + 1), end - column);
+  if (column >= end) return true;
+  const vec last = plain_result(function, has_far, row, column, next);
   vec_store_two(dtype, ffn_element(out, dtype, column), last, last, end - column);
+  return true;
 }
 
-FFN_INLINE void finish_row(ffn_dtype dtype, int function, plain_row row, void *out, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += (int64_t)PASS * LANES)
-    finish_pass(dtype, function, row, out, column, ffn_min(column + (int64_t)PASS * LANES, columns));
+FFN_INLINE void finish_row(ffn_dtype dtype, int function, row_sums row, void *out, int64_t columns) {
+  for (int64_t begin = 0; begin < columns; begin += (int64_t)PASS * LANES) {
+    const int64_t end = ffn_min(begin + (int64_t)PASS * LANES, columns);
+    if (!try_pass(dtype, function, false, row, out, begin, end)) try_pass(dtype, function, true, row, out, begin, end);
+  }
 }
 
 FFN_INLINE void finish_rows(ffn_dtype dtype, int function, const ffn_product *product, ffn_cpu_sums block,
-                            plain_row row) {
+                            row_sums row) {
   for (int64_t token = 0; token < block.tokens; token++) {
     prefetch_later_row(dtype, product, &block, token);
     row.sums[0] = block.sums[0] + token * block.sums_stride;
@@ -133,10 +116,7 @@ static const float *widened_bias(const ffn_addend *bias, ffn_cpu_sums *block) {
 }
 
 // The usual case, with no residual and no special gate.
-FFN_INLINE void finish_plainly(ffn_dtype dtype, const ffn_product *product, ffn_cpu_sums block) {
-  plain_row row = {.alpha = product->alpha};
-  for (int slot = 0; slot < ffn_weight_count(product); slot++)
-    row.biases[slot] = widened_bias(&product->bias[slot], &block);
+FFN_INLINE void finish_plainly(ffn_dtype dtype, const ffn_product *product, ffn_cpu_sums block, row_sums row) {
   row.held = (vec *)block.scratch;
   const int wanted = product->activates ? (int)product->gate.function : NO_GATE;
   UNROLL
@@ -144,13 +124,60 @@ FFN_INLINE void finish_plainly(ffn_dtype dtype, const ffn_product *product, ffn_
     if (function == wanted) finish_rows(dtype, function, product, block, row);
 }
 
+// One weight's sums from `column` on, times alpha and plus the bias.
+FFN_INLINE void load_values(const ffn_cpu_sums *block, row_sums row, int slot, int64_t token, int64_t column,
+                            vec *values, int vectors) {
+  const bool interleaved = block->sums_step == 2;
+  const float *sums = block->sums[interleaved ? 0 : slot] + token * block->sums_stride;
+  for (int i = 0; i < vectors; i++, column += LANES) {
+    const float *at = sums + column * block->sums_step;
+    vec own = vec_load_floats(at);
+    if (interleaved) own = vec_unzip(own, vec_load_floats(at + LANES), slot);
+    values[i] = plus_bias(own * vec_splat(row.alpha), row.biases[slot], column);
+  }
+}
+
+FFN_INLINE void add_residual(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block, int64_t token,
+                             int64_t column, vec *values, int vectors) {
+  const ffn_operand residual = {product->residual.data, product->residual.row_stride, product->residual.column_stride};
+  const ffn_operand own = operand_at(dtype, residual, out_row_of(product, block, token), block->first_column);
+  for (int i = 0; i < vectors; i++, column += LANES) {
+    const void *source = operand_at(dtype, own, 0, column).data;
+    const vec addend = vec_gather(dtype, source, own.column_stride, block->columns - column);
+    values[i] = vec_fma(addend, vec_splat(product->beta), values[i]);
+  }
+}
+
+FFN_INLINE void finish_fully(ffn_dtype dtype, const ffn_product *product, ffn_cpu_sums block, row_sums row) {
+  gate_operands o;
+  for (int i = 0; i < GATE_VECTORS; i++) o.u[i] = vec_splat(1);
+  for (int64_t token = 0; token < block.tokens; token++) {
+    prefetch_later_row(dtype, product, &block, token);
+    char *out = out_row(product, &block, token);
+    for (int64_t column = 0; column < block.columns;) {
+      const int vectors = gate_vectors_for(block.columns - column);
+      load_values(&block, row, 0, token, column, o.g, vectors);
+      if (product->paired) load_values(&block, row, 1, token, column, o.u, vectors);
+      if (product->activates) apply_gate(&product->gate, &o, vectors);
+      if (product->residual.data)
+        WITH_DTYPE(add_residual, product->residual.dtype, product, &block, token, column, o.g, vectors);
+      for (int i = 0; i < vectors; i++, column += LANES)
+        vec_store_first(dtype, ffn_element(out, dtype, column), o.g[i], block.columns - column);
+    }
+  }
+}
+
 // Structs are passed by value, so that the compiler knows that the stores leave them alone.
-static void finish(const ffn_product *product, const ffn_cpu_sums *block) {
+static void finish(const ffn_product *product, const ffn_cpu_sums *sums) {
+  ffn_cpu_sums block = *sums;
+  row_sums row = {.alpha = product->alpha, .is_hidden = product->gate.is_hidden};
+  for (int slot = 0; slot < ffn_weight_count(product); slot++)
+    row.biases[slot] = widened_bias(&product->bias[slot], &block);
   const bool has_plain_gate = !product->activates || (product->gate.plain && product->alpha == 1);
-  if (has_plain_gate && block->sums_step == 1 && !product->residual.data)
-    WITH_DTYPE(finish_plainly, product->out_dtype, product, *block);
+  if (has_plain_gate && block.sums_step == 1 && !product->residual.data)
+    WITH_DTYPE(finish_plainly, product->out_dtype, product, block, row);
   else
-    WITH_DTYPE(finish_fully, product->out_dtype, *product, *block);
+    WITH_DTYPE(finish_fully, product->out_dtype, product, block, row);
 }
 
 // Rows of a few columns would leave most lanes idle, and give an activation too few vectors to overlap.

@@ -1,95 +1,84 @@
-// The gate on vectors. See core/gate.h for the formulas.
+// Any gate, with its limits and roundings, on a few vectors. Each step has a loop of its own, since the whole chain is
+// too long for the processor to overlap with the next.
 #pragma once
 
-#include <float.h>
+#include "cpu/kernels/activations.h"
 
-#include "core/gate.h"
-#include "cpu/simd/simd.h"
+enum { GATE_VECTORS = 8, GATE_COLUMNS = GATE_VECTORS * LANES };
 
-FFN_INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
-  vec sum = vec_splat(coefficients[0]);
-  UNROLL
-  for (int i = 1; i < count; i++) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
-  return sum;
-}
+typedef struct {
+  vec g[GATE_VECTORS], u[GATE_VECTORS];  // the results replace g, before their last rounding
+  vec held[GATE_VECTORS];
+} gate_operands;
 
-// 2^(t + shift) for a whole shift, where the result is a normal float, or one power beyond. The relative error is below
-// 2e-7.
-FFN_INLINE vec vec_exp2(vec t, float shift) {
-  static const float fraction[] = {0.0013264739F, 0.00967151672F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
-  const vec magic = vec_splat(0x1.8p23F + 127 + shift);  // leaves the biased exponent in the lowest bits
-  const vec whole = t + magic;
-  return vec_shift_into_exponent(whole) * vec_polynomial(t - (whole - magic), fraction, FFN_COUNT(fraction));
-}
-
-// Intel's cores take a hundred times as long over a result that underflows. So exponents stop just where vec_exp2 gives
-// infinity or zero, and a very negative gate gets a factor of exactly zero.
-#define INFINITE_EXPONENT (128 + FFN_EXP2_SHIFT)
-#define GELU_ZERO_REACH 14.65F
-
-// 1 / (1 + 2^t), in three steps.
-FFN_INLINE vec logistic_exponent(vec t) { return vec_min(vec_splat(INFINITE_EXPONENT), vec_max(vec_splat(-60), t)); }
-FFN_INLINE vec logistic_power(vec exponent) { return vec_exp2(exponent, -FFN_EXP2_SHIFT); }
-FFN_INLINE vec logistic_of(vec power) { return vec_splat(FFN_EXP2_UNSHIFT) / (vec_splat(FFN_EXP2_UNSHIFT) + power); }
-FFN_INLINE vec vec_logistic(vec t) { return logistic_of(logistic_power(logistic_exponent(t))); }
-
-FFN_INLINE vec vec_scale_gate(vec g, vec factor) {
-  return vec_max(vec_splat(-FLT_MAX), g) * factor;  // -Inf · 0 must be 0
-}
-
-// A smooth function takes three steps: an exponent, 2 to that power, and the result.
-FFN_INLINE bool is_smooth(ffn_function function) {
-  return function == FFN_FUNCTION_SILU || function == FFN_FUNCTION_GELU || function == FFN_FUNCTION_GELU_TANH;
-}
-
-FFN_INLINE vec smooth_exponent(ffn_function function, vec g) {
-  static const float tail[] = FFN_GELU_TAIL_POLYNOMIAL;
-  if (function == FFN_FUNCTION_GELU)
-    return -vec_polynomial(vec_min(vec_splat(GELU_ZERO_REACH), vec_abs(g)), tail, FFN_COUNT(tail));
-  if (function == FFN_FUNCTION_SILU) return logistic_exponent(g * vec_splat(-FFN_LOG2_E));
-  return logistic_exponent(g * vec_fma(g * g, vec_splat(FFN_GELU_TANH_CUBIC), vec_splat(FFN_GELU_TANH_LINEAR)));
-}
-
-FFN_INLINE vec smooth_power(ffn_function function, vec exponent) {
-  return function == FFN_FUNCTION_GELU ? vec_exp2(exponent, FFN_EXP2_SHIFT + 1) : logistic_power(exponent);
-}
-
-FFN_INLINE vec smooth_result(ffn_function function, vec g, vec power) {
-  if (function != FFN_FUNCTION_GELU) return vec_scale_gate(g, logistic_of(power));
-  const vec tail = power * vec_splat(FFN_EXP2_UNSHIFT / 2);
-  return vec_scale_gate(g, vec_if_negative(g, tail, vec_splat(1) - tail));
-}
-
-FFN_INLINE vec smooth(ffn_function function, vec g) {
-  return smooth_result(function, g, smooth_power(function, smooth_exponent(function, g)));
-}
-
-FFN_INLINE vec vec_silu(vec g) { return smooth(FFN_FUNCTION_SILU, g); }
-FFN_INLINE vec vec_gelu(vec g) { return smooth(FFN_FUNCTION_GELU, g); }
-FFN_INLINE vec vec_gelu_tanh(vec g) { return smooth(FFN_FUNCTION_GELU_TANH, g); }
-FFN_INLINE vec vec_relu(vec g) { return vec_max(vec_zero(), g); }
-FFN_INLINE vec vec_relu2(vec g) { return vec_relu(g) * vec_relu(g); }
-
-FFN_INLINE vec vec_activate(ffn_function function, vec g) {
-#define ACTIVATE(NAME, name) \
-  case FFN_FUNCTION_##NAME: return vec_##name(g);
-  switch (function) { FFN_ACTIVATIONS(ACTIVATE, FFN_SKIP) }
-  __builtin_unreachable();
-}
-
-// The gate's result, before its last rounding to dtype.
-FFN_INLINE vec vec_gate(const ffn_gate *gate, vec g, vec u) {
-  if (gate->plain) return vec_activate(gate->function, g) * u;
-
-  const ffn_dtype step = gate->step_dtype;
-  g = vec_round(step, vec_min(vec_splat(gate->gate_limit), g));
-  u = vec_round(step, vec_min(vec_splat(gate->up_limit), vec_max(vec_splat(-gate->up_limit), u)));
-  if (gate->up_offset != 0) u = vec_round(step, u + vec_splat(gate->up_offset));
-  if (gate->alpha == 1) {
-    g = vec_activate(gate->function, g);
-  } else {  // three operations in eager PyTorch, so three roundings
-    const vec scaled = vec_round(step, g * vec_splat(gate->alpha));
-    g = vec_scale_gate(g, vec_round(step, vec_logistic(scaled * vec_splat(-FFN_LOG2_E))));
+FFN_INLINE void apply_limits(ffn_dtype step, ffn_gate gate, gate_operands *o, int count) {
+  for (int i = 0; i < count; i++) {
+    o->g[i] = vec_round(step, vec_min(vec_splat(gate.gate_limit), o->g[i]));
+    o->u[i] = vec_round(step, vec_min(vec_splat(gate.up_limit), vec_max(vec_splat(-gate.up_limit), o->u[i])));
+    if (gate.up_offset != 0) o->u[i] = vec_round(step, o->u[i] + vec_splat(gate.up_offset));
   }
-  return vec_round(step, vec_min(vec_splat(gate->activated_limit), g)) * u;
 }
+
+FFN_INLINE bool any_is_far(ffn_function function, const vec *gates, int count) {
+  vec farthest = vec_zero();
+  for (int i = 0; i < count; i++) farthest = farther_of(farthest, gates[i]);
+  return is_far(function, farthest);
+}
+
+FFN_INLINE void find_powers(ffn_function function, bool has_far, const vec *gates, vec *powers, int count) {
+  for (int i = 0; i < count; i++) powers[i] = smooth_exponent(function, has_far, gates[i]);
+  for (int i = 0; i < count; i++) powers[i] = smooth_power(function, has_far, powers[i]);
+}
+
+// A plain gate is then complete. Returns whether any was far.
+FFN_INLINE bool activate(ffn_function function, ffn_gate gate, gate_operands *o, int count) {
+  const bool has_far = any_is_far(function, o->g, count);
+  if (is_smooth(function)) find_powers(function, has_far, o->g, o->held, count);
+  for (int i = 0; i < count; i++) {
+    const vec power = is_smooth(function) ? o->held[i] : vec_zero();
+    o->g[i] = plain_gate(function, has_far, gate.is_hidden, o->g[i], power, gate.plain ? o->u[i] : vec_splat(1));
+  }
+  return has_far;
+}
+
+FFN_INLINE vec times(bool may_be_tiny, vec a, vec b) {
+  if (may_be_tiny) return vec_multiply_tiny(a, b);
+  return a * b;
+}
+
+FFN_INLINE vec sigmoid_of(bool has_far, bool is_hidden, vec g, vec power) {
+  if (!has_far) return logistic_of(power, vec_splat(1));
+  return vec_multiply_tiny(lifted_factor(FFN_FUNCTION_SILU, g, power), drop_for(FFN_FUNCTION_SILU, is_hidden, g));
+}
+
+// g · sigmoid(alpha · g) is three operations in eager PyTorch, so three roundings.
+FFN_INLINE bool activate_with_alpha(ffn_dtype step, ffn_gate gate, gate_operands *o, int count) {
+  vec scaled[GATE_VECTORS];
+  for (int i = 0; i < count; i++) scaled[i] = vec_round(step, o->g[i] * vec_splat(gate.alpha));
+  const bool has_far = any_is_far(FFN_FUNCTION_SILU, scaled, count);
+  find_powers(FFN_FUNCTION_SILU, has_far, scaled, o->held, count);
+  for (int i = 0; i < count; i++) o->held[i] = sigmoid_of(has_far, gate.is_hidden, scaled[i], o->held[i]);
+  for (int i = 0; i < count; i++) o->g[i] = times(has_far, finite_below(o->g[i]), vec_round(step, o->held[i]));
+  return has_far;
+}
+
+FFN_INLINE void multiply_by_up(ffn_dtype step, ffn_gate gate, bool has_far, gate_operands *o, int count) {
+  for (int i = 0; i < count; i++)
+    o->g[i] = times(has_far, vec_round(step, vec_min(vec_splat(gate.activated_limit), o->g[i])), o->u[i]);
+}
+
+static void apply_gate(const ffn_gate *gate, gate_operands *o, int count) {
+  bool has_far = false;
+  if (!gate->plain) WITH_DTYPE(apply_limits, gate->step_dtype, *gate, o, count);
+  if (gate->alpha != 1) {
+    has_far = WITH_DTYPE(activate_with_alpha, gate->step_dtype, *gate, o, count);
+  } else {
+    UNROLL
+    for (int function = 0; function < FFN_FUNCTION_COUNT; function++)
+      if (function == (int)gate->function) has_far = activate(function, *gate, o, count);
+  }
+  if (!gate->plain) WITH_DTYPE(multiply_by_up, gate->step_dtype, *gate, has_far, o, count);
+}
+
+// The vectors of one call of apply_gate, if so many columns are left.
+FFN_INLINE int gate_vectors_for(int64_t columns) { return (int)ffn_ceil_div(ffn_min(columns, GATE_COLUMNS), LANES); }

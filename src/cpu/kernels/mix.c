@@ -1,7 +1,7 @@
 // Adds up part of one token's expert rows, in order of slot, and then the shared expert's and the residual.
 // Bound by memory.
 #include "cpu/kernels.h"
-#include "cpu/kernels/gate.h"
+#include "cpu/kernels/exponential.h"
 
 enum { CHUNK = 512 };
 

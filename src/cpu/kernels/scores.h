@@ -2,7 +2,7 @@
 // often be mispredicted.
 #pragma once
 
-#include "cpu/kernels/gate.h"
+#include "cpu/kernels/exponential.h"
 
 // e^z for z ≤ 0, down to where it underflows.
 FFN_INLINE vec exp_of_negative(vec z) {

@@ -119,6 +119,14 @@ FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
 }
 FFN_INLINE vec vec_abs(vec v) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0F), v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return _mm256_blendv_ps(b, a, v); }
+FFN_INLINE bool vec_all_above(vec v, vec limit) { return !_mm256_movemask_ps(_mm256_cmp_ps(v, limit, _CMP_NGT_UQ)); }
+
+// The product is exact in doubles, and the conversions take subnormal numbers at full speed.
+FFN_INLINE vec vec_multiply_tiny(vec a, vec b) {
+  const __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(a)) * _mm256_cvtps_pd(_mm256_castps256_ps128(b));
+  const __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(a, 1)) * _mm256_cvtps_pd(_mm256_extractf128_ps(b, 1));
+  return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
+}
 
 FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23));

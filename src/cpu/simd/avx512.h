@@ -107,6 +107,15 @@ FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) {
   return _mm512_mask_blend_ps(_mm512_movepi32_mask(_mm512_castps_si512(v)), b, a);
 }
 
+FFN_INLINE bool vec_all_above(vec v, vec limit) { return !_mm512_cmp_ps_mask(v, limit, _CMP_NGT_UQ); }
+
+// The product is exact in doubles, and the conversions take subnormal numbers at full speed.
+FFN_INLINE vec vec_multiply_tiny(vec a, vec b) {
+  const __m512d low = _mm512_cvtps_pd(_mm512_castps512_ps256(a)) * _mm512_cvtps_pd(_mm512_castps512_ps256(b));
+  const __m512d high = _mm512_cvtps_pd(_mm512_extractf32x8_ps(a, 1)) * _mm512_cvtps_pd(_mm512_extractf32x8_ps(b, 1));
+  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(low)), _mm512_cvtpd_ps(high), 1);
+}
+
 FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23));
 }

@@ -64,6 +64,8 @@ FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
 }
 FFN_INLINE vec vec_abs(vec v) { return vabsq_f32(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return vbslq_f32(vcltzq_f32(v), a, b); }
+FFN_INLINE bool vec_all_above(vec v, vec limit) { return vminvq_u32(vcgtq_f32(v, limit)); }
+FFN_INLINE vec vec_multiply_tiny(vec a, vec b) { return a * b; }
 FFN_INLINE vec vec_shift_into_exponent(vec v) {
   return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(v), 23));
 }

@@ -70,6 +70,13 @@ FFN_INLINE vec vec_max_as_integers(vec a, vec b) {
 }
 FFN_INLINE vec vec_abs(vec v) { return fabsf(v); }
 FFN_INLINE vec vec_if_negative(vec v, vec a, vec b) { return v < 0 ? a : b; }
+FFN_INLINE bool vec_all_above(vec v, vec limit) { return v > limit; }
+
+FFN_INLINE vec vec_multiply_tiny(vec a, vec b) {
+  const volatile double exact = (double)a * b;  // or the compiler would multiply the floats
+  return (float)exact;
+}
+
 FFN_INLINE vec vec_shift_into_exponent(vec v) { return ffn_float_of_bits(ffn_bits_of_float(v) << 23); }
 FFN_INLINE vec vec_unzip(vec a, vec b, bool odd) { return odd ? b : a; }
 FFN_INLINE vec vec_swap(vec v, int distance) { return (void)distance, v; }

@@ -17,6 +17,8 @@
 //   vec_max_as_integers(a, b)     compares their bits as int32_t
 //   vec_abs(v)
 //   vec_if_negative(v, a, b)      a where v < 0, else b; either for -0 and NaN
+//   vec_all_above(v, limit)       whether every lane is; a NaN is not
+//   vec_multiply_tiny(a, b)       a·b, with the same bits, and no slower if any of the three is subnormal
 //   vec_shift_into_exponent(v)    the bits of v, shifted left by 23
 //   vec_unzip(a, b, odd)          the even or the odd lanes of a, and then of b
 //   vec_swap(v, distance)         lane i takes lane i ^ distance
