@@ -86,6 +86,37 @@ TEST(products, long_rows, ON_BOTH) {
                                     .integers = true});
 }
 
+// Layers of about a multiprocessor's shared memory for each block. On Hopper, pairs of blocks halve a long k, several
+// tiles share one x, and a ring is refilled a few times or never. Each case comes with and without constant weights.
+TEST(products, small_layers, ON_GPU | NATIVE) {
+  static const struct {
+    int64_t n, k;
+  } shapes[] = {{4864, 896}, {3072, 1024}, {1032, 136}, {5000, 2112}, {5000, 2120}, {10248, 1600}, {9000, 840}};
+  for (int i = 0; i < COUNT(shapes); i++)
+    FOR_EACH (int64_t, m, 1, 5, 8, 9, 16)
+      for (int turn = 0; turn < 4; turn++)
+        test_problem((problem_spec){.op = OP_MLP,
+                                    .dtype = (i + m) % 2 ? FFN_BFLOAT16 : FFN_FLOAT16,
+                                    .m = m,
+                                    .n = shapes[i].n,
+                                    .k = shapes[i].k,
+                                    .ungated = shapes[i].n == 9000,
+                                    .addend_dtype = turn >= 2 && m % 2 ? FFN_FLOAT32 : 0,
+                                    .has_residual = turn >= 2,
+                                    .in_place = turn >= 2 && m == 8,
+                                    .alpha = 1,
+                                    .beta = 1});
+}
+
+// Exact sums show an input that both halves of k took, or neither.
+TEST(products, halves_of_k, ON_GPU) {
+  FOR_EACH (int64_t, n, 40, 133, 1100, 2112)
+    FOR_EACH (int64_t, k, 1024, 1032, 1160, 4872)
+      FOR_EACH (int64_t, m, 5, 16)
+        if (!test_quick || n * k < 200000)
+          test_problem((problem_spec){.op = OP_LINEAR, .dtype = FFN_FLOAT16, .m = m, .n = n, .k = k, .integers = true});
+}
+
 // Each count of tokens in a tile, against a k that is odd, ends within a vector, or spans several runs and chunks.
 TEST(products, short_or_odd_k, ON_CPU) {
   int turn = 0;

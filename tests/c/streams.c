@@ -114,10 +114,14 @@ static void surround(problem_spec *spec) {
 static void test_late_writes(void) {
   // The quick suite is for sanitizers, which run one kernel at a time.
   if (test_context.max_tier == FFN_TIER_SM90 && !test_quick) expect_the_writer_to_be_late();
-  for (int kind = 0; kind < 2 * OP_COUNT; kind++)
+  for (int kind = 0; kind < 3 * OP_COUNT; kind++)
     for (role late = X; late <= OUT; late++) {
-      problem_spec spec = layer(kind % 2 ? 4 : 100, 1);
-      spec.op = (operation)(kind / 2);
+      problem_spec spec = layer(kind % 3 ? 4 : 100, 1);
+      spec.op = (operation)(kind / 3);
+      if (kind % 3 == 2) {  // large enough for the ring kernel, whose warps each wait for themselves
+        if (test_quick || !problem_takes_residual(&spec)) continue;
+        spec.m = 6, spec.n = problem_mixes(&spec) ? 512 : 3072, spec.k = 1024;
+      }
       if (problem_takes_residual(&spec) && late >= NORM_WEIGHT && late <= RESIDUAL) surround(&spec);
       if (late == COUNTS) spec.routing = ROUTING_WILD;  // the pattern that has them
       if (!test_next_case()) continue;

@@ -147,6 +147,14 @@ DEVICE void barrier_arrive_in_block(uint32_t barrier, int rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank)) : "memory");
 }
 
+// Like a copy, it adds its bytes to that block's barrier as they land.
+DEVICE void send_to_block(uint32_t target, float value, uint32_t barrier, int rank) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(address_in_block(target, rank)),
+      "f"(value), "r"(address_in_block(barrier, rank))
+      : "memory");
+}
+
 DEVICE const float *pointer_in_block(const float *place, int rank) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(rank));
   return place;

@@ -5,7 +5,7 @@
 #include "gpu/device/held_x.cuh"
 #include "gpu/device/pipeline.cuh"
 #include "gpu/device/single_output.cuh"
-#include "gpu/ring/schedule.cuh"
+#include "gpu/ring/halves.cuh"
 
 constexpr int CONSUMER_THREADS = FFN_RING_CONSUMERS * WARP;
 constexpr int TURN = 4 * FFN_CHUNK_ELEMENTS;  // inputs that a warp takes at once: four lanes read a row, a chunk each
@@ -86,35 +86,35 @@ DEVICE void multiply_stage(const ffn_product &p, float (&sums)[2][OCTETS][4], co
   }
 }
 
-// Leaves a warp's sums in shared memory, as partial[warp][token][weight row].
+// Leaves a warp's sums in shared memory, as partial[warp][token][row of a half], with both halves side by side.
 template <int OCTETS>
-DEVICE void park_sums(const float (&sums)[2][OCTETS][4], int tokens, float *partial, int warp) {
+DEVICE void park_sums(const float (&sums)[2][OCTETS][4], const ring_tile &tile, const ffn_ring_plan &plan,
+                      float2 *partial, int warp) {
   const int lane = threadIdx.x % WARP;
+  partial += warp * plan.warp_partials;
   UNROLL
-  for (int half = 0; half < 2; half++) {
+  for (int octet = 0; octet < OCTETS; octet++) {
     UNROLL
-    for (int octet = 0; octet < OCTETS; octet++) {
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        const int token = 8 * octet + fragment_token(lane, i), row = half * FFN_RING_HALF + fragment_row(lane, i);
-        if (token < tokens) partial[(warp * tokens + token) * FFN_RING_PARTIAL_PITCH + row] = sums[half][octet][i];
-      }
+    for (int i = 0; i < 4; i++) {
+      const int token = 8 * octet + fragment_token(lane, i), row = fragment_row(lane, i);
+      if (token < tile.tokens.count && row < tile.half_width)
+        partial[token * plan.token_partials + row] = {sums[0][octet][i], sums[1][octet][i]};
     }
   }
 }
 
 // Of the gate and of any up.
-DEVICE float2 add_warps(const ffn_product &p, const ffn_ring_plan &plan, const float *partial, int tokens, int token,
-                        int output) {
-  float sum = 0, up = 0;
+DEVICE float2 add_warps(const ffn_ring_plan &plan, const float2 *partial, int token, int output) {
+  partial += token * plan.token_partials + output % FFN_RING_HALF;
+  float2 total = {};
   UNROLL
   for (int warp = 0; warp < FFN_RING_CONSUMERS; warp++) {
-    const float *row = partial + (warp * tokens + token) * FFN_RING_PARTIAL_PITCH + output;
-    sum += row[0];
-    if (p.paired) up += row[FFN_RING_HALF];
+    const float2 own = partial[warp * plan.warp_partials];
+    total.x += own.x;
+    total.y += own.y;
   }
   const float factor = deferred_factor(plan.held, token);
-  return {sum * factor, up * factor};
+  return {(output < FFN_RING_HALF ? total.x : total.y) * factor, total.y * factor};
 }
 
 // A thread takes one output of one token at a time. Calls visit(token, output).
@@ -132,9 +132,10 @@ DEVICE void for_each_own_output(const ring_tile &tile, Visit visit) {
 
 template <ffn_dtype DTYPE, int OCTETS, class Loader, class Schedule>
 DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring, char *shared,
-                    bool holds_x, int warp) {
-  float *partial = (float *)(shared + FFN_RING_BARRIER_BYTES);
-  const int lane = threadIdx.x % WARP, k = (int)p.k;
+                    int warp) {
+  float2 *partial = (float2 *)(shared + FFN_RING_BARRIER_BYTES);
+  const int lane = threadIdx.x % WARP, k = tiles.inputs();
+  int refills = plan.refills;
   lane_offsets<OCTETS> offsets(plan, lane);
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
@@ -149,21 +150,24 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
     float sums[2][OCTETS][4] = {};
     for (int input = 0; input < k; input += plan.segment, ring.advance()) {
       const uint32_t weights = shared_address(shared) + plan.ring_offset + ring.stage * plan.stage_bytes;
-      const uint32_t held = shared_address(shared) + plan.held.rows + input * plan.x_bytes;
-      const ring_stage stage = {weights, holds_x ? held : weights + plan.x_offset};
+      const uint32_t whole_x = shared_address(shared) + plan.whole_x_offset + input * plan.x_bytes;
+      const ring_stage stage = {weights, tiles.has_whole_x() ? whole_x : weights + plan.x_offset};
       const int length = min(plan.segment, k - input);
       ring.wait_until_full();
       multiply_stage<DTYPE>(p, sums, offsets, halves, stage, length, warp);
+      if (!Schedule::GROUPED && refills-- <= 0) continue;  // which spares a fence
       Loader::finish_reading();
       __syncwarp();
       if (lane == 0) barrier_arrive(ring.empty());
     }
 
     if (round > 0) sync_some_threads(CONSUMER_THREADS);  // the previous tile's sums have been read
-    park_sums(sums, tile.tokens.count, partial, warp);
+    park_sums(sums, tile, plan, partial, warp);
     sync_some_threads(CONSUMER_THREADS);
     for_each_own_output<OCTETS>(tile, [&](int token, int output) INLINED {
-      const float2 total = add_warps(p, plan, partial, tile.tokens.count, token, output);
+      float2 total = add_warps(plan, partial, token, output);
+      if constexpr (Schedule::MAY_HALVE)
+        if (plan.is_halved && !ring_inbox(plan, shared).combine(token, output, total.x)) return;
       result.finish(tile.tokens, token, (uint32_t)tile.column + output, total);
     });
   }

@@ -5,7 +5,8 @@
 // producers, so constant weights fill the ring while the previous kernel still computes x.
 //
 // The weights are the 16-row side of mma.sync. Consumer warps take turns along k, 32 inputs at a time, and at the end
-// of a tile their sums are added in order of warp.
+// of a tile their sums are added in order of warp. With few outputs, two blocks may each take half of k: see
+// halves.cuh.
 //
 // DTYPE is float32 if either operand is; see eight_inputs.cuh.
 #pragma once
@@ -15,35 +16,51 @@
 #include "gpu/ring/consume.cuh"
 #include "gpu/ring/produce.cuh"
 
+// What the consumers do until they can start.
+template <ffn_dtype DTYPE, bool GROUPED>
+DEVICE void await_x(const ffn_product &p, const ffn_ring_plan &plan, char *shared) {
+  const ffn_dtype x_dtype = DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE;
+  if (!plan.delays_next_kernel) let_next_kernel_start(p.constant_weights);
+  if (!GROUPED && p.norm.is_present) begin_norm(p, plan.held, shared, x_dtype);
+  wait_for_earlier_kernels();
+  if (plan.delays_next_kernel) let_next_kernel_start(true);
+  if (!GROUPED && plan.held.has_rows) complete_norm(p, plan.held, shared, x_dtype);
+}
+
 template <ffn_dtype DTYPE, int OCTETS, bool GROUPED, class Loader>
 static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 ? 1 : 2)
     ring_kernel(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_ring_plan plan) {
+  constexpr bool MAY_HALVE = Loader::HAS_CLUSTERS && DTYPE != FFN_FLOAT32 && !GROUPED;
+  // Groups are found only once the earlier kernels have ended, and from then on the trade would be a delay.
+  constexpr bool TRADES_REGISTERS = DTYPE != FFN_FLOAT32 && (!GROUPED || OCTETS == 2);
   extern __shared__ __align__(128) char shared[];
   const pipeline ring = {shared_address(shared), plan.stages};
-  const uint32_t stages = shared_address(shared + plan.ring_offset);
   const bool has_norm = !GROUPED && p.norm.is_present, holds_x = !GROUPED && plan.held.has_rows;
   ring.init(Loader::ARRIVALS_PER_WARP * (holds_x ? 1 : 2) * FFN_RING_LOADERS, FFN_RING_CONSUMERS);
   if (has_norm && threadIdx.x == 0) init_held_barrier(plan.held, shared);
+  if constexpr (MAY_HALVE)
+    if (plan.is_halved && threadIdx.x == 0) ring_inbox(plan, shared).init();
   Loader::publish_barriers();
-  const ring_schedule<GROUPED> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
+  const ring_schedule<GROUPED, MAY_HALVE> tiles(p, plan, *(ffn_listed_groups *)(shared + plan.groups_offset));
+  if constexpr (MAY_HALVE)
+    if (plan.is_halved) arrive_at_cluster();
 
   const int warp = warp_index(), producer = warp - FFN_RING_CONSUMERS;
-  const bool loads_x = producer >= FFN_RING_LOADERS;
-  if (producer < 0 && plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
-  let_next_kernel_start(p.constant_weights);
-  if (producer < 0 && has_norm) {
-    const ffn_dtype x_dtype = DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE;
-    begin_norm(p, plan.held, shared, x_dtype);
-    if (holds_x) complete_norm(p, plan.held, shared, x_dtype);
+  if (producer < 0) {
+    if (TRADES_REGISTERS) Loader::take_registers();
+    if (plan.prefetch_bytes) prefetch<Loader>(p, plan, tiles, warp);
+    if constexpr (MAY_HALVE)
+      if (plan.is_halved) ring_inbox(plan, shared).open(tiles.at(blockIdx.x, 0));
+    await_x<DTYPE, GROUPED>(p, plan, shared);
+    consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, shared, warp);
+  } else {
+    if (TRADES_REGISTERS) Loader::give_up_registers();
+    const bool loads_x = producer >= FFN_RING_LOADERS;
+    if (!loads_x || !holds_x)
+      produce<Loader>(p, plan, tiles, ring, shared_address(shared), producer % FFN_RING_LOADERS, loads_x);
+    if (producer == 0)
+      prefetch_next_weights(p, plan.next, tiles.units(), [&](uint32_t unit) { return tiles.expert_of_unit(unit); });
   }
-  if (producer < 0 || loads_x) wait_for_earlier_kernels();
-  if (!GROUPED && loads_x && plan.held.is_shared) wait_for_shared_norm(plan.held, shared_address(shared));
-  if (producer < 0)
-    consume<DTYPE, OCTETS, Loader>(p, plan, tiles, ring, shared, holds_x, warp);
-  else if (!loads_x || !holds_x)
-    produce<Loader>(p, plan, tiles, ring, stages, producer % FFN_RING_LOADERS, loads_x);
-  if (producer == 0)
-    prefetch_next_weights(p, plan.next, tiles.units(), [&](uint32_t unit) { return tiles.expert_of_unit(unit); });
 }
 
 template <class Loader>

@@ -1,20 +1,23 @@
 #include "gpu/ring/plan.h"
 #include "gpu/device/caching.h"
 #include "gpu/device/token_tiles.h"
-#include "gpu/ring/parameters.h"
+#include "gpu/ring/layout.h"
 #include "gpu/runtime/launch.h"
 
 enum {
   MAX_SIZE = 1 << 28,  // the kernel counts in 32 bits
-  ROW_PADDING = 64,    // bytes, which put neighbouring rows in different banks
   MIN_STAGES = 3,
   MIN_GROUP_STAGES = 2,  // experts have short rows, which are best read whole
+  SHORTEST_HALVED_K = 1024,
+  SHORTEST_HALVED_K_IF_LONG = 10240,  // such a kernel's pairs start only when both multiprocessors are free
 
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
   LONG_KERNEL_BYTES = 1 << 20,
   PREFETCH_BYTES = 32 << 10,
   NEXT_BYTES = 72 << 10,
+  DELAYING_BYTES = 64 << 10,  // which take long enough for the next kernel to start meanwhile
+  FEW_LATE_BYTES = 48 << 10,  // that a kernel's ring has no room for at its start
 };
 
 static bool has_aligned_rows(ffn_dtype dtype, ffn_operand matrix) {
@@ -46,43 +49,6 @@ bool ffn_ring_beats_wgmma(const ffn_product *p) {
   return !(p->k <= SHORT_K && rows >= MANY_ROWS) && !(p->k >= LONG_K && rows <= FEW_ROWS);
 }
 
-static ffn_ring_plan plan_ring(const ffn_product *p, int64_t blocks, int shared_bytes, bool hopper) {
-  // Tiles differ by at most one column. In a dense product, every block gets the same number of them.
-  const bool grouped = p->groups.experts;
-  const int64_t tiles = ffn_round_up(ffn_ceil_div(p->n, 2 * FFN_RING_HALF / ffn_weight_count(p)), grouped ? 1 : blocks);
-  const int weight_rows = (int)ffn_ceil_div(p->n, tiles) * ffn_weight_count(p);
-  // Real routing is uneven, so groups get more room than they are expected to need.
-  const int64_t room = ffn_min(ffn_round_up(ffn_tokens_to_expect(p), 8), FFN_RING_MAX_TOKENS);
-  ffn_ring_plan plan = {.tokens = (int)(grouped ? ffn_min(p->groups.most_rows, room) : p->m),
-                        .tiles = (int)tiles,
-                        .narrow_width = (int)(p->n / tiles),
-                        .wide_tiles = (int)(p->n % tiles),
-                        .weight_bytes = (int)ffn_dtype_bytes(ffn_native_dtype(p->weight[0].format)),
-                        .x_bytes = (int)ffn_dtype_bytes(p->x_dtype)};
-  plan.groups_offset =
-      FFN_RING_BARRIER_BYTES + FFN_RING_CONSUMERS * plan.tokens * FFN_RING_PARTIAL_PITCH * (int)sizeof(float);
-  const int held_offset = plan.groups_offset + (grouped ? (int)sizeof(ffn_listed_groups) : 0);
-  plan.held = ffn_plan_held_x(p, ffn_holds_x(p, shared_bytes), held_offset, ROW_PADDING, hopper);
-  plan.ring_offset = (int)ffn_round_up(plan.held.end, 128);
-
-  const int ring_bytes = shared_bytes - plan.ring_offset, staged_tokens = plan.held.has_rows ? 0 : plan.tokens;
-  const int stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES;
-  const int input_bytes = weight_rows * plan.weight_bytes + staged_tokens * plan.x_bytes;
-  const int64_t longest = (ring_bytes / stages - (weight_rows + staged_tokens) * ROW_PADDING) / input_bytes / 64 * 64;
-  plan.segment = (int)ffn_round_up(ffn_ceil_div(p->k, ffn_ceil_div(p->k, longest)), 64);
-  // The copy engine is up to eight times as fast with rows on 128-byte boundaries, which is worth the bank conflicts.
-  const int padding = hopper ? 0 : ROW_PADDING;
-  plan.pitch = plan.weight_bytes * plan.segment + padding;
-  plan.x_pitch = plan.held.has_rows ? plan.held.pitch : plan.x_bytes * plan.segment + padding;
-  plan.x_offset = weight_rows * plan.pitch;
-  plan.stage_bytes = plan.x_offset + staged_tokens * plan.x_pitch;
-  // Which experts are wanted is known early only if the groups are settled.
-  if (hopper && (!grouped || p->groups.settled))
-    plan.prefetch_bytes = (int)ffn_round_up(PREFETCH_BYTES / weight_rows, 128);
-  plan.stages = (int)ffn_min(ring_bytes / plan.stage_bytes, FFN_RING_MAX_STAGES);
-  return plan;
-}
-
 static const void *kernel_for(const ffn_context *context, const ffn_product *p, int tokens) {
   const ffn_dtype dtype = ffn_suits_planes(p) ? FFN_FLOAT32 : p->x_dtype;
 #if FFN_HOPPER
@@ -92,12 +58,46 @@ static const void *kernel_for(const ffn_context *context, const ffn_product *p, 
   return ffn_ring_kernel_sm80(dtype, tokens, p->groups.experts);
 }
 
+// With few outputs, a block would read about as much x as weights. Two that share twice the outputs read half the x.
+static bool halves_k(const ffn_context *context, const ffn_product *p, ffn_ring_choice choice, bool is_short) {
+  if (!choice.hopper || p->paired || p->norm.is_present || ffn_suits_planes(p)) return false;
+  if (p->k < (is_short ? SHORTEST_HALVED_K : SHORTEST_HALVED_K_IF_LONG) || p->n > choice.blocks * FFN_RING_HALF)
+    return false;
+  return choice.blocks % 2 == 0 && ffn_gpu_largest_cluster(context, kernel_for(context, p, 1)) >= 2;
+}
+
+// The weights that a block can ask for only once it has x.
+static int64_t late_bytes(const ffn_ring_plan *plan) { return (int64_t)plan->refills * plan->x_offset; }
+
+// A short kernel's refills queue behind the next kernel's first loads, so it spends its room on having few or none.
+static ffn_ring_plan lay_out_short(const ffn_product *p, ffn_ring_choice choice) {
+  const ffn_ring_plan usual = ffn_lay_out_ring(p, choice);
+  if (p->groups.experts || usual.refills == 0) return usual;
+  if (usual.tiles <= choice.blocks) {
+    choice.fewest_stages = 2;
+    const ffn_ring_plan with_longer_stages = ffn_lay_out_ring(p, choice);
+    return with_longer_stages.refills == 0 ? with_longer_stages : usual;
+  }
+  const bool x_is_small = p->m * ffn_held_row_bytes(p) <= choice.shared_bytes / 3;
+  if (late_bytes(&usual) <= FEW_LATE_BYTES || p->norm.is_present || !x_is_small) return usual;
+  choice.keeps_whole_x = true;
+  const ffn_ring_plan with_whole_x = ffn_lay_out_ring(p, choice);
+  return late_bytes(&with_whole_x) <= FEW_LATE_BYTES ? with_whole_x : usual;
+}
+
+// A second product that starts at once fills memory's queues just before the first asks for x. Holding it back pays if
+// the first can ask for its last weights before the second's, which a norm leaves no time for.
+static bool delays_next_kernel(const ffn_product *p, const ffn_ring_plan *plan, int64_t block_bytes) {
+  if (p->next.n == 0 || p->groups.experts || !p->constant_weights) return false;
+  return block_bytes >= DELAYING_BYTES && late_bytes(plan) <= (p->norm.is_present ? 0 : FEW_LATE_BYTES);
+}
+
 ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_product *product) {
   const ffn_gpu_facts *gpu = ffn_gpu_facts_of(context);
-  const bool hopper = context->max_tier == FFN_TIER_SM90;
+  const bool hopper = context->max_tier == FFN_TIER_SM90, grouped = product->groups.experts;
   const int multiprocessors = ffn_gpu_multiprocessors(context);
-  const int64_t blocks = product->groups.experts ? multiprocessors : ffn_min(multiprocessors, product->n);
-  const int64_t experts = product->groups.experts ? ffn_min(product->groups.experts, product->m) : 1;
+  const int64_t blocks = grouped ? multiprocessors : ffn_min(multiprocessors, product->n);
+  const int64_t experts = grouped ? ffn_min(product->groups.experts, product->m) : 1;
   // A short kernel leaves room for the next one to start beside it and fill its ring. A long one gains more from longer
   // segments, and hides its start by prefetching. The size is always one of these two, because kernels that divide
   // the on-chip memory differently cannot share a multiprocessor.
@@ -106,19 +106,29 @@ ffn_status ffn_run_ring(const ffn_context *context, const char *name, const ffn_
   const bool fits_half =
       !ffn_suits_planes(product) && ffn_holds_x(product, half) == ffn_holds_x(product, gpu->shared_bytes);
   const bool is_short = hopper && block_bytes <= SHORT_KERNEL_BYTES && fits_half;
-  const int shared_bytes = is_short ? half : gpu->shared_bytes;
-  ffn_ring_plan plan = plan_ring(product, blocks, shared_bytes, hopper);
+  ffn_ring_choice choice = {.blocks = blocks,
+                            .shared_bytes = is_short ? half : gpu->shared_bytes,
+                            .fewest_stages = grouped && hopper ? MIN_GROUP_STAGES : MIN_STAGES,
+                            .hopper = hopper};
+  choice.is_halved = !grouped && halves_k(context, product, choice, is_short);
+
+  ffn_ring_plan plan = is_short ? lay_out_short(product, choice) : ffn_lay_out_ring(product, choice);
   plan.is_plain = ffn_has_plain_epilogue(product);
   plan.evicts_weights_first = ffn_streams_weights(product);
-  if (is_short && product->constant_weights)
-    plan.prefetch_bytes = 0;  // it would only delay the previous kernel's reads
+  plan.delays_next_kernel = is_short && delays_next_kernel(product, &plan, block_bytes);
+  // Which experts are wanted is known early only if the groups are settled. A short kernel that loads early would only
+  // delay the previous kernel's reads.
+  if (hopper && (!grouped || product->groups.settled) && !(is_short && product->constant_weights))
+    plan.prefetch_bytes = (int)ffn_round_up(PREFETCH_BYTES / ffn_ring_weight_rows(product, &plan), 128);
   // Only then do the blocks end far enough apart for the early ones to have memory to themselves.
   if (hopper && block_bytes >= LONG_KERNEL_BYTES) plan.next = ffn_plan_next_rows(product, blocks * NEXT_BYTES);
+
   const ffn_gpu_launch launch = {.name = name,
                                  .kernel = kernel_for(context, product, plan.tokens),
                                  .blocks = blocks,
                                  .threads = FFN_RING_THREADS,
-                                 .shared_bytes = shared_bytes,
+                                 .shared_bytes = choice.shared_bytes,
+                                 .cluster = plan.is_halved ? 2 : 1,
                                  .overlaps = true};
   ffn_product copy;
   return ffn_gpu_start(context, &launch, (const void *[]){ffn_product_after_norm(product, &plan.held, &copy), &plan});

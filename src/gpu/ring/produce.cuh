@@ -3,6 +3,7 @@
 
 #include "gpu/device/epilogue.cuh"
 #include "gpu/device/pipeline.cuh"
+#include "gpu/device/shared_norm.cuh"
 #include "gpu/ring/schedule.cuh"
 
 // Lane i looks after row i of a tile.
@@ -19,29 +20,47 @@ DEVICE const char *own_weight_row(const ffn_product &p, const ffn_ring_plan &pla
          (tile.tokens.expert * weight.expert_stride + row * weight.row_stride) * plan.weight_bytes;
 }
 
-// Calls visit(the lane's own segment, rows, bytes) for each of the block's stages until it returns false.
+// One operand's part of a stage.
+struct ring_piece {
+  const char *own_row;
+  int rows, bytes;
+  int offset;  // along the rows, in bytes
+};
+
+// Calls visit(ring_piece) for each of the block's stages until it returns false. A whole x has rows only for the first
+// tile.
 template <class Schedule, class Visit>
 DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, bool of_x,
                            Visit visit) {
-  const int k = (int)p.k, bytes = of_x ? plan.x_bytes : plan.weight_bytes;
+  const int k = tiles.inputs(), bytes = of_x ? plan.x_bytes : plan.weight_bytes;
   for (uint32_t index = blockIdx.x, round = 0; index < tiles.end; index += gridDim.x, round++) {
     const ring_tile tile = tiles.at(index, round);
     if (tile.tokens.count == 0) continue;
-    const char *own_row = of_x ? own_x_row(p, plan, tile) : own_weight_row(p, plan, tile);
-    const int rows = of_x ? tile.tokens.count : tile.rows;
+    const char *own_row =
+        (of_x ? own_x_row(p, plan, tile) : own_weight_row(p, plan, tile)) + bytes * tiles.first_input();
+    const int rows = !of_x ? tile.rows : round > 0 && tiles.has_whole_x() ? 0 : tile.tokens.count;
     for (int input = 0; input < k; input += plan.segment)
-      if (!visit(own_row + bytes * input, rows, bytes * min(plan.segment, k - input))) return;
+      if (!visit(ring_piece{own_row + bytes * input, rows, bytes * min(plan.segment, k - input), bytes * input}))
+        return;
   }
 }
 
 template <class Loader, class Schedule>
 DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, pipeline ring,
-                    uint32_t stages, int warp, bool loads_x) {
-  if (loads_x) stages += plan.x_offset;
+                    uint32_t shared, int warp, bool loads_x) {
+  const uint32_t stages = shared + plan.ring_offset + (loads_x ? plan.x_offset : 0);
   const int pitch = loads_x ? plan.x_pitch : plan.pitch;
-  for_each_stage(p, plan, tiles, loads_x, [&](const char *own_row, int rows, int bytes) {
+  bool must_wait = loads_x || !p.constant_weights;
+  for_each_stage(p, plan, tiles, loads_x, [&](const ring_piece &piece) {
+    const uint32_t target = loads_x && tiles.has_whole_x() ? shared + plan.whole_x_offset + piece.offset
+                                                           : stages + ring.stage * plan.stage_bytes;
     ring.wait_until_empty();
-    Loader::load(warp, stages + ring.stage * plan.stage_bytes, pitch, own_row, rows, bytes, ring.full(),
+    if (must_wait) {  // only now, since finding the first addresses takes a third of a microsecond
+      wait_for_earlier_kernels();
+      if (!Schedule::GROUPED && loads_x && plan.held.is_shared) wait_for_shared_norm(plan.held, shared);
+      must_wait = false;
+    }
+    Loader::load(warp, target, pitch, piece.own_row, piece.rows, piece.bytes, ring.full(),
                  !loads_x && plan.evicts_weights_first);
     ring.advance();
     return true;
@@ -54,10 +73,10 @@ DEVICE void produce(const ffn_product &p, const ffn_ring_plan &plan, const Sched
 template <class Loader, class Schedule>
 DEVICE void prefetch(const ffn_product &p, const ffn_ring_plan &plan, const Schedule &tiles, int warp) {
   int loadable = p.constant_weights ? plan.stages : 0, left = plan.prefetch_bytes;
-  for_each_stage(p, plan, tiles, false, [&](const char *own_row, int rows, int bytes) {
+  for_each_stage(p, plan, tiles, false, [&](const ring_piece &piece) {
     if (loadable-- > 0) return true;
     const int lane = threadIdx.x % WARP;
-    if (lane < rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(own_row, min(bytes, left));
-    return (left -= bytes) > 0;
+    if (lane < piece.rows && lane % FFN_RING_CONSUMERS == warp) Loader::prefetch(piece.own_row, min(piece.bytes, left));
+    return (left -= piece.bytes) > 0;
   });
 }

@@ -3,6 +3,7 @@
 
 struct lane_loader {
   static constexpr int ARRIVALS_PER_WARP = WARP;
+  static constexpr bool HAS_CLUSTERS = false;
 
   DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full,
                    bool) {
@@ -20,6 +21,8 @@ struct lane_loader {
   }
 
   DEVICE void prefetch(const char *, int) {}  // before Hopper, kernels do not overlap
+  DEVICE void take_registers() {}
+  DEVICE void give_up_registers() {}
   DEVICE void publish_barriers() {}
   DEVICE void finish_reading() {}
 };

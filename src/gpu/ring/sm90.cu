@@ -1,9 +1,11 @@
 // The ring kernel on Hopper: each lane of a producer asks the copy engine for one row's segment.
 #include "gpu/device/ptx_sm90.cuh"
+#include "gpu/device/ptx_wgmma.cuh"
 #include "gpu/ring/kernel.cuh"
 
 struct bulk_loader {
   static constexpr int ARRIVALS_PER_WARP = 1;
+  static constexpr bool HAS_CLUSTERS = true;
 
   DEVICE void load(int warp, uint32_t target, int pitch, const char *own_row, int rows, int bytes, uint32_t full,
                    bool evict_first) {
@@ -16,6 +18,10 @@ struct bulk_loader {
   }
   DEVICE void finish_loading() {}
   DEVICE void prefetch(const char *source, int bytes) { prefetch_bulk(source, bytes); }
+
+  // Two blocks on a multiprocessor have 64 a thread, with which consumers could not overlap their loads.
+  DEVICE void take_registers() { grow_registers<88>(); }
+  DEVICE void give_up_registers() { shrink_registers<40>(); }
 
   DEVICE void publish_barriers() { fence_barrier_init(); }
   DEVICE void finish_reading() { fence_before_async_use(); }  // or the next copy could overtake a read
