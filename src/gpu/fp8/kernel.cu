@@ -127,15 +127,15 @@ DEVICE void produce_tiles(const ffn_product &p, const ffn_fp8_plan &plan, const 
   } else if (warp < (GROUPED ? 2 : 3)) {
     const uint16_t sharers = plan.tiles.pair == 2 ? 3 << tiles().pair_rank() : 0;
     if (elect_one_lane())
-      load_boxes(memory, ring, tiles(), warp == 1, sharers, [&](auto &tile) { return weight_boxes(p, memory, tile); });
+      load_boxes(memory, ring, tiles(), warp == 1, sharers, false,
+                 [&](auto &tile) { return weight_boxes(p, memory, tile); });
     __syncwarp();
     if (!GROUPED && warp == 1) prefetch_next_weights(p, plan.tiles.next, 1, [](uint32_t) { return 0; });
-  } else {
+  } else if constexpr (GROUPED) {
     wait_for_earlier_kernels();
-    if constexpr (GROUPED)
-      gather_x(p, memory, ring, tiles(), threadIdx.x - 2 * WARP);
-    else if (elect_one_lane())
-      load_x(p, memory, ring, tiles());
+    gather_x(p, memory, ring, tiles(), threadIdx.x - 2 * WARP);
+  } else if (elect_one_lane()) {
+    load_x(p, memory, ring, tiles());
   }
   __syncwarp();
 }

@@ -18,6 +18,7 @@ DEVICE void load_x(const ffn_product &p, const wgmma_memory &memory, pipeline ri
   while (tiles.next()) {
     const box_run run = x_boxes(memory, tiles);
     const int scale_bytes = units_in(tiles.tokens.count, 4) * sizeof(float4);
+    wait_for_earlier_kernels();
     for (int step = tiles.first_step; step < tiles.end_step; step++, ring.advance()) {
       ring.wait_until_empty();
       barrier_arrive_expecting(ring.full(), run.bytes() + scale_bytes);
@@ -27,6 +28,7 @@ DEVICE void load_x(const ffn_product &p, const wgmma_memory &memory, pipeline ri
                 scale_bytes, ring.full(), false);
     }
   }
+  wait_for_earlier_kernels();  // even with no tile, or this kernel could end before them
 }
 
 // As gather_tokens, but each thread also copies the scales of the two rows that it has looked up.

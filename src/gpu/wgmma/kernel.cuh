@@ -63,7 +63,7 @@ DEVICE void multiply_tile(const wgmma_memory &memory, pipeline &ring, const wgmm
   release_stage(in_use, tiles);
 }
 
-// Sets up the barriers, lets the next kernel start, and finds the groups. Called by every thread.
+// Sets up the barriers and finds the groups. Called by every thread. Without groups, it waits for no earlier kernel.
 template <bool GROUPED>
 DEVICE void prepare_block(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring) {
   if (threadIdx.x == 3 * WARP && !GROUPED)
@@ -75,7 +75,7 @@ DEVICE void prepare_block(const ffn_product &p, const ffn_wgmma_plan &plan, cons
     sync_cluster_relaxed();
   else
     __syncthreads();
-  let_next_kernel_start(p.constant_weights && (!GROUPED || p.groups.settled));
+  if (GROUPED || p.constant_weights) let_next_kernel_start(p.constant_weights && (!GROUPED || p.groups.settled));
   if (GROUPED) build_group_table(p, plan.pair * plan.body.tile_tokens, memory.table());
 }
 
@@ -87,16 +87,18 @@ DEVICE void produce(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmm
   if (warp < (GROUPED ? 1 : 2)) {
     const uint16_t sharers = plan.pair == 2 ? 3 << tiles.pair_rank() : 0;
     if (elect_one_lane())
-      load_boxes(memory, ring, tiles, warp == 0, sharers, [&](auto &tile) { return weight_boxes(p, memory, tile); });
+      load_boxes(memory, ring, tiles, warp == 0, sharers, !GROUPED && !p.constant_weights,
+                 [&](auto &tile) { return weight_boxes(p, memory, tile); });
     __syncwarp();
     if (!GROUPED && warp == 0) prefetch_next_weights(p, plan.next, 1, [](uint32_t) { return 0; });
     return;
   }
-  wait_for_earlier_kernels();
-  if constexpr (GROUPED)
+  if constexpr (GROUPED) {
+    wait_for_earlier_kernels();
     gather_tokens<GATHER_THREADS, FFN_WGMMA_MAX_GROUP_TOKENS>(p, memory, ring, tiles, threadIdx.x - WARP);
-  else if (elect_one_lane())
-    load_boxes(memory, ring, tiles, warp == 2, 0, [&](auto &tile) { return x_boxes(memory, tile); });
+  } else if (elect_one_lane()) {
+    load_boxes(memory, ring, tiles, warp == 2, 0, true, [&](auto &tile) { return x_boxes(memory, tile); });
+  }
 }
 
 // `tiles` has not been started.
@@ -119,7 +121,7 @@ template <class Consumer, bool GROUPED>
 DEVICE void consume(const ffn_product &p, const ffn_wgmma_plan &plan, const wgmma_memory &memory, pipeline ring,
                     int warp) {
   const wgmma_schedule<GROUPED> tiles(p, plan, memory.table());
-  wait_for_earlier_kernels();
+  let_next_kernel_start(false);
   if (warp < 4 * plan.warpgroups + plan.rehearses) Consumer::run(p, plan, memory, ring, tiles, warp);
   __syncwarp();
   if constexpr (!GROUPED)

@@ -90,13 +90,14 @@ DEVICE void issue(const box_run &run, int step, uint32_t stage_offset, uint32_t 
 // product two alternate.
 template <bool GROUPED, class BoxesOf>
 DEVICE void load_boxes(const wgmma_memory &memory, pipeline ring, wgmma_schedule<GROUPED> tiles, bool owns_stage,
-                       uint16_t sharers, BoxesOf boxes_of) {
+                       uint16_t sharers, bool must_wait, BoxesOf boxes_of) {
   const auto advance = [&] {
     ring.advance();
     owns_stage = GROUPED || !owns_stage;
   };
   while (tiles.next()) {
     const box_run run = boxes_of(tiles);
+    if (must_wait) wait_for_earlier_kernels();  // only now, since finding the first boxes takes a while
     for (int step = tiles.first_step; step < tiles.end_step; step++, advance()) {
       if (!owns_stage) continue;
       ring.wait_until_empty();
