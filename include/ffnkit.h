@@ -345,7 +345,7 @@ FFN_API ffn_status ffn_gated_linear_workspace(const ffn_context *context, const 
 
 /* out = scale · hidden downᵀ + down_bias + residual, where hidden has the type of x. It is the result of
  * ffn_gated_linear or, if gate is NULL, of ffn_linear with up and the activation. Where out is float32, down may be
- * too. */
+ * too. On a CPU, values below 7.5e-37 that come from a very negative gate are zero in hidden. */
 typedef struct ffn_mlp_args {
   uint32_t size;
   ffn_rounding rounding;

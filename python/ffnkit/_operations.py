@@ -95,7 +95,8 @@ def mlp(
     """``scale * hidden @ down.T + down_bias + residual``, where ``hidden`` is the result of `gated_linear`.
 
     With ``gate=None`` it is that of `linear` with ``up`` and the activation. ``down`` may be float32 if ``out_dtype``
-    is. ``out`` may be ``x``. See those two for the rest.
+    is. ``out`` may be ``x``. On a CPU, values below 7.5e-37 that come from a very negative gate are zero in ``hidden``.
+    See those two for the rest.
     """
     gating, options = encode(activation, rounding), flags(constant_weights, batch_invariant, quantize_x)
     code = 0 if out_dtype is None else dtype_code(out_dtype, "out_dtype")

@@ -178,7 +178,7 @@ static ffn_cpu_output output_for(const ffn_product *p, const ffn_cpu_sums *block
 }
 
 // The bfloat16 instructions take subnormal numbers as zero. Beside them, kernels that widen do the same, since Intel's
-// cores would take forty times as long over such weights.
+// cores would take many times as long over such weights.
 static void multiply(const ffn_cpu_plan *p, const ffn_cpu_entry *entry, const ffn_cpu_block *block) {
   const bool widens = !(entry->features & (FFN_HAS_AMX | FFN_HAS_AVX512_BF16));
   const bool flushes =

@@ -6,14 +6,10 @@
 
 typedef struct {
   int32_t function;
-  double subnormal;                  // a gate whose activation is that
-  double lowest_kept, highest_zero;  // in a hidden layer
+  double subnormal;  // a gate whose activation is that
 } tail;
 
-static const tail TAILS[] = {{FFN_SILU, -95, -88.5, -89},
-                             {FFN_GELU, -13.5, -10.25, -10.3125},
-                             {FFN_GELU_TANH, -10.25, -8.5, -8.5625},
-                             {FFN_GELU_QUICK, -56, -52, -52.25}};
+static const tail TAILS[] = {{FFN_SILU, -95}, {FFN_GELU, -13.5}, {FFN_GELU_TANH, -10.25}, {FFN_GELU_QUICK, -56}};
 
 // gelu's factor is right to 0.2%.
 static bool is_close(ffn_dtype dtype, double got, double expected) {
@@ -99,17 +95,21 @@ static double hidden_value(ffn_dtype dtype, ffn_activation activation, double g,
   return value;
 }
 
-TEST(numerics, a_hidden_layer_is_zero_just_beyond_the_documented_gates, ON_CPU) {
+TEST(numerics, a_hidden_layer_loses_only_what_a_very_negative_gate_makes_tiny, ON_CPU) {
   for (const tail *t = TAILS; t < TAILS + COUNT(TAILS); t++)
     FOR_EACH (ffn_dtype, dtype, FFN_FLOAT32, FFN_BFLOAT16)
-      FOR_EACH (float, up_limit, 0, 100) {
-        const ffn_activation activation = {.function = t->function, .up_limit = up_limit};
-        const double kept = hidden_value(dtype, activation, t->lowest_kept, 4);
-        EXPECT_THAT(is_close(dtype, kept, 4 * reference_activation(t->function, t->lowest_kept)),
-                    "activation %d of %g gave %g", t->function, t->lowest_kept, kept);
-        FOR_EACH (double, g, t->highest_zero, t->subnormal, -INFINITY)
-          EXPECT_THAT(hidden_value(dtype, activation, g, 4) == 0, "activation %d of %g", t->function, g);
-      }
+      FOR_EACH (float, gate_limit, 0, 100)
+        FOR_EACH (double, share, 0, 0.875, 1) {
+          const ffn_activation activation = {.function = t->function, .gate_limit = gate_limit};
+          const double g = round_to(dtype, share ? share * t->subnormal : -1);
+          const double activated = reference_activation(t->function, g);
+          FOR_EACH (int, exponent, -122, -120, -20) {
+            const double u = ldexp(1, exponent - ilogb(activated)), got = hidden_value(dtype, activation, g, u);
+            const bool is_dropped = share && exponent < -120;
+            EXPECT_THAT(is_dropped ? got == 0 : is_close(dtype, got, activated * u),
+                        "activation %d of %g, times %g, gave %g", t->function, g, u, got);
+          }
+        }
 }
 
 TEST(numerics, subnormal_weights_are_zero_only_for_the_bfloat16_instructions_tiers, ON_CPU) {

@@ -53,7 +53,7 @@ FFN_INLINE void finish_round(ffn_dtype dtype, int function, bool interleaved, bo
   for (int i = 0; i < VECTORS; i++) {
     const vec g = gates[i], u = in_round(dtype, interleaved, r, true, column, i);
     const vec power = smooth_power(function, has_far, smooth_exponent(function, has_far, g));
-    values[i] = plain_gate(function, has_far, false, g, power, u);
+    values[i] = plain_gate(function, has_far, g, power, u);
   }
   if (interleaved) {
     UNROLL
@@ -102,7 +102,7 @@ FFN_INLINE bool try_pass(ffn_dtype dtype, int function, bool has_far, row r, int
     UNROLL
     for (int i = 0; i < STEP_VECTORS; i++) {
       const vec g = load_vector(dtype, r.gate, column, i), u = load_vector(dtype, r.up, column, i);
-      values[i] = plain_gate(function, has_far, false, g, held[s][i], u);
+      values[i] = plain_gate(function, has_far, g, held[s][i], u);
     }
     store_vectors(dtype, r, column, values, STEP_VECTORS);
   }

@@ -69,21 +69,23 @@ FFN_INLINE vec lifted_factor(ffn_function function, vec g, vec power) {
   return gelu_factor(g, power * (lift * vec_splat(FFN_EXP2_UNSHIFT)));
 }
 
-// What undoes the lift. In a hidden layer, one subnormal number would slow every sum of the next product. So that gets
-// zeros where PyTorch's activation is zero too: for silu where e^-g overflows, and for the others wherever it is
-// lifted.
-FFN_INLINE vec drop_for(ffn_function function, bool is_hidden, vec g) {
-  const vec drop = if_below(g, -far_limit(function), 0x1p-64F, vec_splat(1));
-  if (!is_hidden) return drop;
-  return if_below(g, function == FFN_FUNCTION_SILU ? -88.72284F : -far_limit(function), 0, drop);
+FFN_INLINE vec drop_for(ffn_function function, vec g) {
+  return if_below(g, -far_limit(function), 0x1p-64F, vec_splat(1));
 }
 
 // -Inf · 0 must be 0.
 FFN_INLINE vec finite_below(vec g) { return vec_max(vec_splat(-FLT_MAX), g); }
 
 // function(g) · u
-FFN_INLINE vec plain_gate(ffn_function function, bool has_far, bool is_hidden, vec g, vec power, vec u) {
+FFN_INLINE vec plain_gate(ffn_function function, bool has_far, vec g, vec power, vec u) {
   if (!has_far) return vec_activate(function, g, power) * u;
   const vec lifted = finite_below(g) * lifted_factor(function, g, power);
-  return vec_multiply_tiny(lifted, u * drop_for(function, is_hidden, g));
+  return vec_multiply_tiny(lifted, u * drop_for(function, g));
+}
+
+// In a hidden layer, one subnormal number would slow every sum of the next product. So where a very negative gate gives
+// a result that is subnormal, or would be after one more product, that is zero.
+FFN_INLINE vec for_hidden_layer(ffn_function function, vec g, vec result) {
+  const vec smallest = if_below(g, -far_limit(function), 0x1p-120F, vec_zero());
+  return vec_if_negative(vec_abs(result) - smallest, vec_zero(), result);
 }

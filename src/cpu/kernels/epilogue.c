@@ -57,7 +57,8 @@ FFN_INLINE vec plain_result(int function, bool has_far, row_sums row, int64_t co
     return plus_bias(vec_load_floats(row.sums[0] + column) * vec_splat(row.alpha), row.biases[0], column);
   const vec g = gates_at(row, column);
   const vec u = row.sums[1] ? plus_bias(vec_load_floats(row.sums[1] + column), row.biases[1], column) : vec_splat(1);
-  return plain_gate(function, has_far, row.is_hidden, g, is_smooth(function) ? *power : vec_zero(), u);
+  const vec result = plain_gate(function, has_far, g, is_smooth(function) ? *power : vec_zero(), u);
+  return has_far && row.is_hidden ? for_hidden_layer(function, g, result) : result;
 }
 
 // Columns [begin, end), which are at most PASS vectors. Each step of a smooth function has a loop of its own, since the
@@ -150,7 +151,8 @@ FFN_INLINE void add_residual(ffn_dtype dtype, const ffn_product *product, const 
 
 FFN_INLINE void finish_fully(ffn_dtype dtype, const ffn_product *product, ffn_cpu_sums block, row_sums row) {
   gate_operands o;
-  for (int i = 0; i < GATE_VECTORS; i++) o.u[i] = vec_splat(1);
+  for (int i = 0; i < GATE_VECTORS; i++)
+    o.u[i] = vec_splat(1);  // for a lone weight, whose gate has nothing that would change it
   for (int64_t token = 0; token < block.tokens; token++) {
     prefetch_later_row(dtype, product, &block, token);
     char *out = out_row(product, &block, token);

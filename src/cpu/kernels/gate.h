@@ -8,6 +8,7 @@ enum { GATE_VECTORS = 8, GATE_COLUMNS = GATE_VECTORS * LANES };
 
 typedef struct {
   vec g[GATE_VECTORS], u[GATE_VECTORS];  // the results replace g, before their last rounding
+  vec arguments[GATE_VECTORS];           // alpha · g, which are kept if any is far
   vec held[GATE_VECTORS];
 } gate_operands;
 
@@ -36,7 +37,8 @@ FFN_INLINE bool activate(ffn_function function, ffn_gate gate, gate_operands *o,
   if (is_smooth(function)) find_powers(function, has_far, o->g, o->held, count);
   for (int i = 0; i < count; i++) {
     const vec power = is_smooth(function) ? o->held[i] : vec_zero();
-    o->g[i] = plain_gate(function, has_far, gate.is_hidden, o->g[i], power, gate.plain ? o->u[i] : vec_splat(1));
+    if (has_far) o->arguments[i] = o->g[i];
+    o->g[i] = plain_gate(function, has_far, o->g[i], power, gate.plain ? o->u[i] : vec_splat(1));
   }
   return has_far;
 }
@@ -46,18 +48,17 @@ FFN_INLINE vec times(bool may_be_tiny, vec a, vec b) {
   return a * b;
 }
 
-FFN_INLINE vec sigmoid_of(bool has_far, bool is_hidden, vec g, vec power) {
+FFN_INLINE vec sigmoid_of(bool has_far, vec g, vec power) {
   if (!has_far) return logistic_of(power, vec_splat(1));
-  return vec_multiply_tiny(lifted_factor(FFN_FUNCTION_SILU, g, power), drop_for(FFN_FUNCTION_SILU, is_hidden, g));
+  return vec_multiply_tiny(lifted_factor(FFN_FUNCTION_SILU, g, power), drop_for(FFN_FUNCTION_SILU, g));
 }
 
 // g · sigmoid(alpha · g) is three operations in eager PyTorch, so three roundings.
 FFN_INLINE bool activate_with_alpha(ffn_dtype step, ffn_gate gate, gate_operands *o, int count) {
-  vec scaled[GATE_VECTORS];
-  for (int i = 0; i < count; i++) scaled[i] = vec_round(step, o->g[i] * vec_splat(gate.alpha));
-  const bool has_far = any_is_far(FFN_FUNCTION_SILU, scaled, count);
-  find_powers(FFN_FUNCTION_SILU, has_far, scaled, o->held, count);
-  for (int i = 0; i < count; i++) o->held[i] = sigmoid_of(has_far, gate.is_hidden, scaled[i], o->held[i]);
+  for (int i = 0; i < count; i++) o->arguments[i] = vec_round(step, o->g[i] * vec_splat(gate.alpha));
+  const bool has_far = any_is_far(FFN_FUNCTION_SILU, o->arguments, count);
+  find_powers(FFN_FUNCTION_SILU, has_far, o->arguments, o->held, count);
+  for (int i = 0; i < count; i++) o->held[i] = sigmoid_of(has_far, o->arguments[i], o->held[i]);
   for (int i = 0; i < count; i++) o->g[i] = times(has_far, finite_below(o->g[i]), vec_round(step, o->held[i]));
   return has_far;
 }
@@ -78,6 +79,8 @@ static void apply_gate(const ffn_gate *gate, gate_operands *o, int count) {
       if (function == (int)gate->function) has_far = activate(function, *gate, o, count);
   }
   if (!gate->plain) WITH_DTYPE(multiply_by_up, gate->step_dtype, *gate, has_far, o, count);
+  if (!has_far || !gate->is_hidden) return;
+  for (int i = 0; i < count; i++) o->g[i] = for_hidden_layer(gate->function, o->arguments[i], o->g[i]);
 }
 
 // The vectors of one call of apply_gate, if so many columns are left.

@@ -1,8 +1,9 @@
 // Up to 16 tokens against native weights whose rows are dense. Bound by reading the weights.
 //
 // One block per multiprocessor works through tiles of up to 32 weight rows. A stage of its ring holds a long segment
-// of each row, which is what memory serves fastest, and the same segment of each token. Weights and x have separate
-// producers, so constant weights fill the ring while the previous kernel still computes x.
+// of each row, which is what memory serves fastest, and the same segment of each token, unless all of x has a place of
+// its own. Weights and x have separate producers, so constant weights fill the ring while the previous kernel still
+// computes x.
 //
 // The weights are the 16-row side of mma.sync. Consumer warps take turns along k, 32 inputs at a time, and at the end
 // of a tile their sums are added in order of warp. With few outputs, two blocks may each take half of k: see
@@ -31,7 +32,8 @@ template <ffn_dtype DTYPE, int OCTETS, bool GROUPED, class Loader>
 static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 ? 1 : 2)
     ring_kernel(const __grid_constant__ ffn_product p, const __grid_constant__ ffn_ring_plan plan) {
   constexpr bool MAY_HALVE = Loader::HAS_CLUSTERS && DTYPE != FFN_FLOAT32 && !GROUPED;
-  // Groups are found only once the earlier kernels have ended, and from then on the trade would be a delay.
+  // Producers hand registers to the consumers. With groups that would come after the wait for earlier kernels, and so
+  // delay the first loads; it is done only where the consumers would spill.
   constexpr bool TRADES_REGISTERS = DTYPE != FFN_FLOAT32 && (!GROUPED || OCTETS == 2);
   extern __shared__ __align__(128) char shared[];
   const pipeline ring = {shared_address(shared), plan.stages};

@@ -24,7 +24,7 @@ typedef struct {
   int inputs;                    // the most that a block takes of k
   int segment;                   // inputs in a stage, a multiple of 64
   int stages;
-  int refills;                        // of stages, in any one block; not known with groups
+  int refills;                        // of stages, in any one block; ignored with groups
   int token_partials, warp_partials;  // pairs of sums for one token of one warp, and for all its tokens
 
   // In bytes. A stage holds rows of weights and then rows of x, unless all of x has a place of its own. The ring

@@ -9,7 +9,7 @@ enum {
   MIN_STAGES = 3,
   MIN_GROUP_STAGES = 2,  // experts have short rows, which are best read whole
   SHORTEST_HALVED_K = 1024,
-  SHORTEST_HALVED_K_IF_LONG = 10240,  // such a kernel's pairs start only when both multiprocessors are free
+  LONG_KERNELS_HALVED_K = 10240,  // the shortest; their pairs start only when both multiprocessors are free
 
   // Of weights, for one multiprocessor.
   SHORT_KERNEL_BYTES = 160 << 10,
@@ -58,10 +58,11 @@ static const void *kernel_for(const ffn_context *context, const ffn_product *p, 
   return ffn_ring_kernel_sm80(dtype, tokens, p->groups.experts);
 }
 
-// With few outputs, a block would read about as much x as weights. Two that share twice the outputs read half the x.
+// With few outputs, a block would read about as much x as weights. So a pair of blocks takes twice the outputs, and
+// each of them half of k.
 static bool halves_k(const ffn_context *context, const ffn_product *p, ffn_ring_choice choice, bool is_short) {
   if (!choice.hopper || p->paired || p->norm.is_present || ffn_suits_planes(p)) return false;
-  if (p->k < (is_short ? SHORTEST_HALVED_K : SHORTEST_HALVED_K_IF_LONG) || p->n > choice.blocks * FFN_RING_HALF)
+  if (p->k < (is_short ? SHORTEST_HALVED_K : LONG_KERNELS_HALVED_K) || p->n > choice.blocks * FFN_RING_HALF)
     return false;
   return choice.blocks % 2 == 0 && ffn_gpu_largest_cluster(context, kernel_for(context, p, 1)) >= 2;
 }
@@ -86,7 +87,7 @@ static ffn_ring_plan lay_out_short(const ffn_product *p, ffn_ring_choice choice)
 }
 
 // A second product that starts at once fills memory's queues just before the first asks for x. Holding it back pays if
-// the first can ask for its last weights before the second's, which a norm leaves no time for.
+// the first can then ask for its last weights before the second starts. After a norm there is no time for that.
 static bool delays_next_kernel(const ffn_product *p, const ffn_ring_plan *plan, int64_t block_bytes) {
   if (p->next.n == 0 || p->groups.experts || !p->constant_weights) return false;
   return block_bytes >= DELAYING_BYTES && late_bytes(plan) <= (p->norm.is_present ? 0 : FEW_LATE_BYTES);

@@ -19,7 +19,7 @@ struct bulk_loader {
   DEVICE void finish_loading() {}
   DEVICE void prefetch(const char *source, int bytes) { prefetch_bulk(source, bytes); }
 
-  // Two blocks on a multiprocessor have 64 a thread, with which consumers could not overlap their loads.
+  // Two blocks on a multiprocessor have 64 registers a thread, with which consumers could not overlap their loads.
   DEVICE void take_registers() { grow_registers<88>(); }
   DEVICE void give_up_registers() { shrink_registers<40>(); }
 
