@@ -21,7 +21,7 @@
 template <ffn_dtype DTYPE, bool GROUPED>
 DEVICE void await_x(const ffn_product &p, const ffn_ring_plan &plan, char *shared) {
   const ffn_dtype x_dtype = DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE;
-  if (!plan.delays_next_kernel) let_next_kernel_start(p.constant_weights);
+  if (!p.constant_weights) let_next_kernel_start(false);
   if (!GROUPED && p.norm.is_present) begin_norm(p, plan.held, shared, x_dtype);
   wait_for_earlier_kernels();
   if (plan.delays_next_kernel) let_next_kernel_start(true);
@@ -47,6 +47,7 @@ static __global__ void __launch_bounds__(FFN_RING_THREADS, DTYPE == FFN_FLOAT32 
   if constexpr (MAY_HALVE)
     if (plan.is_halved) arrive_at_cluster();
 
+  if (p.constant_weights && !plan.delays_next_kernel) let_next_kernel_start(true);
   const int warp = warp_index(), producer = warp - FFN_RING_CONSUMERS;
   if (producer < 0) {
     if (TRADES_REGISTERS) Loader::take_registers();
