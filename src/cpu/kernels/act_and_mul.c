@@ -45,7 +45,8 @@ FFN_INLINE vec in_round(ffn_dtype dtype, bool interleaved, row r, bool of_up, in
   return load_vector(dtype, of_up ? r.up : r.gate, column, i);
 }
 
-// Its vectors are computed side by side: one vector's chain is too long for the processor to overlap with the next.
+// A round's vectors are computed side by side: one vector's chain is too long for the processor to overlap with the
+// next.
 FFN_INLINE void finish_round(ffn_dtype dtype, int function, bool interleaved, bool has_far, row r, int64_t column,
                              const vec *gates) {
   vec values[VECTORS];

@@ -138,21 +138,20 @@ FFN_INLINE void load_values(const ffn_cpu_sums *block, row_sums row, int slot, i
   }
 }
 
-FFN_INLINE void add_residual(ffn_dtype dtype, const ffn_product *product, const ffn_cpu_sums *block, int64_t token,
-                             int64_t column, vec *values, int vectors) {
-  const ffn_operand residual = {product->residual.data, product->residual.row_stride, product->residual.column_stride};
-  const ffn_operand own = operand_at(dtype, residual, out_row_of(product, block, token), block->first_column);
+FFN_INLINE void add_residual(const ffn_product *product, const ffn_cpu_sums *block, int64_t token, int64_t column,
+                             vec *values, int vectors) {
+  const ffn_addend residual = product->residual;
+  const int64_t row = out_row_of(product, block, token);
   for (int i = 0; i < vectors; i++, column += LANES) {
-    const void *source = operand_at(dtype, own, 0, column).data;
-    const vec addend = vec_gather(dtype, source, own.column_stride, block->columns - column);
+    const vec addend = addend_at(&residual, row, block->first_column + column, block->columns - column);
     values[i] = vec_fma(addend, vec_splat(product->beta), values[i]);
   }
 }
 
 FFN_INLINE void finish_fully(ffn_dtype dtype, const ffn_product *product, ffn_cpu_sums block, row_sums row) {
   gate_operands o;
-  for (int i = 0; i < GATE_VECTORS; i++)
-    o.u[i] = vec_splat(1);  // for a lone weight, whose gate has nothing that would change it
+  // A lone weight's ups stay 1, since its gate may have no up_limit or up_offset.
+  for (int i = 0; i < GATE_VECTORS; i++) o.u[i] = vec_splat(1);
   for (int64_t token = 0; token < block.tokens; token++) {
     prefetch_later_row(dtype, product, &block, token);
     char *out = out_row(product, &block, token);
@@ -161,8 +160,7 @@ FFN_INLINE void finish_fully(ffn_dtype dtype, const ffn_product *product, ffn_cp
       load_values(&block, row, 0, token, column, o.g, vectors);
       if (product->paired) load_values(&block, row, 1, token, column, o.u, vectors);
       if (product->activates) apply_gate(&product->gate, &o, vectors);
-      if (product->residual.data)
-        WITH_DTYPE(add_residual, product->residual.dtype, product, &block, token, column, o.g, vectors);
+      if (product->residual.data) add_residual(product, &block, token, column, o.g, vectors);
       for (int i = 0; i < vectors; i++, column += LANES)
         vec_store_first(dtype, ffn_element(out, dtype, column), o.g[i], block.columns - column);
     }

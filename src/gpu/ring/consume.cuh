@@ -103,7 +103,7 @@ DEVICE void park_sums(const float (&sums)[2][OCTETS][4], const ring_tile &tile, 
   }
 }
 
-// Of the gate and of any up.
+// Of the gate and of any up. A lone weight has its outputs from FFN_RING_HALF on in the second half.
 DEVICE float2 add_warps(const ffn_ring_plan &plan, const float2 *partial, int token, int output) {
   partial += token * plan.token_partials + output % FFN_RING_HALF;
   float2 total = {};
@@ -155,7 +155,8 @@ DEVICE void consume(const ffn_product &p, const ffn_ring_plan &plan, const Sched
       const int length = min(plan.segment, k - input);
       ring.wait_until_full();
       multiply_stage<DTYPE>(p, sums, offsets, halves, stage, length, warp);
-      if (!Schedule::GROUPED && refills-- <= 0) continue;  // which spares a fence
+      // Nobody waits for a stage that will not be filled again, so its fence and its release are spared.
+      if (!Schedule::GROUPED && refills-- <= 0) continue;
       Loader::finish_reading();
       __syncwarp();
       if (lane == 0) barrier_arrive(ring.empty());

@@ -17,7 +17,8 @@
 #include "gpu/ring/consume.cuh"
 #include "gpu/ring/produce.cuh"
 
-// What the consumers do until they can start.
+// What the consumers do until they can start. With constant weights the next kernel has been let start already, unless
+// the plan delays it.
 template <ffn_dtype DTYPE, bool GROUPED>
 DEVICE void await_x(const ffn_product &p, const ffn_ring_plan &plan, char *shared) {
   const ffn_dtype x_dtype = DTYPE == FFN_FLOAT32 ? p.x_dtype : DTYPE;

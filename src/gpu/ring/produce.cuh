@@ -38,7 +38,8 @@ DEVICE void for_each_stage(const ffn_product &p, const ffn_ring_plan &plan, cons
     if (tile.tokens.count == 0) continue;
     const char *own_row =
         (of_x ? own_x_row(p, plan, tile) : own_weight_row(p, plan, tile)) + bytes * tiles.first_input();
-    const int rows = !of_x ? tile.rows : round > 0 && tiles.has_whole_x() ? 0 : tile.tokens.count;
+    int rows = tile.rows;
+    if (of_x) rows = round > 0 && tiles.has_whole_x() ? 0 : tile.tokens.count;
     for (int input = 0; input < k; input += plan.segment)
       if (!visit(ring_piece{own_row + bytes * input, rows, bytes * min(plan.segment, k - input), bytes * input}))
         return;
